@@ -1,0 +1,1 @@
+"""From tables to a stored dataset: sources, ids, partitions, splits, arrays."""

@@ -1,0 +1,44 @@
+"""The steps of one build, in order."""
+
+import logging
+import shutil
+from typing import Any
+
+from lightning_gnn.build.edges import EdgeBuilder
+from lightning_gnn.build.nodes import NodeBuilder
+from lightning_gnn.build.spec import Spec
+from lightning_gnn.build.staging import Folder
+from lightning_gnn.graph.schema import Relation, Schema, TypeSchema
+
+log = logging.getLogger(__name__)
+
+
+def write_arrays(
+    spec: Spec, build: Folder, partitions: int, partitioner: str, progress: bool
+) -> dict[str, Any]:
+    """Write a dataset's arrays into `build`. Returns the manifest's entries for them."""
+    report = log.info if progress else log.debug
+    nodes = {name: NodeBuilder(name, node, progress) for name, node in spec.nodes.items()}
+    edges = [EdgeBuilder(name, edge, nodes, progress) for name, edge in spec.edges.items()]
+
+    node_schemas = {}
+    for i, (name, node) in enumerate(nodes.items()):
+        schema = node.write(build / f"nodes/{i}", build / "scratch", partitions, partitioner)
+        shutil.rmtree(build.path / "scratch")
+        node_schemas[name] = schema
+        label = f", {schema.label.kind} label of size {schema.label.size}" if schema.label else ""
+        report("  %s: %s nodes%s", name, f"{schema.count:,}", label)
+
+    relations = sorted(relation for edge in edges for relation in edge.relations)
+    folders = {relation: build / f"edges/{i}" for i, relation in enumerate(relations)}
+    edge_schemas: dict[Relation, TypeSchema] = {}
+    for edge in edges:
+        edge_schemas |= edge.write(folders, build / "scratch")
+        shutil.rmtree(build.path / "scratch")
+        for relation in edge.relations:
+            report("  %s: %s edges", relation[1], f"{edge_schemas[relation].count:,}")
+
+    return {
+        "schema": Schema(node_schemas, {r: edge_schemas[r] for r in relations}).to_dict(),
+        "partitions": {name: node.numbering.partitions for name, node in nodes.items()},
+    }

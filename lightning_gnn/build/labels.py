@@ -1,0 +1,145 @@
+"""Labels: telling classes from targets, and encoding them as `LabelSchema` describes."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lightning_gnn.build.encoders import Encoder
+from lightning_gnn.build.numbers import NumberColumn, mask, parse
+from lightning_gnn.build.sources import Chunk, Faults, is_list, is_text
+from lightning_gnn.errors import InputError
+from lightning_gnn.graph.ids import find_ids
+from lightning_gnn.graph.schema import LabelSchema
+
+MAX_CLASSES = 1 << 20
+_MISSING = ("na", "n/a", "nan", "null", "none", "?", "-")
+
+
+class LabelEncoder(Encoder):
+    """Reads labels as names (classes, or lists of them) or as numbers (targets, or 0s and 1s).
+
+    Which it is depends on the whole table, so `observe` gathers the evidence for both.
+    """
+
+    schema: LabelSchema
+
+    def __init__(
+        self, columns: tuple[str, ...], kind: str | None, dtype: str | None, faults: Faults
+    ) -> None:
+        super().__init__(columns, faults)
+        self._kind = kind
+        self._floats = np.dtype(np.float64 if dtype == "float64" else np.float32)
+        self._number_faults = Faults()  # they count only if the labels turn out to be numbers
+        self._numbers = [NumberColumn(c, self._number_faults, may_be_empty=True) for c in columns]
+        self._names: set[str] = set()
+        self._lengths: set[int] = set()
+        self._has_floats = False
+        self._has_words = False
+        self._is_binary = True
+        self._classes: Any = None
+
+    def observe(self, chunk: Chunk) -> None:
+        for column in self._numbers:
+            column.read(chunk)
+            array = chunk.columns[column.name]
+            if is_list(array.type):
+                self._lengths.update(pc.list_value_length(array).drop_null().unique().to_pylist())
+                array = array.flatten()
+            if pa.types.is_nested(array.type):
+                raise InputError(
+                    f"{chunk.file}: the label column {column.name!r} has the type {array.type}. "
+                    "Use numbers, text or a flat list of them."
+                )
+            distinct = _as_names(array).drop_null().unique()
+            values, wrong = parse(distinct)
+            floats = (
+                pa.types.is_floating(array.type) or parse(distinct.filter(~wrong))[0].dtype == float
+            )
+            self._has_floats |= bool(floats and (~wrong).any())
+            self._has_words |= bool((wrong & ~_is_missing(distinct)).any())
+            self._is_binary &= bool(np.isin(values, (0, 1)).all())
+            if len(self._names) <= MAX_CLASSES:
+                self._names.update(distinct.to_pylist())
+
+    def finish(self, place: str) -> None:
+        several, lists = len(self.columns) > 1, self._numbers[0].is_list
+        # A row of 0s and 1s, rather than a list of class names.
+        flags = self._is_binary and (several or (lists and len(self._lengths) == 1))
+        numeric = several or (self._has_floats and not self._has_words)
+        kind = self._kind or (
+            "multilabel"
+            if flags
+            else "regression"
+            if numeric
+            else "multilabel"
+            if lists
+            else "class"
+        )
+        if kind == "regression" or (kind == "multilabel" and flags):
+            self._finish_numbers(place, kind)
+        elif several or lists != (kind == "multilabel"):
+            raise InputError(
+                f"{place}: the label {list(self.columns)} cannot be of kind {kind!r}. Classes take "
+                "one value a row; multi-label takes a list of classes, or 0s and 1s."
+            )
+        else:
+            self._finish_names(place, kind)
+
+    def _finish_numbers(self, place: str, kind: str) -> None:
+        self._number_faults.check(place)
+        size = sum(column.width or 1 for column in self._numbers)
+        lists = any(column.is_list for column in self._numbers)
+        self.dtype, self.shape = self._floats, (size,) if lists or size > 1 else ()
+        classes = tuple(range(size)) if lists else self.columns
+        self.schema = LabelSchema(kind, size, classes if kind == "multilabel" else ())
+
+    def _finish_names(self, place: str, kind: str) -> None:
+        if len(self._names) > MAX_CLASSES:
+            raise InputError(
+                f"{place}: the label {self.columns[0]!r} has over {MAX_CLASSES:,} classes. "
+                "For regression, write `label: {column: NAME, kind: regression}`."
+            )
+        names = sorted(self._names)
+        marks = [name for name in names if name.lower() in _MISSING]
+        if marks and not self._has_words and not self._kind:
+            raise InputError(
+                f"{place}: the label {self.columns[0]!r} has {marks[0]!r} among numbers. Leave "
+                "unlabelled cells empty, or write `label: {column: NAME, kind: class}`."
+            )
+        integers = all(
+            name.removeprefix("-").isdecimal() and str(int(name)) == name for name in names
+        )
+        classes: list[Any] = sorted(map(int, names)) if integers else names
+        self._classes = pa.array([str(name) for name in classes], pa.large_string())
+        self.schema = LabelSchema(kind, len(classes), tuple(classes))
+        single = kind == "class"
+        self.dtype = np.dtype(np.int64) if single else self._floats
+        self.shape = () if single else (len(classes),)
+
+    def encode(self, chunk: Chunk) -> np.ndarray:
+        out = np.zeros((chunk.size, self.schema.size if self.shape else 1), self.dtype)
+        array = chunk.columns[self.columns[0]]
+        if self._classes is None:
+            out[:] = np.concatenate([column.read(chunk) for column in self._numbers], axis=1)
+        elif self.schema.kind == "class":
+            out[:, 0] = find_ids(_as_names(array), self._classes)
+        else:
+            lengths = pc.list_value_length(array).fill_null(0).to_numpy()
+            rows = np.repeat(np.arange(chunk.size), lengths)
+            found = find_ids(_as_names(array.flatten()), self._classes)
+            out[rows[found >= 0], found[found >= 0]] = 1
+            out[mask(array.is_null())] = np.nan
+        return out.reshape(chunk.size, *self.shape)
+
+
+def _as_names(array: Any) -> Any:
+    """Values as text, so that a class is the same in CSV and in Parquet. NaN is no class."""
+    if pa.types.is_floating(array.type):
+        array = pc.if_else(pc.is_nan(array), None, array)
+    return array if is_text(array.type) else array.cast(pa.large_string())
+
+
+def _is_missing(names: Any) -> np.ndarray:
+    return mask(pc.is_in(pc.utf8_lower(names), pa.array(_MISSING, names.type)))

@@ -1,0 +1,35 @@
+"""Telling a spec from a built dataset."""
+
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from lightning_gnn.build.dataset import SpecSource, build_dataset
+from lightning_gnn.errors import InputError
+from lightning_gnn.graph.graph import Graph
+from lightning_gnn.graph.storage import is_dataset
+
+Source = Graph | SpecSource
+
+
+def open_source(source: Source, **build_options: Any) -> Graph:
+    """The graph that `source` stands for, built first if need be. Options of None are unset."""
+    options = {name: value for name, value in build_options.items() if value is not None}
+    if not isinstance(source, Graph | Mapping | str | PathLike):
+        raise InputError(
+            f"The source must be a Graph, or the path of a spec or of a built dataset, not "
+            f"{type(source).__name__}. For tensors, use `Graph.from_tensors`."
+        )
+    if isinstance(source, Graph):
+        graph = source
+    elif isinstance(source, Mapping) or not is_dataset(Path(source).expanduser()):
+        return build_dataset(source, **options)
+    else:
+        graph = Graph.open(source)
+    if options:
+        raise InputError(
+            f"The options {list(options)} apply to a spec, but the source is a finished graph "
+            f"({graph.path or 'in memory'}). Remove them, or give the spec as the source."
+        )
+    return graph

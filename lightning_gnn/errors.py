@@ -1,0 +1,41 @@
+"""The one exception for a user's mistake, and helpers that word it."""
+
+import difflib
+from collections.abc import Collection, Iterable, Mapping
+from numbers import Integral
+from typing import Any
+
+
+class InputError(ValueError):
+    """Bad data or a bad option. The message names the place, the value and the fix."""
+
+
+def suggest(name: object, choices: Iterable[object]) -> str:
+    """A sentence with the choice nearest to `name`, followed by the choices."""
+    names = [str(choice) for choice in choices]
+    folded = {choice.lower(): choice for choice in names}
+    close = difflib.get_close_matches(str(name).lower(), folded, n=1)
+    hint = f"Did you mean {folded[close[0]]!r}? " if close else ""
+    more = f" and {len(names) - 12} more" if len(names) > 12 else ""
+    return f"{hint}Choose from: {', '.join(names[:12]) or '(none)'}{more}."
+
+
+def check_choice(option: str, value: Any, choices: Collection[Any]) -> None:
+    if not any(value == choice for choice in choices):
+        raise InputError(f"{option}: {value!r} is unknown. {suggest(value, choices)}")
+
+
+def check_keys(place: str, given: Any, allowed: Collection[str]) -> None:
+    if not isinstance(given, Mapping):
+        raise InputError(
+            f"{place} must be a mapping with keys from {list(allowed)}, not {given!r}."
+        )
+    for key in given:
+        if key not in allowed:
+            raise InputError(f"{place}: unknown key {key!r}. {suggest(key, allowed)}")
+
+
+def check_int(option: str, value: Any, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise InputError(f"{option} must be an integer of at least {minimum}, not {value!r}.")
+    return int(value)

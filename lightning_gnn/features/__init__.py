@@ -1,0 +1,1 @@
+"""Feature rows: lazy columns, and their way to the device."""

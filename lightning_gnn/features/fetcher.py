@@ -1,0 +1,51 @@
+"""Choosing the features that are read ahead of the model. All others stay lazy."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, TypeVar
+
+from lightning_gnn.errors import InputError, suggest
+from lightning_gnn.features.frame import Allocator, Frame
+
+K = TypeVar("K")
+Selection = Iterable[str] | Mapping[Any, Iterable[str]]
+
+
+class Fetcher(Generic[K]):
+    """Reads the same features from every batch's frames, which are keyed by type or relation."""
+
+    def __init__(self, names: Mapping[K, Iterable[str]]) -> None:
+        self.names = {key: list(values) for key, values in names.items()}
+
+    @classmethod
+    def select(
+        cls,
+        option: str,
+        selection: Selection,
+        available: Mapping[K, Iterable[str]],
+        resolve: Callable[[Any], K],
+    ) -> "Fetcher[K]":
+        """From a list of names, read wherever they exist, or from such lists by type."""
+        if isinstance(selection, Mapping):
+            return cls(
+                {
+                    resolve(key): _check(f"{option}[{key!r}]", names, available[resolve(key)])
+                    for key, names in selection.items()
+                }
+            )
+        wanted = _check(option, selection, (n for names in available.values() for n in names))
+        return cls({key: [n for n in names if n in wanted] for key, names in available.items()})
+
+    def fetch(self, frames: Mapping[K, Frame], allocate: Allocator) -> None:
+        for key, names in self.names.items():
+            for name in names:
+                frames[key].column(name).read(allocate)
+
+
+def _check(option: str, names: Iterable[str], available: Iterable[str]) -> list[str]:
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise InputError(f'{option} must be a list of names, such as ["x"], not {names!r}.')
+    names, known = list(names), sorted(set(available))
+    for name in names:
+        if name not in known:
+            raise InputError(f"{option}: there is no feature {name!r}. {suggest(name, known)}")
+    return names

@@ -1,0 +1,1 @@
+"""The typed graph, its schema and its stored form."""

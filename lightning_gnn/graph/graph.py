@@ -1,0 +1,193 @@
+"""The one graph type, in memory or mapped from disk."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_gnn.errors import InputError, check_choice
+from lightning_gnn.features.frame import Column, Frame
+from lightning_gnn.graph import tensors
+from lightning_gnn.graph.schema import SPLITS, Relation, Schema
+from lightning_gnn.graph.storage import Build
+from lightning_gnn.graph.stores import EdgeStore, NodeStore, as_ids
+from lightning_gnn.kernels.cpu.csc import contains
+
+
+class Graph:
+    """A typed graph with features, labels and splits.
+
+    Make one with `build_dataset`, `Graph.open` or `Graph.from_tensors`. Ids are dense per node
+    type and per relation. The type or relation may be left out where there is only one.
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        nodes: dict[str, NodeStore],
+        edges: dict[Relation, EdgeStore],
+        build: Build | None = None,
+    ) -> None:
+        self.schema = schema
+        self.node_stores = nodes
+        self.edge_stores = edges
+        self._build = build  # holding it keeps a rebuild from removing the files
+
+    @classmethod
+    def open(cls, root: str | os.PathLike[str]) -> Graph:
+        """Map a built dataset. All processes on a machine share one copy, in the page cache."""
+        build = Build.open(Path(root))
+        return cls(*build.load(), build)
+
+    @classmethod
+    def from_tensors(
+        cls,
+        edge_index: Any,
+        *,
+        num_nodes: int | Mapping[str, int] | None = None,
+        x: Any = None,
+        y: Any = None,
+        train: Any = None,
+        val: Any = None,
+        test: Any = None,
+        features: Mapping[Any, Any] | None = None,
+        edge_features: Any = None,
+        edge_weight: Any = None,
+        edge_time: Any = None,
+        node_time: Any = None,
+    ) -> Graph:
+        """A graph in memory that keeps the caller's node and edge numbering.
+
+        For a heterogeneous graph, each argument is a dict by node type or by relation triple.
+
+        Args:
+            edge_index: Sources over destinations, [2, edges].
+            num_nodes: Defaults to the rows of the type's other tensors, else the highest id + 1.
+            x: The node feature named "x". Contiguous CPU features are shared, not copied.
+            y: Classes (negative: unlabelled), rows of 0s and 1s, or floats to regress.
+            train, val, test: Node ids or boolean masks.
+            features: More node features, by name.
+            edge_features: Edge features by name, or one tensor, which is named "x".
+        """
+        by_node = {"x": x, "y": y, "features": features, "node_time": node_time}
+        by_node |= {"num_nodes": num_nodes, "train": train, "val": val, "test": test}
+        by_edge = {"edge_features": edge_features, "edge_weight": edge_weight}
+        return cls(*tensors.assemble(edge_index, by_node, by_edge | {"edge_time": edge_time}))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._build:
+            return Graph.open, (self._build.folder,)
+        return Graph, (self.schema, self.node_stores, self.edge_stores)
+
+    @property
+    def path(self) -> Path | None:
+        """The folder of this build; None for a graph in memory."""
+        return self._build.folder if self._build else None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for two graphs that were made from the same contents with the same options."""
+        if self._build:
+            return self._build.manifest["fingerprint"]
+        return tensors.fingerprint(self.schema, self.node_stores, self.edge_stores)
+
+    def num_nodes(self, node_type: str | None = None) -> int:
+        return self.schema.nodes[self.schema.node_type(node_type)].count
+
+    def num_edges(self, relation: str | Relation | None = None) -> int:
+        return self.schema.edges[self.schema.relation(relation)].count
+
+    def node_features(self, node_type: str | None = None) -> Frame:
+        """Every node's features, by name. Editing them never changes a stored dataset."""
+        features = self._nodes(node_type).features
+        return Frame({k: Column(v) for k, v in features.items()}, self.num_nodes(node_type))
+
+    def edge_features(self, relation: str | Relation | None = None) -> Frame:
+        """Every edge's features, by name, in the order of edge ids."""
+        features = self._edges(relation).features
+        return Frame({k: Column(v) for k, v in features.items()}, self.num_edges(relation))
+
+    def labels(self, node_type: str | None = None) -> Tensor | None:
+        """Every node's label, encoded as `schema.label` says; None if the type has none."""
+        return self._nodes(node_type).label
+
+    def split(self, name: str, node_type: str | None = None) -> Tensor:
+        """The node ids in "train", "val" or "test"."""
+        check_choice("split", name, SPLITS)
+        return self._nodes(node_type).splits.get(name, torch.empty(0, dtype=torch.int64))
+
+    def partitions(self, node_type: str | None = None) -> tuple[int, ...]:
+        """Bounds: partition p holds the ids from entry p up to entry p + 1."""
+        return self._nodes(node_type).partitions
+
+    def original_ids(self, ids: Any, node_type: str | None = None) -> np.ndarray:
+        """The user's ids for the graph's: an array of integers or of `str`."""
+        name = self.schema.node_type(node_type)
+        internal = as_ids(f"original_ids of {name!r}", ids, self.num_nodes(name))
+        return self.schema.id_maps[name].original(internal)
+
+    def internal_ids(self, original: Any, node_type: str | None = None) -> Tensor:
+        """The graph's ids for the user's."""
+        name = self.schema.node_type(node_type)
+        if isinstance(original, Tensor):
+            original = original.cpu().numpy()
+        if isinstance(original, np.ndarray):
+            original = original.ravel()
+        else:  # NumPy would round a list that mixes integers above 2^63 with others
+            original = [original] if isinstance(original, str | int) else list(original)
+        found = self.schema.id_maps[name].internal(original)
+        unknown = np.flatnonzero(found < 0)
+        if len(unknown):
+            raise InputError(
+                f"{len(unknown):,} id(s) are not nodes of type {name!r}, "
+                f"for example {str(original[unknown[0]])!r}."
+            )
+        return torch.from_numpy(found)
+
+    def original_edge_ids(self, ids: Any, relation: str | Relation | None = None) -> Tensor:
+        """Each edge's row in the user's table, from 0, counted through its files in order."""
+        edges = torch.from_numpy(as_ids("original_edge_ids", ids, self.num_edges(relation)))
+        rows = self._edges(relation).rows
+        return edges if rows is None else rows[edges].long()
+
+    def find_edges(self, ids: Any, relation: str | Relation | None = None) -> tuple[Tensor, Tensor]:
+        """The sources and the destinations of edges."""
+        store = self._edges(relation)
+        positions = as_ids("find_edges", ids, self.num_edges(relation))
+        if store.ids is not None:
+            positions = self._positions[self.schema.relation(relation)][positions]
+        dst = np.searchsorted(store.indptr, positions.astype(store.indptr.dtype), side="right") - 1
+        return torch.from_numpy(store.indices[positions]).long(), torch.from_numpy(dst)
+
+    def has_edges(self, src: Any, dst: Any, relation: str | Relation | None = None) -> Tensor:
+        """For each pair, whether an edge leads from `src` to `dst`."""
+        src_type, _, dst_type = self.schema.relation(relation)
+        src = as_ids("has_edges: src", src, self.num_nodes(src_type))
+        dst = as_ids("has_edges: dst", dst, self.num_nodes(dst_type))
+        if len(src) != len(dst):
+            raise InputError(f"has_edges takes pairs, not {len(src)} src and {len(dst)} dst ids.")
+        store = self._edges(relation)
+        return torch.from_numpy(contains(store.indptr, store.indices, src, dst))
+
+    @cached_property
+    def _positions(self) -> dict[Relation, np.ndarray]:
+        stores = self.edge_stores.items()
+        return {r: np.argsort(store.ids.numpy()) for r, store in stores if store.ids is not None}
+
+    def _nodes(self, node_type: str | None) -> NodeStore:
+        return self.node_stores[self.schema.node_type(node_type)]
+
+    def _edges(self, relation: str | Relation | None) -> EdgeStore:
+        return self.edge_stores[self.schema.relation(relation)]
+
+    def __repr__(self) -> str:
+        nodes = {name: node.count for name, node in self.schema.nodes.items()}
+        edges = {name: edge.count for name, edge in self.schema.edges.items()}
+        return f"Graph(nodes={nodes}, edges={edges})"

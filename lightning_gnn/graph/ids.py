@@ -1,0 +1,63 @@
+"""The map between a user's node ids and the graph's dense ones."""
+
+from __future__ import annotations
+
+import hashlib
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+
+class IdMap:
+    """Original ids by internal id, held as the bytes of a Parquet file and decoded on demand.
+
+    With no bytes, the ids are 0 to count - 1.
+    """
+
+    def __init__(self, count: int, parquet: np.ndarray | None = None) -> None:
+        self.count = count
+        self.parquet = np.empty(0, np.uint8) if parquet is None else parquet
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IdMap, (self.count, self.parquet)
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal digests mean the same ids in the same order."""
+        return f"{self.count}:{hashlib.sha256(self.parquet.data).hexdigest()}"
+
+    def original(self, internal: np.ndarray) -> np.ndarray:
+        """Integers, or `str` objects. `internal` must be in range."""
+        if not len(self.parquet):
+            return internal
+        return self._values.take(internal).to_numpy(zero_copy_only=False, writable=True)
+
+    def internal(self, original: list[Any] | np.ndarray) -> np.ndarray:
+        """Internal ids, -1 where unknown. The integer 7 and the text "7" are one id."""
+        import pyarrow as pa
+
+        numeric = isinstance(original, np.ndarray) and original.dtype.kind in "iu"
+        wanted = pa.array(original if numeric else map(str, original), None if numeric else "str")
+        return find_ids(wanted, self._values)
+
+    @cached_property
+    def _values(self) -> Any:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        if not len(self.parquet):
+            return pa.array(np.arange(self.count))
+        return pq.ParquetFile(pa.BufferReader(self.parquet.data)).read()["id"].combine_chunks()
+
+
+def find_ids(wanted: Any, known: Any) -> np.ndarray:
+    """The position of each of one Arrow array's ids in another, -1 where it is absent."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if wanted.type != known.type:
+        # Text is the only type that holds every id exactly.
+        wanted, known = wanted.cast(pa.large_string()), known.cast(pa.large_string())
+    found = pc.index_in(wanted, value_set=known).fill_null(-1)
+    return found.to_numpy(zero_copy_only=False).astype(np.int64)

@@ -1,0 +1,145 @@
+"""What a graph holds, without its data: enough to make a model."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, TypeVar
+
+from lightning_gnn.errors import InputError, suggest
+from lightning_gnn.graph.ids import IdMap
+
+Relation = tuple[str, str, str]
+SPLITS = ("train", "val", "test")
+LABEL_KINDS = ("class", "multilabel", "regression")
+K = TypeVar("K")
+
+
+@dataclass(frozen=True)
+class FeatureSchema:
+    shape: tuple[int, ...]  # of one row
+    dtype: str
+    columns: tuple[str, ...] = ()  # the table columns that it was joined from
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class LabelSchema:
+    """`class`: int64 positions in `classes`, -1 if unlabelled. `multilabel`: a row of 0s and 1s,
+    one for each of `classes`. `regression`: `size` numbers. The last two use NaN if unlabelled.
+    """
+
+    kind: str
+    size: int
+    classes: tuple[int | str, ...] = ()
+
+
+@dataclass(frozen=True)
+class TypeSchema:
+    """One node type or one relation."""
+
+    count: int
+    features: dict[str, FeatureSchema] = field(default_factory=dict)
+    label: LabelSchema | None = None
+    splits: dict[str, int] = field(default_factory=dict)
+    reverse: str | None = None  # the relation with the opposite edges: itself if undirected
+
+    @classmethod
+    def from_dict(cls, plain: Mapping[str, Any]) -> TypeSchema:
+        features = {
+            name: FeatureSchema(tuple(f["shape"]), f["dtype"], tuple(f["columns"]))
+            for name, f in plain["features"].items()
+        }
+        label = plain["label"]
+        label = label and LabelSchema(label["kind"], label["size"], tuple(label["classes"]))
+        return cls(plain["count"], features, label, dict(plain["splits"]), plain["reverse"])
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Node types and relations, with their sizes, features and labels."""
+
+    nodes: dict[str, TypeSchema]
+    edges: dict[Relation, TypeSchema]
+    # Empty in a schema that was read back from a checkpoint.
+    id_maps: dict[str, IdMap] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def node_types(self) -> list[str]:
+        return list(self.nodes)
+
+    @property
+    def relations(self) -> list[Relation]:
+        return list(self.edges)
+
+    @property
+    def is_homogeneous(self) -> bool:
+        return len(self.nodes) == 1 and len(self.edges) == 1
+
+    def node_type(self, name: str | None = None) -> str:
+        """Check a node type's name. It may be left out where there is only one."""
+        if name is None and len(self.nodes) == 1:
+            return next(iter(self.nodes))
+        if name is None:
+            raise InputError(f"Name a node type: the graph has {self.node_types}.")
+        if name not in self.nodes:
+            raise InputError(f"There is no node type {name!r}. {suggest(name, self.nodes)}")
+        return name
+
+    def relation(self, name: str | Relation | None = None) -> Relation:
+        """Resolve a triple, or a name that only one relation has."""
+        triple = tuple(name) if isinstance(name, list | tuple) else None
+        found = [r for r in self.edges if name is None or r == triple or r[1] == name]
+        if len(found) > 1:
+            raise InputError(f"Name one relation, by its triple if need be: {found}.")
+        if not found:
+            names = self.edges if triple else [r[1] for r in self.edges]
+            raise InputError(f"There is no relation {name!r}. {suggest(name, names)}")
+        return found[0]
+
+    def feature_size(self, node_type: str | None = None, name: str = "x") -> int:
+        """The numbers in one row of a node feature; 0 if the type lacks it."""
+        feature = self.nodes[self.node_type(node_type)].features.get(name)
+        return feature.size if feature else 0
+
+    def edge_feature_size(self, relation: str | Relation | None = None, name: str = "x") -> int:
+        """The numbers in one row of an edge feature; 0 if the relation lacks it."""
+        feature = self.edges[self.relation(relation)].features.get(name)
+        return feature.size if feature else 0
+
+    def label(self, node_type: str | None = None) -> LabelSchema:
+        """A node type's label. The type may be left out where only one has labels."""
+        labels = {name: node.label for name, node in self.nodes.items() if node.label}
+        if node_type is None and len(labels) == 1:
+            return next(iter(labels.values()))
+        if node_type is None or self.node_type(node_type) not in labels:
+            raise InputError(
+                f"Name a node type that has labels, not {node_type!r}. These have: {list(labels)}."
+            )
+        return labels[node_type]
+
+    def num_classes(self, node_type: str | None = None) -> int:
+        """The outputs that a model needs: classes, labels or regression targets."""
+        return self.label(node_type).size
+
+    def unwrap(self, typed: Mapping[K, Any]) -> Any:
+        """What users see of a dict by type: its one value if the graph is homogeneous."""
+        return next(iter(typed.values())) if self.is_homogeneous else dict(typed)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain types only, for manifests and checkpoints."""
+        nodes = [{"name": name, **asdict(node)} for name, node in self.nodes.items()]
+        edges = [{"name": name, **asdict(edge)} for name, edge in self.edges.items()]
+        return json.loads(json.dumps({"nodes": nodes, "edges": edges}))
+
+    @classmethod
+    def from_dict(cls, plain: Mapping[str, Any]) -> Schema:
+        return cls(
+            {node["name"]: TypeSchema.from_dict(node) for node in plain["nodes"]},
+            {tuple(edge["name"]): TypeSchema.from_dict(edge) for edge in plain["edges"]},
+        )

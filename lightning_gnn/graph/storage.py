@@ -1,0 +1,165 @@
+"""The stored format: reading one build. `docs/format.md` describes it."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import math
+import mmap
+import sys
+import weakref
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_gnn.errors import InputError
+from lightning_gnn.graph.ids import IdMap
+from lightning_gnn.graph.schema import Relation, Schema, TypeSchema
+from lightning_gnn.graph.stores import EdgeStore, NodeStore
+from lightning_gnn.kernels.buffers import prefer_huge_pages
+
+FORMAT = "lightning_gnn"
+FORMAT_VERSION = 1
+POINTER = "current-build.json"
+MANIFEST = "manifest.json"
+BUILDS = "builds"
+# Lets a copy-on-write map be larger than memory. Python names the flag only from 3.13.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_REBUILD = "Copy the dataset again, or rebuild it with `lightning-gnn build force=true`."
+
+
+def is_dataset(path: Path) -> bool:
+    return (path / POINTER).is_file() or (path / MANIFEST).is_file()
+
+
+def checksum(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """A pointer or a manifest."""
+    try:
+        record = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Remove it and rebuild.") from None
+    if not isinstance(record, dict) or record.get("format") != FORMAT:
+        raise InputError(f"{path} was not written by lightning_gnn. Choose another folder.")
+    if record.get("version") != FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {record.get('version')!r}, and this release reads "
+            f"version {FORMAT_VERSION}. Upgrade lightning_gnn."
+        )
+    return record
+
+
+class Build:
+    """One immutable build. A shared lock on its manifest tells builders that it is in use."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.resolve()
+        lock = (folder / MANIFEST).open("rb")
+        weakref.finalize(self, lock.close)
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        self.manifest = read_record(folder / MANIFEST)
+
+    @classmethod
+    def open(cls, root: Path) -> Build:
+        """The current build under a root, or the build in a folder."""
+        root = root.expanduser()
+        if not is_dataset(root):
+            raise InputError(
+                f"{root} is not a built dataset: it has no {POINTER}. "
+                "Make one with `build_dataset(spec, root)` or `lightning-gnn build`."
+            )
+        if not (root / POINTER).is_file():
+            return cls(root)
+        tried = None
+        # A rebuild may remove the build between our reading the pointer and taking the lock.
+        while (folder := root / BUILDS / str(read_record(root / POINTER).get("build"))) != tried:
+            try:
+                return cls(folder)
+            except FileNotFoundError:
+                tried = folder
+        raise InputError(f"{folder / MANIFEST} is missing. {_REBUILD}")
+
+    def load(self) -> tuple[Schema, dict[str, NodeStore], dict[Relation, EdgeStore]]:
+        """Map every file, checking sizes and shapes but reading no data."""
+        try:
+            schema = Schema.from_dict(self.manifest["schema"])
+            nodes, edges, id_maps = {}, {}, {}
+            for i, (name, node) in enumerate(schema.nodes.items()):
+                bounds = tuple(self.manifest["partitions"][name])
+                nodes[name] = NodeStore(**self._columns(f"nodes/{i}", node), partitions=bounds)
+                ids = np.frombuffer(self._map(f"nodes/{i}/ids.parquet"), np.uint8)
+                id_maps[name] = IdMap(node.count, ids)
+            for i, (relation, edge) in enumerate(schema.edges.items()):
+                num_src, num_dst = schema.nodes[relation[0]].count, schema.nodes[relation[2]].count
+                edges[relation] = EdgeStore(
+                    **self._columns(f"edges/{i}", edge),
+                    indptr=self._array(f"edges/{i}/indptr", num_dst + 1),
+                    indices=self._array(f"edges/{i}/indices", edge.count),
+                    out_degree=self._tensor(f"edges/{i}/out-degree", num_src),
+                    rows=self._tensor(f"edges/{i}/rows", edge.count),
+                    weight=self._optional(f"edges/{i}/weight", edge.count),
+                )
+        except (KeyError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{self.folder / MANIFEST} is damaged at the entry {error}. {_REBUILD}"
+            ) from None
+        return replace(schema, id_maps=id_maps), nodes, edges
+
+    def verify(self) -> None:
+        """Read every file and compare it with its checksum."""
+        for name, entry in self.manifest["files"].items():
+            if checksum(self.folder / name) != entry["sha256"]:
+                raise InputError(f"{self.folder / name} does not match its checksum. {_REBUILD}")
+
+    def _columns(self, folder: str, schema: TypeSchema) -> dict[str, Any]:
+        return {
+            "features": {
+                name: self._tensor(f"{folder}/feature-{i}", schema.count)
+                for i, name in enumerate(schema.features)
+            },
+            "splits": {s: self._tensor(f"{folder}/{s}", n) for s, n in schema.splits.items()},
+            "label": self._optional(f"{folder}/label", schema.count),
+            "time": self._optional(f"{folder}/time", schema.count),
+        }
+
+    def _optional(self, name: str, rows: int) -> torch.Tensor | None:
+        return self._tensor(name, rows) if f"{name}.npy" in self.manifest["files"] else None
+
+    def _tensor(self, name: str, rows: int) -> torch.Tensor:
+        return torch.from_numpy(self._array(name, rows))
+
+    def _array(self, name: str, rows: int) -> np.ndarray:
+        data: Any = self._map(f"{name}.npy")
+        try:
+            np.lib.format.read_magic(data)
+            shape, _, dtype = np.lib.format.read_array_header_1_0(data)
+            if shape[:1] != (rows,):
+                raise ValueError(f"shape {shape}, where {rows} rows are due")
+            # frombuffer refuses object arrays, so nothing is ever unpickled.
+            return np.frombuffer(data, dtype, math.prod(shape), data.tell()).reshape(shape)
+        except ValueError as error:
+            raise InputError(f"{self.folder / name}.npy is damaged: {error}. {_REBUILD}") from None
+
+    def _map(self, name: str) -> mmap.mmap:
+        path, size = self.folder / name, self.manifest["files"][name]["bytes"]
+        if not path.is_file():
+            raise InputError(f"{path} is missing. {_REBUILD}")
+        if path.stat().st_size != size:
+            raise InputError(f"{path} has {path.stat().st_size} bytes, not {size}. {_REBUILD}")
+        # Copy-on-write: pages are shared, and a user's in-place edit neither reaches the file
+        # nor crashes the process.
+        with path.open("rb") as file:
+            data = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        prefer_huge_pages(data)
+        return data

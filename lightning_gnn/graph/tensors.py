@@ -1,0 +1,223 @@
+"""Checking a user's tensors and arranging them as a graph."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_gnn.errors import InputError, check_int, suggest
+from lightning_gnn.graph.ids import IdMap
+from lightning_gnn.graph.schema import (
+    SPLITS,
+    FeatureSchema,
+    LabelSchema,
+    Relation,
+    Schema,
+    TypeSchema,
+)
+from lightning_gnn.graph.stores import (
+    EdgeStore,
+    NodeStore,
+    Store,
+    as_integers,
+    check_range,
+    split_ids,
+)
+from lightning_gnn.kernels.cpu.csc import fill_csc, index_dtype
+
+_NODE = "node"
+_RELATION = (_NODE, "edge", _NODE)
+_MAX_CLASSES = 1 << 24
+
+
+def assemble(
+    edge_index: Any, by_node: dict[str, Any], by_edge: dict[str, Any]
+) -> tuple[Schema, dict[str, NodeStore], dict[Relation, EdgeStore]]:
+    """The parts of a Graph from the arguments of `Graph.from_tensors`, by name."""
+    by_node = {name: value for name, value in by_node.items() if value is not None}
+    by_edge = {name: value for name, value in by_edge.items() if value is not None}
+    if not isinstance(edge_index, Mapping):
+        edge_index = {_RELATION: edge_index}
+        by_node = {name: {_NODE: value} for name, value in by_node.items()}
+        by_edge = {name: {_RELATION: value} for name, value in by_edge.items()}
+    for name, value in (by_node | by_edge).items():
+        if not isinstance(value, Mapping):
+            raise InputError(f"edge_index is a dict by relation, so {name} must be a dict by type.")
+    pairs = {relation: _pairs(relation, value) for relation, value in edge_index.items()}
+    types = {name for src, _, dst in pairs for name in (src, dst)}
+    types.update(by_node.get("num_nodes", ()))
+    for arguments, known in ((by_node, types), (by_edge, set(pairs))):
+        for name, value in arguments.items():
+            for key in set(value) - known:
+                raise InputError(
+                    f"{name} has the key {key!r}, which neither edge_index nor num_nodes has. "
+                    + suggest(key, sorted(known))
+                )
+
+    # Sorted, so that the order of the caller's dicts changes no batch.
+    nodes = {name: _nodes(name, _pick(by_node, name), pairs) for name in sorted(types)}
+    counts = {name: store.partitions[-1] for name, store in nodes.items()}
+    edges = {r: _edges(r, pairs[r], _pick(by_edge, r), counts) for r in sorted(pairs)}
+    schema = Schema(
+        {name: _describe(store, counts[name]) for name, store in nodes.items()},
+        {relation: _describe(store, len(store.indices)) for relation, store in edges.items()},
+        {name: IdMap(count) for name, count in counts.items()},
+    )
+    return schema, nodes, edges
+
+
+def fingerprint(
+    schema: Schema, nodes: dict[str, NodeStore], edges: dict[Relation, EdgeStore]
+) -> str:
+    digest = hashlib.sha256(json.dumps(schema.to_dict()).encode())
+    for store in (*nodes.values(), *edges.values()):
+        for value in vars(store).values():
+            for array in value.values() if isinstance(value, dict) else [value]:
+                if isinstance(array, Tensor | np.ndarray) and len(array):
+                    digest.update(torch.as_tensor(array).view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _pick(arguments: dict[str, Any], key: Any) -> dict[str, Any]:
+    return {name: value[key] for name, value in arguments.items() if value.get(key) is not None}
+
+
+def _pairs(relation: Any, value: Any) -> np.ndarray:
+    if not isinstance(relation, tuple) or [type(part) for part in relation] != [str] * 3:
+        raise InputError(
+            f"edge_index has the key {relation!r}. Use (source type, relation, destination type)."
+        )
+    pairs = as_integers(f"edge_index of {relation}", value)
+    if pairs.ndim != 2 or len(pairs) != 2:
+        raise InputError(
+            f"edge_index of {relation} has shape {pairs.shape}. Give it as [2, edges]."
+        )
+    return pairs
+
+
+def _nodes(name: str, given: dict[str, Any], pairs: dict[Relation, np.ndarray]) -> NodeStore:
+    features = dict(given.get("features", {}))
+    if "x" in given:
+        features["x"] = given["x"]
+    lengths = [len(rows) for rows in (*features.values(), given.get("y", ())) if len(rows)]
+    ends = (p[side] for r, p in pairs.items() for side in (0, 1) if r[2 * side] == name)
+    if "num_nodes" in given:
+        count = check_int(f"num_nodes of {name!r}", given["num_nodes"], 0)
+    else:
+        count = lengths[0] if lengths else 1 + max(int(e.max()) if e.size else -1 for e in ends)
+    place = f"of node type {name!r}"
+    return NodeStore(
+        features={k: _finite(f"Feature {k!r} {place}", v, count) for k, v in features.items()},
+        splits={s: split_ids(f"{s} {place}", given[s], count) for s in SPLITS if s in given},
+        label=_label(f"y {place}", given["y"], count) if "y" in given else None,
+        time=_time(f"node_time {place}", given.get("node_time"), count),
+        partitions=(0, count),
+    )
+
+
+def _edges(
+    relation: Relation, pairs: np.ndarray, given: dict[str, Any], counts: dict[str, int]
+) -> EdgeStore:
+    num_src, num_dst, count = counts[relation[0]], counts[relation[2]], pairs.shape[1]
+    check_range(f"Sources in edge_index of {relation}", pairs[0], num_src)
+    check_range(f"Destinations in edge_index of {relation}", pairs[1], num_dst)
+    offset = index_dtype(count)
+    indptr, out_degree = np.empty(num_dst + 1, offset), np.empty(num_src, offset)
+    indices, order = np.empty(count, index_dtype(num_src)), np.empty(count, offset)
+    src, dst = pairs[0].astype(indices.dtype), pairs[1].astype(index_dtype(num_dst))
+    fill_csc(src, dst, indptr, indices, order, out_degree)
+    features = given.get("edge_features", {})
+    features = features if isinstance(features, Mapping) else {"x": features}
+    weight = given.get("edge_weight")
+    return EdgeStore(
+        features={
+            k: _finite(f"Feature {k!r} of {relation}", v, count) for k, v in features.items()
+        },
+        time=_time(f"edge_time of {relation}", given.get("edge_time"), count),
+        weight=None if weight is None else _finite(f"edge_weight of {relation}", weight, count),
+        indptr=indptr,
+        indices=indices,
+        out_degree=torch.from_numpy(out_degree),
+        ids=torch.from_numpy(order),
+    )
+
+
+def _rows(place: str, value: Any, count: int) -> Tensor:
+    try:
+        rows = torch.as_tensor(value).detach().cpu()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{place} must be a tensor of numbers: {error}") from None
+    if rows.layout != torch.strided:
+        raise InputError(f"{place} is sparse. Call `.to_dense()` on it.")
+    if rows.dim() == 0 or len(rows) != count:
+        raise InputError(f"{place} has shape {tuple(rows.shape)}, but needs {count:,} rows.")
+    return rows.contiguous()
+
+
+def _finite(place: str, value: Any, count: int) -> Tensor:
+    rows = _rows(place, value, count)
+    if (
+        rows.is_floating_point()
+        and rows.numel()
+        and not torch.stack(rows.aminmax()).isfinite().all()
+    ):
+        bad = (~rows.isfinite()).reshape(count, -1).any(1).nonzero()
+        raise InputError(
+            f"{place} has NaN or infinite values in {len(bad):,} row(s), for example row "
+            f"{int(bad[0])}. Fill them in, for instance with `torch.nan_to_num`."
+        )
+    return rows
+
+
+def _time(place: str, value: Any, count: int) -> Tensor | None:
+    return None if value is None else _rows(place, as_integers(place, value), count).long()
+
+
+def _label(place: str, value: Any, count: int) -> Tensor:
+    """Encode labels as `LabelSchema` describes."""
+    label = _rows(place, value, count)
+    if label.dim() > 2:
+        raise InputError(f"{place} has shape {tuple(label.shape)}. Give [nodes] or [nodes, k].")
+    if label.is_floating_point():
+        return label
+    if label.dim() == 1 or label.shape[1] == 1:
+        label = label.reshape(count).long()
+        if count and label.max() >= _MAX_CLASSES:
+            raise InputError(
+                f"{place} has the class {int(label.max())}. Number classes from 0, "
+                "or give floats for regression."
+            )
+        return label
+    if not _is_binary(label):
+        raise InputError(
+            f"{place} is a matrix of integers other than 0 and 1. Give 0s and 1s for "
+            "multi-label classification, or floats for regression."
+        )
+    return label.float()
+
+
+def _is_binary(label: Tensor) -> bool:
+    return bool(((label == 0) | (label == 1) | label.isnan()).all())
+
+
+def _describe(store: Store, count: int) -> TypeSchema:
+    features = {
+        name: FeatureSchema(tuple(rows.shape[1:]), str(rows.dtype).removeprefix("torch."))
+        for name, rows in store.features.items()
+    }
+    label = None if store.label is None else _describe_label(store.label)
+    return TypeSchema(count, features, label, {name: len(v) for name, v in store.splits.items()})
+
+
+def _describe_label(label: Tensor) -> LabelSchema:
+    if not label.is_floating_point():
+        size = max(int(label.max()) + 1, 0) if len(label) else 0
+        return LabelSchema("class", size, tuple(range(size)))
+    size = label.shape[1] if label.dim() == 2 else 1
+    if size > 1 and _is_binary(label):
+        return LabelSchema("multilabel", size, tuple(range(size)))
+    return LabelSchema("regression", size)

@@ -1,0 +1,65 @@
+"""How kernels are compiled, and the LLVM intrinsics that they share."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+_BYTES = ir.IntType(8).as_pointer()
+_INT = ir.IntType(32)
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile on first use, without the GIL, and keep the machine code on disk.
+
+    Numba tries `NUMBA_CACHE_DIR`, the install directory and the user's cache directory in turn.
+    """
+    try:
+        return numba.njit(function, nogil=True, error_model="numpy", cache=True)
+    except RuntimeError:
+        _warn_uncached()
+        return numba.njit(function, nogil=True, error_model="numpy")
+
+
+@functools.cache
+def _warn_uncached() -> None:
+    warnings.warn(
+        "lightning_gnn found no writable directory for its compiled kernels, so each process "
+        "compiles them again. Set NUMBA_CACHE_DIR to a writable directory.",
+        stacklevel=3,
+    )
+
+
+def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+    data = context.make_array(array_type)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [index]), _BYTES)
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start loading a flat element of a contiguous array. Any index is safe: it cannot fault."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = _address(context, builder, signature.args[0], args[0], args[1])
+        kind = ir.FunctionType(ir.VoidType(), [_BYTES, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, _INT(0), _INT(3), _INT(1)])
+
+    return types.void(array, types.int64), generate
+
+
+@intrinsic
+def copy_bytes(_: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> Any:
+    """`target[to:to + count] = source[start:start + count]` on flat byte arrays, unchecked."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        destination = _address(context, builder, signature.args[0], args[0], args[1])
+        origin = _address(context, builder, signature.args[2], args[2], args[3])
+        cgutils.raw_memcpy(builder, destination, origin, args[4], 1)
+
+    return types.void(target, types.int64, source, types.int64, types.int64), generate
