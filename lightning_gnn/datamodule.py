@@ -1,0 +1,264 @@
+"""The LightningDataModule."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+
+from lightning_gnn.build.source import Source, open_source
+from lightning_gnn.distributed.world import World
+from lightning_gnn.errors import InputError, check_choice, check_int
+from lightning_gnn.features.fetcher import Fetcher, Selection
+from lightning_gnn.graph.graph import Graph
+from lightning_gnn.graph.meaning import SchemaBound, check_rows_follow_ids, check_same_meaning
+from lightning_gnn.graph.schema import Schema
+from lightning_gnn.kernels.buffers import BufferPool
+from lightning_gnn.loading.cursor import Cursor
+from lightning_gnn.loading.loader import Loader, Passes, TrainLoader
+from lightning_gnn.loading.pipeline import Plan, Runtime
+from lightning_gnn.sampling.sampler import NeighborSampler, Sampler
+from lightning_gnn.tasks.node import NodeTask
+from lightning_gnn.tasks.task import SeedSet, Task
+
+_STAGE_SPLITS = {
+    "fit": ("train", "val"),
+    "validate": ("val",),
+    "test": ("test",),
+    "predict": ("predict",),
+}
+_TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
+
+
+class GraphDataModule(L.LightningDataModule):
+    """Loaders of sampled batches. It shards itself over the Trainer's ranks, and resumes exactly.
+
+    Args:
+        source: A Graph, or the path of a spec or of a built dataset.
+        task: What a seed is. Defaults to `NodeTask()`.
+        sampler: Defaults to `NeighborSampler([15, 10])`.
+        batch_size: Seeds per rank and step.
+        seed: With the position in the run, this decides every draw.
+        shuffle, drop_last: For training. Evaluation takes every seed, in order.
+        eval_sampler, eval_batch_size: For validation, test and prediction, if they differ.
+        node_features: The features to prefetch: names, or names by node type. The rest are read
+            on first use. Defaults to all, less what the model reads straight from the store.
+        edge_features: The same for each block's edges. Defaults to none.
+        prefetch: Batches in the making beyond the one in use. 0 loads on the calling thread.
+        num_threads: Threads that make them. Defaults to one for each, up to the CPUs.
+        root, partitions, partitioner: As for `build_dataset`, where `source` is a spec.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        task: Task | None = None,
+        sampler: Sampler | None = None,
+        *,
+        batch_size: int = 1024,
+        seed: int = 0,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        eval_sampler: Sampler | None = None,
+        eval_batch_size: int | None = None,
+        node_features: Selection | None = None,
+        edge_features: Selection = (),
+        prefetch: int = 2,
+        num_threads: int | None = None,
+        root: str | os.PathLike[str] | None = None,
+        partitions: int | None = None,
+        partitioner: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.task = _check_type("task", task or NodeTask(), Task, "NodeTask()")
+        sampler = NeighborSampler([15, 10]) if sampler is None else sampler
+        self.sampler = _check_type("sampler", sampler, Sampler, "NeighborSampler([15, 10])")
+        self.eval_sampler = _check_type("eval_sampler", eval_sampler or sampler, Sampler, "sampler")
+        if self.eval_sampler.num_hops != self.sampler.num_hops:
+            raise InputError(
+                f"eval_sampler has {self.eval_sampler.num_hops} fan-out(s), and sampler has "
+                f"{self.sampler.num_hops}. Give both one for each layer of the model."
+            )
+        self.batch_size = check_int("batch_size", batch_size, 1)
+        self.eval_batch_size = _optional_int("eval_batch_size", eval_batch_size)
+        self.seed = check_int("seed", seed, 0)
+        check_choice("shuffle", shuffle, (True, False))
+        check_choice("drop_last", drop_last, (True, False))
+        self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
+        self.prefetch = check_int("prefetch", prefetch, 0)
+        self.num_threads = _optional_int("num_threads", num_threads)
+        self._node_features, self._edge_features = node_features, edge_features
+        self._source = source
+        self._build_options = {"root": root, "partitions": partitions, "partitioner": partitioner}
+        self._graph: Graph | None = None
+        self._seeds: dict[str, SeedSet] = {}
+        self._cursor, self._passes, self._pool = Cursor(), Passes(), BufferPool()
+        if not isinstance(source, str | os.PathLike | Mapping):
+            self.prepare_data()  # nothing to build, so every option can be checked now
+
+    @property
+    def graph(self) -> Graph:
+        """The graph, built first if need be."""
+        if self._graph is None:
+            graph = open_source(self._source, **self._build_options)
+            self.task.targets(graph)
+            self.sampler.bind(graph)
+            self.eval_sampler.bind(graph)
+            self._fetchers = self._select_features(graph.schema)
+            self._graph = graph
+        return self._graph
+
+    @property
+    def schema(self) -> Schema:
+        """Types, feature sizes and classes, for making a model."""
+        return self.graph.schema
+
+    def prepare_data(self) -> None:
+        _ = self.graph
+
+    def setup(self, stage: str | None = None) -> None:
+        """Under a Trainer with several ranks, this is collective."""
+        splits = _STAGE_SPLITS.get(getattr(stage, "value", stage) or "", ())
+        trainer = self._running_trainer()
+        if trainer and trainer.world_size > 1:
+            World(trainer.global_rank, trainer.world_size).check_agreement(self._settings(splits))
+        self.prepare_data()
+        for split in splits:
+            self._split(split)
+        for module in trainer.lightning_module.modules() if trainer else ():
+            if isinstance(module, SchemaBound):
+                module.bind(self.schema)
+
+    def train_dataloader(self) -> TrainLoader:
+        plan = Plan(
+            self.graph,
+            self._split("train"),
+            self.sampler,
+            self.batch_size,
+            self.seed,
+            training=True,
+            shuffle=self.shuffle,
+            drop_last=self.drop_last,
+        )
+        return TrainLoader(plan, self._runtime, self._passes, self._cursor)
+
+    def val_dataloader(self) -> Loader:
+        return self._eval_loader("val")
+
+    def test_dataloader(self) -> Loader:
+        return self._eval_loader("test")
+
+    def predict_dataloader(self) -> Loader:
+        return self._eval_loader("predict")
+
+    def teardown(self, stage: str | None = None) -> None:
+        """End all passes and their threads, and free the buffers."""
+        self._passes.close()
+        self._pool.clear()
+        self._cursor.forget_resume()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown()
+
+    def state_dict(self) -> dict[str, Any]:
+        # The loader saves the cursor too, but Lightning loses that copy if the model asks for
+        # `estimated_stepping_batches`.
+        return {
+            "version": 1,
+            "fingerprint": self.graph.fingerprint,
+            "schema": self.schema.to_dict(),
+            "ids": {name: ids.digest for name, ids in self.schema.id_maps.items()},
+            "cursor": self._cursor.state_dict(self._runtime().steps_done),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        trainer = self._running_trainer()
+        saved, current = state_dict["fingerprint"], self.graph.fingerprint
+        if trainer is None or trainer.state.fn == TrainerFn.FITTING:
+            if saved != current:
+                raise InputError(
+                    f"The checkpoint was trained on the dataset {saved[:12]}, and this one is "
+                    f"{current[:12]}: its sources or build options differ, so the position and "
+                    "the optimiser's state do not carry over. Resume on the same dataset, or load "
+                    "only the weights with `load_from_checkpoint` and fit without `ckpt_path`."
+                )
+            self._cursor.load_state_dict(state_dict["cursor"])
+        elif saved != current:
+            schema = Schema.from_dict(state_dict["schema"])
+            check_same_meaning(schema, self.schema)
+            check_rows_follow_ids(trainer.lightning_module, schema, state_dict["ids"], self.schema)
+
+    def _eval_loader(self, split: str) -> Loader:
+        size = self.eval_batch_size or self.batch_size
+        plan = Plan(
+            self.graph, self._split(split), self.eval_sampler, size, self.seed, training=False
+        )
+        return Loader(plan, self._runtime, self._passes)
+
+    def _split(self, split: str) -> SeedSet:
+        if split not in self._seeds:
+            seeds = self.task.seeds(self.graph, split)
+            if not len(seeds) and split != "val":  # training may go without validation
+                raise InputError(
+                    f"The {split} split of {self.task.targets(self.graph)} is empty: 0 seeds. Set "
+                    f"`split` in the spec, or give `{split}=` to the task or to `from_tensors`."
+                )
+            self._seeds[split] = seeds
+        return self._seeds[split]
+
+    def _select_features(self, schema: Schema) -> tuple[Fetcher[Any], Fetcher[Any]]:
+        nodes = {name: node.features for name, node in schema.nodes.items()}
+        edges = {relation: edge.features for relation, edge in schema.edges.items()}
+        chosen = nodes if self._node_features is None else self._node_features
+        return (
+            Fetcher.select("node_features", chosen, nodes, schema.node_type),
+            Fetcher.select("edge_features", self._edge_features, edges, schema.relation),
+        )
+
+    def _settings(self, splits: tuple[str, ...]) -> dict[str, Any]:
+        names = ("seed", "batch_size", "eval_batch_size", "shuffle", "drop_last", "prefetch")
+        return {
+            "the dataset": self.graph.fingerprint[:12],
+            "the sampler": repr(self.sampler),
+            "the evaluation sampler": repr(self.eval_sampler),
+            **{name: getattr(self, name) for name in names},
+            **{f"the {split} seeds": self._split(split).digest() for split in splits},
+        }
+
+    def _running_trainer(self) -> L.Trainer | None:
+        running = self.trainer and self.trainer.state.status == TrainerStatus.RUNNING
+        return self.trainer if running else None
+
+    def _runtime(self) -> Runtime:
+        threads = self.num_threads or min(self.prefetch, os.cpu_count() or 1)
+        runtime = Runtime(World.current(), *self._fetchers, self._pool, self.prefetch, threads)
+        if self.trainer and self.trainer.state.fn == TrainerFn.FITTING:
+            progress: Any = self.trainer.fit_loop.epoch_loop.batch_progress.current
+            runtime = replace(runtime, steps_done=progress.processed)
+        if not (trainer := self._running_trainer()):
+            return runtime
+        device, fetcher = trainer.strategy.root_device, runtime.node_fetcher
+        if self._node_features is None and device.type == "cpu":
+            modules = trainer.lightning_module.modules()
+            unread = {name for m in modules for name in getattr(m, "lazy_features", ())}
+            fetcher = Fetcher({t: set(names) - unread for t, names in fetcher.names.items()})
+        return replace(
+            runtime,
+            world=World(trainer.global_rank, trainer.world_size),
+            node_fetcher=fetcher,
+            device=device,
+            floats=_TRUE_PRECISIONS.get(trainer.precision, torch.float32),
+        )
+
+
+def _check_type(option: str, value: Any, kind: type, example: str) -> Any:
+    if not isinstance(value, kind):
+        raise InputError(f"{option} must be a {kind.__name__} such as `{example}`, not {value!r}.")
+    return value
+
+
+def _optional_int(option: str, value: int | None) -> int | None:
+    return None if value is None else check_int(option, value, 1)

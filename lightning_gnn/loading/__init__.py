@@ -1,0 +1,1 @@
+"""Batches, and the pipeline that makes them."""

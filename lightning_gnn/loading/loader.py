@@ -1,0 +1,144 @@
+"""The iterables that Lightning drives.
+
+They are not DataLoaders, which Lightning would rebuild in order to shard them a second time.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from lightning_gnn.errors import InputError
+from lightning_gnn.loading.batch import Batch
+from lightning_gnn.loading.cursor import Cursor
+from lightning_gnn.loading.pipeline import Pipeline, Plan, Runtime
+from lightning_gnn.loading.prefetch import Prefetcher
+
+
+class Passes:
+    """The iterators that are open, for their owner to close. A pickled copy is empty."""
+
+    def __init__(self) -> None:
+        self.open: weakref.WeakSet[Pass] = weakref.WeakSet()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Passes, ()
+
+    def close(self) -> None:
+        for iterator in list(self.open):
+            iterator.close()
+
+
+class Loader:
+    """Batches for evaluation: the same in every pass.
+
+    `runtime` is asked anew for each pass, since a loader may be made before its process group.
+    """
+
+    def __init__(self, plan: Plan, runtime: Callable[[], Runtime], passes: Passes) -> None:
+        self.plan = plan
+        self.runtime = runtime
+        self._passes = passes
+
+    def __len__(self) -> int:
+        """The same on every rank."""
+        return self.plan.num_steps(self.runtime().world)
+
+    def __iter__(self) -> Iterator[Batch]:
+        iterator = Pass(self)
+        self._passes.open.add(iterator)
+        return iterator
+
+    def begin(self, runtime: Runtime) -> Cursor:
+        """The position of a pass that starts now, which the pass then advances."""
+        return Cursor()
+
+
+class TrainLoader(Loader):
+    """Batches for training. Each pass is a new epoch."""
+
+    batch_sampler = None  # Lightning reads it wherever it finds `sampler`
+
+    def __init__(
+        self, plan: Plan, runtime: Callable[[], Runtime], passes: Passes, cursor: Cursor
+    ) -> None:
+        super().__init__(plan, runtime, passes)
+        self.sampler = cursor  # the only attribute whose `set_epoch` Lightning calls
+        self._digest = plan.seeds.digest()
+
+    def __len__(self) -> int:
+        if steps := super().__len__():
+            return steps
+        raise InputError(
+            f"drop_last=True would drop all {len(self.plan.seeds):,} training seeds, which are "
+            f"fewer than batch_size={self.plan.batch_size} for each rank. Lower it, or keep them."
+        )
+
+    def begin(self, runtime: Runtime) -> Cursor:
+        order = {
+            "global batch size": self.plan.batch_size * runtime.world.size,
+            "seed": self.plan.seed,
+            "shuffle": self.plan.shuffle,
+            "drop_last": self.plan.drop_last,
+            "training seeds": self._digest,
+        }
+        self.sampler.begin(order, len(self))
+        return self.sampler
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch. A Trainer does this by itself."""
+        self.sampler.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.sampler.state_dict(self.runtime().steps_done)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.sampler.load_state_dict(state)
+
+
+class Pass(Iterator[Batch]):
+    """One pass over a loader.
+
+    It does nothing until the first `next`: Lightning makes iterators that it never uses, and makes
+    the first real one before it sets the epoch.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self._prefetcher: Prefetcher[Callable[[], Batch]] | None = None
+        self._closed = False
+        self._step = self._num_steps = 0
+
+    def __next__(self) -> Batch:
+        if self._closed:
+            raise StopIteration
+        try:
+            prefetcher = self._prefetcher or self._start()
+            if self._step >= self._num_steps:
+                raise StopIteration
+            batch = prefetcher.take()()
+        except BaseException:
+            self.close()
+            raise
+        self._cursor.step = self._step = self._step + 1
+        if self._step == self._num_steps:
+            self.close()  # Lightning stops by count, and never asks again
+        return batch
+
+    def close(self) -> None:
+        """End the pass and its threads. Safe to repeat."""
+        self._closed = True
+        if self._prefetcher:
+            self._prefetcher.close()
+
+    def _start(self) -> Prefetcher[Callable[[], Batch]]:
+        plan, runtime = self._loader.plan, self._loader.runtime()
+        self._cursor = self._loader.begin(runtime)
+        self._step = self._cursor.step
+        self._num_steps = plan.num_steps(runtime.world)
+        pipeline = Pipeline(plan, runtime, self._cursor.epoch)
+        jobs = (partial(pipeline.load, step) for step in range(self._step, self._num_steps))
+        self._prefetcher = Prefetcher(jobs, runtime.prefetch, runtime.threads)
+        return self._prefetcher

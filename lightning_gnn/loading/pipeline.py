@@ -1,0 +1,92 @@
+"""From a position in the run to a batch: seeds, sample, fetch, hand over."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from lightning_gnn.distributed.world import World
+from lightning_gnn.features.fetcher import Fetcher
+from lightning_gnn.features.transfer import transfer_to
+from lightning_gnn.graph.graph import Graph
+from lightning_gnn.graph.schema import Relation
+from lightning_gnn.kernels.buffers import BufferPool
+from lightning_gnn.kernels.cpu.draws import derive_key, shuffled_range
+from lightning_gnn.loading.batch import Batch
+from lightning_gnn.sampling.loop import BlockSampler
+from lightning_gnn.sampling.sampler import Sampler
+from lightning_gnn.tasks.task import SeedSet
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything that decides a loader's batches, given the number of ranks."""
+
+    graph: Graph
+    seeds: SeedSet
+    sampler: Sampler
+    batch_size: int  # per rank
+    seed: int
+    training: bool
+    shuffle: bool = False
+    drop_last: bool = False
+
+    def num_steps(self, world: World) -> int:
+        steps, rest = divmod(len(self.seeds), self.batch_size * world.size)
+        return steps + bool(rest and not self.drop_last)
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Where and how a loader runs. None of it changes a draw."""
+
+    world: World
+    node_fetcher: Fetcher[str]
+    edge_fetcher: Fetcher[Relation]
+    pool: BufferPool
+    prefetch: int
+    threads: int
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    floats: torch.dtype | None = None  # None: as stored
+    steps_done: int | None = None  # in this epoch, by the Trainer's count
+
+
+class Pipeline:
+    """Makes the batch of any step, on any thread, in any order."""
+
+    def __init__(self, plan: Plan, runtime: Runtime, epoch: int) -> None:
+        self._plan = plan
+        self._runtime = runtime
+        self._epoch = epoch
+        self._sampler = BlockSampler(plan.graph, plan.sampler, runtime.pool, runtime.floats)
+        self._transfer = transfer_to(runtime.device, runtime.pool)
+
+    def load(self, step: int) -> Callable[[], Batch]:
+        """The training thread calls the result to take the batch over."""
+        plan, runtime = self._plan, self._runtime
+        positions, global_size = self._positions(step)
+        seeds = plan.seeds.take(positions)
+
+        # Evaluation leaves out epoch and step, so a score depends on no batch size.
+        position = ("train", self._epoch, step) if plan.training else ("evaluate",)
+        subgraph = self._sampler.sample(seeds.outputs, (plan.seed, *position))
+
+        allocate = self._transfer.allocate
+        runtime.node_fetcher.fetch({t: n.features for t, n in subgraph.inputs.items()}, allocate)
+        for block in subgraph.blocks:
+            runtime.edge_fetcher.fetch({r: e.features for r, e in block.edges.items()}, allocate)
+
+        batch = Batch(plan.graph, seeds, subgraph, global_size, runtime.world.size)
+        return self._transfer.send(batch)
+
+    def _positions(self, step: int) -> tuple[np.ndarray, int]:
+        """This rank's part of the step's global batch, and the size of the whole."""
+        plan, world = self._plan, self._runtime.world
+        first = step * plan.batch_size * world.size
+        last = min(first + plan.batch_size * world.size, len(plan.seeds))
+        start, stop = world.share(first, last)
+        if not plan.shuffle:
+            return np.arange(start, stop), last - first
+        key = derive_key(plan.seed, "shuffle", self._epoch)
+        return shuffled_range(start, stop, len(plan.seeds), key), last - first

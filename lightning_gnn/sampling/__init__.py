@@ -1,0 +1,1 @@
+"""Samplers, and the blocks that they make."""

@@ -1,0 +1,64 @@
+"""One relation's edges in one block."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_gnn.features.frame import Column, Move
+
+
+@dataclass(frozen=True)
+class Adjacency:
+    """CSC: destination d's sources are `indices[indptr[d]:indptr[d + 1]]`, as local positions."""
+
+    indptr: Tensor  # int32 [destinations + 1]
+    indices: Tensor  # int32 [edges]
+    num_src: int
+    same_type: bool = True  # then destination d is also source d
+    # In the whole graph; None for edges that did not come from a sampler.
+    src_degree: Column | None = None
+    dst_degree: Column | None = None
+
+    @property
+    def num_dst(self) -> int:
+        return len(self.indptr) - 1
+
+    def counts(self) -> Tensor:
+        """The edges of each destination."""
+        return self.indptr.diff()
+
+    def destinations(self) -> Tensor:
+        """Each edge's destination, int64."""
+        return torch.repeat_interleave(self.counts().long(), output_size=len(self.indices))
+
+    def edge_index(self) -> Tensor:
+        """Sources over destinations. The tensor remembers its origin, for `of_edge_index`."""
+        # Inference tensors do not count their edits.
+        with torch.inference_mode(False):
+            edge_index: Any = torch.stack([self.indices.long(), self.destinations()])
+        edge_index._adjacency = (self, edge_index._version)
+        return edge_index
+
+    @classmethod
+    def of_edge_index(cls, edge_index: Tensor, num_src: int, num_dst: int) -> Adjacency:
+        """The adjacency that an unedited `edge_index` was made from, or else a new one."""
+        origin = getattr(edge_index, "_adjacency", None)
+        if origin and origin[1] == edge_index._version:
+            return origin[0]
+        src, dst = edge_index
+        counts = torch.bincount(dst, minlength=num_dst)
+        indptr = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
+        return cls(indptr.int(), src[dst.argsort(stable=True)].int(), num_src)
+
+    def moved(self, move: Move) -> Adjacency:
+        return replace(
+            self,
+            indptr=move.send(self.indptr),
+            indices=move.send(self.indices),
+            src_degree=None if self.src_degree is None else self.src_degree.moved(move),
+            dst_degree=None if self.dst_degree is None else self.dst_degree.moved(move),
+        )

@@ -1,0 +1,142 @@
+"""One layer's part of a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from lightning_gnn.errors import InputError
+from lightning_gnn.features.frame import Column, Frame, Move
+from lightning_gnn.graph.schema import Relation, Schema
+from lightning_gnn.sampling.adjacency import Adjacency
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """Distinct nodes of one type."""
+
+    ids: Tensor  # int64, in the graph
+    features: Frame
+
+    def moved(self, move: Move) -> Nodes:
+        return Nodes(move.send(self.ids), self.features.moved(move))
+
+
+@dataclass(frozen=True)
+class Edges:
+    """Sampled edges of one relation, grouped by destination."""
+
+    adjacency: Adjacency
+    ids: Column  # int64, in the graph
+    features: Frame
+
+    def moved(self, move: Move) -> Edges:
+        return Edges(self.adjacency.moved(move), self.ids.moved(move), self.features.moved(move))
+
+
+class Block:
+    """A bipartite graph from the nodes that a layer reads to those that it computes.
+
+    Destinations are a prefix of sources. For a homogeneous graph the properties are single values;
+    otherwise they are dicts that hold every node type or relation, empty ones too.
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        sources: dict[str, Nodes],
+        dst_counts: dict[str, int],
+        edges: dict[Relation, Edges],
+    ) -> None:
+        self.schema = schema
+        # The typed form, whatever the graph. Users see it through the properties.
+        self.sources = sources
+        self.dst_counts = dst_counts
+        self.edges = edges
+
+    def inputs(self, h: Any) -> tuple[Any, Any]:
+        """`(h_src, h_dst)` for this layer, from `batch.x` or the previous layer's rows.
+
+        A dict by node type gives a pair of dicts.
+        """
+        counts = {name: len(nodes.ids) for name, nodes in self.sources.items()}
+        src = typed_rows("block.inputs", h, counts)
+        dst = {name: _head(rows, self.dst_counts[name]) for name, rows in src.items()}
+        return like(h, src), like(h, dst)
+
+    @property
+    def src_ids(self) -> Any:
+        return self.schema.unwrap({name: nodes.ids for name, nodes in self.sources.items()})
+
+    @property
+    def dst_ids(self) -> Any:
+        return self.schema.unwrap({t: self.sources[t].ids[:n] for t, n in self.dst_counts.items()})
+
+    @property
+    def edge_ids(self) -> Any:
+        return self.schema.unwrap({r: edges.ids.read() for r, edges in self.edges.items()})
+
+    @cached_property
+    def edge_index(self) -> Any:
+        """Positions in the sources over positions in the destinations: int64 [2, edges]."""
+        return self.schema.unwrap({r: e.adjacency.edge_index() for r, e in self.edges.items()})
+
+    @property
+    def adjacency(self) -> Any:
+        """The same edges as CSC. This package's layers take it in place of `edge_index`."""
+        return self.schema.unwrap({r: edges.adjacency for r, edges in self.edges.items()})
+
+    @property
+    def edge_features(self) -> Any:
+        return self.schema.unwrap({r: edges.features for r, edges in self.edges.items()})
+
+    @property
+    def src_features(self) -> Any:
+        return self.schema.unwrap({name: nodes.features for name, nodes in self.sources.items()})
+
+    @cached_property
+    def dst_features(self) -> Any:
+        counts = self.dst_counts.items()
+        return self.schema.unwrap({t: self.sources[t].features.head(n) for t, n in counts})
+
+    def moved(self, move: Move, sources: dict[str, Nodes] | None = None) -> Block:
+        """`sources` stands in for this block's own, where the caller has moved them already."""
+        sources = sources or {name: nodes.moved(move) for name, nodes in self.sources.items()}
+        edges = {relation: edges.moved(move) for relation, edges in self.edges.items()}
+        return Block(self.schema, sources, self.dst_counts, edges)
+
+    def __repr__(self) -> str:
+        src = sum(len(nodes.ids) for nodes in self.sources.values())
+        edges = sum(len(edges.ids) for edges in self.edges.values())
+        return f"Block({src} sources, {sum(self.dst_counts.values())} destinations, {edges} edges)"
+
+
+def typed_rows(caller: str, h: Any, counts: Mapping[str, int]) -> dict[str, Any]:
+    """A model's rows as a dict by node type, checked against the row counts that are due."""
+    if not isinstance(h, Mapping):
+        if len(counts) > 1:
+            raise InputError(f"{caller} takes a dict by node type, with keys from {list(counts)}.")
+        h = dict.fromkeys(counts, h)
+    for name, rows in h.items():
+        if name not in counts:
+            raise InputError(f"{caller} got {name!r}, which is none of the types {list(counts)}.")
+        if len(rows) != counts[name]:
+            raise InputError(
+                f"{caller} got {len(rows)} rows of type {name!r} where {counts[name]} are due. "
+                "Run one layer for each of `batch.blocks`, in order, on `block.inputs(h)`: "
+                "the number of fan-outs must equal the number of layers."
+            )
+    return dict(h)
+
+
+def like(given: Any, typed: dict[str, Any]) -> Any:
+    """Undo `typed_rows`: a dict only if the caller gave one."""
+    return typed if isinstance(given, Mapping) else next(iter(typed.values()))
+
+
+def _head(rows: Tensor | Column, count: int) -> Tensor | Column:
+    return rows.head(count) if isinstance(rows, Column) else rows[:count]
