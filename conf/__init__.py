@@ -1,0 +1,1 @@
+"""Hydra config groups. A package, so that they are found inside the wheel."""

@@ -1,0 +1,16 @@
+defaults:
+  - _self_
+  - data: default
+  - task: node
+  - sampler: neighbor
+  - model: sage
+  - trainer: default
+  - experiment: null
+
+seed: 0
+output_dir: null  # null: outputs/DATE/TIME
+ckpt_path: null  # fit: resume from it; test: score it
+monitor: val/loss  # chooses best.ckpt
+patience: null  # stop after this many validations without a better `monitor`
+checkpoint_every: null  # steps between saves of last.ckpt; null: each epoch
+force: false  # build: even if the dataset is up to date

@@ -1,0 +1,10 @@
+source: null  # a spec or a built dataset; null: a generated graph
+root: null  # where a spec is built; null: under ~/.cache/lightning_gnn
+partitions: null  # null: 1
+partitioner: null  # hash or range; null: hash
+batch_size: 512  # per rank
+eval_batch_size: null
+shuffle: true
+drop_last: false
+prefetch: 2
+num_threads: null

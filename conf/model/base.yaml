@@ -1,0 +1,10 @@
+layer: sage
+hidden_size: 128
+num_layers: null  # null: one for each fan-out
+dropout: 0.2
+input_dropout: 0.0
+heads: 4  # of gat
+layer_norm: false
+featureless: embedding  # or constant
+lr: 0.003
+weight_decay: 0.0

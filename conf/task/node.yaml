@@ -1,0 +1,2 @@
+name: node
+target: null  # a node type or a list of them; null: the one that has labels

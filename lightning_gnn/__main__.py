@@ -1,0 +1,4 @@
+from lightning_gnn.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""From overrides to a plain configuration."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from hydra import compose, initialize_config_module
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from lightning_gnn.errors import InputError, check_keys, suggest
+
+_PATHS = ("data.source", "data.root", "output_dir", "ckpt_path")
+_GROUPS = ("data", "task", "sampler", "model", "trainer")
+
+
+@dataclass(frozen=True)
+class Config:
+    values: dict[str, Any]
+    overridden: list[str]  # the keys and groups that the command line named
+
+    def on_top_of(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """`saved`, except for what the command line named."""
+        if "experiment" in self.overridden:
+            return self.values
+        merged = {**copy.deepcopy(self.values), **copy.deepcopy(saved)}
+        if "data.source" in self.overridden:  # the saved build options belong to the saved source
+            for key in ("root", "partitions", "partitioner"):
+                merged["data"][key] = self.values["data"][key]
+        for path in self.overridden:
+            section, _, rest = path.partition(".")
+            key = rest.partition(".")[0]
+            if key and key in self.values.get(section, ()):
+                merged[section][key] = self.values[section][key]
+            elif not key and section in self.values:
+                merged[section] = self.values[section]
+        return merged
+
+
+def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> Config:
+    parsed = parse_overrides(overrides)
+    for override in parsed:
+        if override.is_sweep_override():
+            raise InputError(
+                f"{override.input_line!r} has several values. For a sweep, add --multirun; "
+                "for a list, write [a,b]."
+            )
+    lines = [_line(override) for override in parsed]
+    if config_dir:
+        if not Path(config_dir).is_dir():
+            raise InputError(f"--config-dir: {config_dir} is not a folder.")
+        lines.append(f"hydra.searchpath=[{quote(f'file://{Path(config_dir).absolute()}')}]")
+    setup_globals()
+    with _hydra_errors(), initialize_config_module("lightning_gnn.conf", version_base="1.3"):
+        composed = compose("config", lines, return_hydra_config=True)
+        OmegaConf.set_struct(composed, False)
+        if composed.output_dir is None:
+            composed.output_dir = composed.hydra.run.dir
+        del composed["hydra"]
+        values = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True))
+        known = cast(dict[str, Any], OmegaConf.to_container(compose("config")))
+    _check_keys(values, known)
+    # Absolute, so that a checkpoint's configuration holds wherever it is used from.
+    for path in _PATHS:
+        section, _, key = path.rpartition(".")
+        holder = values[section] if section else values
+        if holder[key] is not None:
+            holder[key] = str(Path(str(holder[key])).expanduser().absolute())
+    return Config(values, [override.key_or_group for override in parsed])
+
+
+def parse_overrides(overrides: Sequence[str]) -> list[Override]:
+    lines = []
+    for line in overrides:
+        key, equals, value = line.partition("=")
+        if not equals and not line.startswith("~"):
+            raise InputError(
+                f"{line!r} is not an override. Write key=value, as in data.source={line}"
+            )
+        # A path is text, whatever Hydra's grammar makes of its spaces, brackets or accents.
+        plain = key in _PATHS and value not in ("", "null") and value[0] not in "'\""
+        literal = plain and "${" not in value and ("," not in value or Path(value).exists())
+        lines.append(f"{key}={quote(value)}" if literal else line)
+    with _hydra_errors():
+        return OverridesParser.create().parse_overrides(lines)
+
+
+def quote(text: str) -> str:
+    return "'" + text.replace("'", "\\'") + "'"
+
+
+def _line(override: Override) -> str:
+    # Any key of a group may be set without "+". Unknown ones are caught later, with a suggestion.
+    line, key = str(override.input_line), override.key_or_group
+    if line[0] in "+~" or key in (*_GROUPS, "experiment") or key.startswith("hydra"):
+        return line.lstrip("+") if key == "experiment" else line
+    return f"++{line}"
+
+
+def _check_keys(values: dict[str, Any], known: dict[str, Any]) -> None:
+    check_keys("The configuration", values, known)
+    for key in known:
+        if key not in values:
+            raise InputError(f"The configuration needs the key {key!r}. Do not delete it.")
+    for group in ("data", "task", "sampler", "model"):
+        check_keys(group, values[group], known[group])
+        values[group] = {**known[group], **values[group]}
+
+
+@contextmanager
+def _hydra_errors() -> Iterator[None]:
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        raise InputError(
+            f"{group}={name} is unknown. {suggest(name, error.options or ())}"
+        ) from None
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        reason = str(error) or str(error.__cause__)
+        raise InputError(reason.split("\nSee https://")[0].strip()) from None

@@ -1,0 +1,104 @@
+"""Objects from a configuration."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+from lightning.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+
+from lightning_gnn.build.demo import demo_graph
+from lightning_gnn.datamodule import GraphDataModule
+from lightning_gnn.errors import InputError, check_choice, check_int, check_keys
+from lightning_gnn.sampling.sampler import NeighborSampler
+from lightning_gnn.tasks.node import NodeTask
+from lightning_gnn.training.node import NodePredictor
+
+CONFIG_KEY = "lightning_gnn_config"
+# What a checkpoint passes on. Not the Trainer's arguments: they can name code to run.
+SAVED_SECTIONS = ("data", "task", "sampler", "model", "seed")
+
+
+def make_datamodule(config: dict[str, Any]) -> GraphDataModule:
+    data, sampler = dict(config["data"]), config["sampler"]
+    check_choice("task.name", config["task"]["name"], ("node",))
+    check_choice("sampler.name", sampler["name"], ("neighbor",))
+    evaluation = sampler["fanouts"] if sampler["eval_fanouts"] is None else sampler["eval_fanouts"]
+    return GraphDataModule(
+        data.pop("source") or demo_graph(),
+        NodeTask(config["task"]["target"]),
+        NeighborSampler(sampler["fanouts"], replace=sampler["replace"]),
+        eval_sampler=NeighborSampler(evaluation, replace=sampler["replace"]),
+        seed=config["seed"],
+        **data,
+    )
+
+
+def make_model(config: dict[str, Any], data: GraphDataModule) -> NodePredictor:
+    options = dict(config["model"])
+    hops = data.sampler.num_hops
+    if options.pop("num_layers") not in (None, hops):
+        raise InputError(
+            f"model.num_layers is {config['model']['num_layers']!r}, but sampler.fanouts has {hops}"
+            f" fan-out(s): {config['sampler']['fanouts']}. Give one for each layer."
+        )
+    targets = data.task.targets(data.graph)
+    return NodePredictor(data.schema, target=targets, num_layers=hops, **options)
+
+
+def make_trainer(config: dict[str, Any], callbacks: list[Callback]) -> L.Trainer:
+    check_keys("trainer", config["trainer"], inspect.signature(L.Trainer).parameters)
+    try:
+        arguments = instantiate(config["trainer"], _convert_="all")
+        extra = arguments.pop("callbacks", None) or []
+        extra = list(extra.values()) if isinstance(extra, dict) else extra
+        arguments.setdefault("default_root_dir", config["output_dir"])
+        arguments.setdefault("logger", CSVLogger(config["output_dir"], name="logs"))
+        return L.Trainer(**arguments, callbacks=[*callbacks, *extra])
+    except (InstantiationException, TypeError, ValueError) as error:
+        raise InputError(f"trainer: {error}") from None
+
+
+def fit_callbacks(config: dict[str, Any], validates: bool) -> list[Callback]:
+    """Checkpoints, and early stopping if it was asked for."""
+    monitor, folder = str(config["monitor"]), Path(config["output_dir"], "checkpoints")
+    mode = "min" if monitor.rpartition("/")[2] in ("loss", "mae", "rmse") else "max"
+    callbacks: list[Callback] = [_SaveConfig(config)]
+    if config["patience"] is not None:
+        if not validates:
+            raise InputError("patience needs validation, and there is none. Set patience=null.")
+        patience = check_int("patience", config["patience"], 1)
+        callbacks.append(EarlyStopping(monitor, patience=patience, mode=mode))
+    if config["trainer"].get("enable_checkpointing") is False:
+        return callbacks
+    every = config["checkpoint_every"]
+    every = None if every is None else check_int("checkpoint_every", every, 1)
+    best = monitor if validates else None
+    return [
+        *callbacks,
+        _Best(folder, "best", best, mode=mode, enable_version_counter=False),
+        _Last(folder, "last", every_n_train_steps=every, enable_version_counter=False),
+    ]
+
+
+class _Best(ModelCheckpoint):
+    """Lightning tells two callbacks' states apart by their class."""
+
+
+class _Last(ModelCheckpoint):
+    def on_train_batch_end(self, trainer: L.Trainer, *args: Any, **kwargs: Any) -> None:
+        super().on_train_batch_end(trainer, *args, **kwargs)
+        # Saved any later, a run that stops in mid-epoch would resume at the next epoch.
+        if trainer.global_step == trainer.max_steps and not getattr(trainer, "fast_dev_run", 0):
+            self._save_topk_checkpoint(trainer, self._monitor_candidates(trainer))
+
+
+class _SaveConfig(Callback):
+    def __init__(self, config: dict[str, Any]) -> None:
+        self._saved = {section: config[section] for section in SAVED_SECTIONS}
+
+    def on_save_checkpoint(self, trainer: L.Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint[CONFIG_KEY] = {**self._saved, "precision": trainer.precision}

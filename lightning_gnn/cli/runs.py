@@ -1,0 +1,113 @@
+"""The `fit` and `test` commands.
+
+Every rank runs these, and only rank 0 writes. So a run has one folder, even where the ranks'
+clocks gave them different default names for it.
+"""
+
+import json
+import logging
+import math
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+import yaml
+
+from lightning_gnn.cli import factory
+from lightning_gnn.cli.config import Config
+from lightning_gnn.datamodule import GraphDataModule
+from lightning_gnn.errors import InputError, check_choice
+from lightning_gnn.graph.meaning import check_same_meaning
+from lightning_gnn.graph.schema import Schema
+from lightning_gnn.training.node import NodePredictor
+
+log = logging.getLogger(__name__)
+
+
+def fit(config: Config) -> None:
+    """Build if needed, train, then test the best checkpoint"""
+    values, data, model = _prepare(config)
+    data.setup("fit")
+    validates = len(data.val_dataloader()) > 0 and values["trainer"].get("limit_val_batches") != 0
+    if validates:
+        check_choice("monitor", values["monitor"], ["train/loss", *model.metric_names("val")])
+    trainer = factory.make_trainer(values, factory.fit_callbacks(values, validates))
+    _write(trainer, values, "config.yaml", yaml.safe_dump(values, sort_keys=False))
+    trainer.fit(model, data, ckpt_path=values["ckpt_path"], weights_only=True)
+
+    best = getattr(trainer.checkpoint_callback, "best_model_path", None) or None
+    metrics: dict[str, float] = {}
+    if validates:
+        metrics |= _merged(trainer.validate(model, data, best, verbose=False, weights_only=True))
+    if len(data.task.seeds(data.graph, "test")):
+        metrics |= _merged(trainer.test(model, data, best, weights_only=True))
+    elif trainer.is_global_zero:
+        log.warning("The test split is empty, so there is no test score.")
+    _write_metrics(trainer, values, metrics)
+
+
+def test(config: Config) -> None:
+    """Score ckpt_path= on the test split, with the settings that it was trained with"""
+    if config.values["ckpt_path"] is None:
+        raise InputError("Name the checkpoint to test: ckpt_path=RUN/checkpoints/best.ckpt.")
+    values, data, model = _prepare(config)
+    trainer = factory.make_trainer(values, [])
+    results = trainer.test(model, data, values["ckpt_path"], weights_only=True)
+    _write_metrics(trainer, values, _merged(results))
+
+
+def _prepare(config: Config) -> tuple[dict[str, Any], GraphDataModule, NodePredictor]:
+    values, checkpoint = config.values, None
+    if values["ckpt_path"]:
+        checkpoint = _read_checkpoint(Path(values["ckpt_path"]))
+        saved = checkpoint[factory.CONFIG_KEY]
+        values = config.on_top_of({section: saved[section] for section in factory.SAVED_SECTIONS})
+        values["trainer"].setdefault("precision", str(saved["precision"]))
+    data = factory.make_datamodule(values)
+    torch.manual_seed(values["seed"])
+    model = factory.make_model(values, data)
+    if checkpoint:
+        check_same_meaning(Schema.from_dict(checkpoint["hyper_parameters"]["schema"]), data.schema)
+        try:
+            model.load_state_dict(checkpoint["state_dict"])
+        except RuntimeError as error:
+            raise InputError(
+                f"{values['ckpt_path']} does not fit the model: {str(error)[:300]}\n"
+                "Leave out the overrides that change the model or its number of fan-outs."
+            ) from None
+    return values, data, model
+
+
+def _read_checkpoint(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise InputError(f"ckpt_path: {path} is not a file. Try RUN/checkpoints/best.ckpt.")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError):
+        checkpoint = None
+    if not isinstance(checkpoint, dict) or factory.CONFIG_KEY not in checkpoint:
+        raise InputError(
+            f"ckpt_path: {path} is damaged, or was not written by `lightning-gnn fit`. "
+            "Load a checkpoint of your own Trainer from Python."
+        )
+    return checkpoint
+
+
+def _merged(results: list[Mapping[str, float]]) -> dict[str, float]:
+    return {name: value for result in results for name, value in result.items()}
+
+
+def _write_metrics(trainer: L.Trainer, values: dict[str, Any], metrics: dict[str, float]) -> None:
+    finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+    _write(trainer, values, "metrics.json", json.dumps(finite, indent=1, sort_keys=True) + "\n")
+    if trainer.is_global_zero:
+        log.info("Results are in %s", values["output_dir"])
+
+
+def _write(trainer: L.Trainer, values: dict[str, Any], name: str, text: str) -> None:
+    if trainer.is_global_zero:
+        Path(values["output_dir"]).mkdir(parents=True, exist_ok=True)
+        Path(values["output_dir"], name).write_text(text)

@@ -1,0 +1,47 @@
+"""`--multirun`: one process for each job.
+
+Within one process, a job's DDP ranks would each run the whole sweep again.
+"""
+
+import itertools
+import logging
+import subprocess
+import sys
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+
+from lightning_gnn.cli.config import compose_config, parse_overrides, quote
+from lightning_gnn.errors import InputError
+
+log = logging.getLogger(__name__)
+_FOLDER_KEYS = ("output_dir", "hydra.sweep.dir")
+
+
+def run_sweep(command: str, overrides: Sequence[str], config_dir: str | None) -> int:
+    """Run every combination, each in a numbered folder. Returns 1 if any of them failed."""
+    folder = Path("multirun", f"{datetime.now():%Y-%m-%d/%H-%M-%S}")
+    axes = []
+    for override in parse_overrides(overrides):
+        if override.key_or_group in _FOLDER_KEYS:
+            folder = Path(str(override.value()))
+        elif not override.is_sweep_override():
+            axes.append([str(override.input_line)])
+        elif override.is_discrete_sweep() and not override.is_hydra_override():
+            key = override.get_key_element()
+            axes.append([f"{key}={value}" for value in override.sweep_string_iterator()])
+        else:
+            raise InputError(f"Cannot sweep {override.input_line!r}. List the values: key=a,b.")
+    jobs = list(itertools.product(*axes))
+    for job in jobs:
+        compose_config(job, config_dir)  # a mistake in the last job should not wait for the first
+    failed = []
+    for number, job in enumerate(jobs):
+        log.info("Job %d of %d: %s", number + 1, len(jobs), " ".join(job))
+        line = [command, *job, f"output_dir={quote(str(folder / str(number)))}"]
+        line += ["--config-dir", config_dir] if config_dir else []
+        if subprocess.run([sys.executable, "-m", "lightning_gnn", *line], check=False).returncode:
+            failed.append(number + 1)
+    if failed:
+        log.error("These jobs failed: %s", failed)
+    return int(bool(failed))

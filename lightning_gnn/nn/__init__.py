@@ -1,0 +1,8 @@
+"""Layers over blocks, and a stack of them."""
+
+from lightning_gnn.nn.embedding import NodeEmbedding
+from lightning_gnn.nn.hetero import HeteroConv
+from lightning_gnn.nn.layers import GATConv, GCNConv, GINConv, SAGEConv
+from lightning_gnn.nn.stack import GNN
+
+__all__ = ["GNN", "GATConv", "GCNConv", "GINConv", "HeteroConv", "NodeEmbedding", "SAGEConv"]

@@ -1,0 +1,82 @@
+"""Learned inputs for nodes."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_gnn.errors import InputError, check_int
+from lightning_gnn.graph.ids import IdMap
+from lightning_gnn.graph.meaning import SchemaBound
+from lightning_gnn.graph.schema import Schema
+
+
+class NodeEmbedding(SchemaBound):
+    """A learned row for each node of one type. Call it on `batch.input_ids`.
+
+    Its state holds the nodes' original ids. On another build, each row moves to its node's new
+    place, and a node that is new gets the mean row, with a warning.
+    """
+
+    def __init__(self, schema: Schema, size: int, node_type: str | None = None) -> None:
+        super().__init__()
+        self.node_type = schema.node_type(node_type)
+        # None for a schema from a checkpoint: the ids then arrive with the weights.
+        self._ids = schema.id_maps.get(self.node_type)
+        count = schema.nodes[self.node_type].count
+        self.weight = nn.Parameter(torch.randn(count, check_int("size", size, 1)) / size**0.5)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.weight)
+
+    def bind(self, schema: Schema) -> None:
+        ids = schema.id_maps[schema.node_type(self.node_type)]
+        old = self._ids or IdMap(len(self.weight))
+        if old.digest != ids.digest and (self._ids or ids.count != old.count):
+            self._replace_weight(self._remap(self.weight.data, old, ids))
+        self._ids = ids
+
+    def follows_ids(self, node_type: str) -> bool:
+        return True
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self._ids.parquet if self._ids else [], dtype=torch.uint8)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """`_load_from_state_dict` has used it, as the weights cannot be placed without it."""
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        weight, parquet = state.get(f"{prefix}weight"), state.get(f"{prefix}_extra_state")
+        if weight is not None and parquet is not None:
+            saved = IdMap(len(weight), parquet.cpu().numpy())
+            if self._ids is None:
+                self._ids = saved
+                self._replace_weight(self.weight.new_empty(saved.count, self.weight.shape[1]))
+            elif saved.digest != self._ids.digest:
+                state[f"{prefix}weight"] = self._remap(weight, saved, self._ids)
+        super()._load_from_state_dict(state, prefix, *args)
+
+    def _replace_weight(self, rows: Tensor) -> None:
+        self.weight = nn.Parameter(rows, self.weight.requires_grad)
+
+    def _remap(self, rows: Tensor, old: IdMap, new: IdMap) -> Tensor:
+        original = new.original(np.arange(new.count))
+        found = torch.from_numpy(old.internal(original)).to(rows.device)
+        unknown = found < 0
+        if unknown.all():
+            raise InputError(
+                f"None of this dataset's {new.count:,} {self.node_type!r} nodes has an embedding "
+                "in the model. Use the dataset that it was trained on, or train anew."
+            )
+        moved = rows[found]
+        if unknown.any():
+            warnings.warn(
+                f"{int(unknown.sum()):,} {self.node_type!r} node(s) have no learned embedding, for "
+                f"example {str(original[int(unknown.nonzero()[0])])!r}. They get the mean of all.",
+                stacklevel=2,
+            )
+            moved[unknown] = rows.mean(0)
+        return moved

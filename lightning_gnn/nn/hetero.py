@@ -1,0 +1,55 @@
+"""One layer of a heterogeneous model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_gnn.errors import InputError, check_choice
+from lightning_gnn.graph.schema import Relation
+
+
+class HeteroConv(nn.Module):
+    """Runs a layer (ours or PyG's) on each relation, and sums or averages them by destination type.
+
+    Call it as `conv(block.inputs(h), block.edge_index)`. Further arguments are dicts by relation.
+    A relation with no edges still runs, so that under DDP every rank uses every weight.
+    """
+
+    def __init__(self, layers: Mapping[Relation, nn.Module], aggregation: str = "sum") -> None:
+        super().__init__()
+        check_choice("aggregation", aggregation, ("sum", "mean"))
+        for relation, layer in layers.items():
+            if relation[0] != relation[2] and getattr(layer, "add_self_loops", False):
+                raise InputError(
+                    f"The layer for {relation} would add self-loops between two node types, which "
+                    "joins unrelated nodes. Make it with add_self_loops=False."
+                )
+        self.aggregation = aggregation
+        self.relations = sorted(layers)
+        self.layers = nn.ModuleList(layers[relation] for relation in self.relations)
+
+    def forward(
+        self,
+        h: tuple[Mapping[str, Any], Mapping[str, Any]],
+        edges: Mapping[Relation, Any],
+        **by_relation: Mapping[Relation, Any],
+    ) -> dict[str, Tensor]:
+        if not isinstance(h, tuple):
+            raise InputError("Call HeteroConv as `conv(block.inputs(h), block.edge_index)`.")
+        src, dst = h
+        parts: dict[str, list[Tensor]] = {}
+        for relation, layer in zip(self.relations, self.layers):
+            for name in {relation[0], relation[2]} - set(src):
+                raise InputError(
+                    f"The relation {relation} needs rows of type {name!r}, but got {list(src)}. "
+                    "Give a featureless type a `NodeEmbedding`, and carry a type that no relation "
+                    "leads to from layer to layer."
+                )
+            extra = {k: values[relation] for k, values in by_relation.items() if relation in values}
+            out = layer((src[relation[0]], dst[relation[2]]), edges[relation], **extra)
+            parts.setdefault(relation[2], []).append(out)
+        totals = {name: sum(outs[1:], outs[0]) for name, outs in parts.items()}
+        if self.aggregation == "mean":
+            return {name: total / len(parts[name]) for name, total in totals.items()}
+        return totals

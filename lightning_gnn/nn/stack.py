@@ -1,0 +1,167 @@
+"""A whole model, for any schema."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_gnn.errors import InputError, check_choice, check_int
+from lightning_gnn.graph.meaning import SchemaBound, check_same_meaning
+from lightning_gnn.graph.schema import Schema
+from lightning_gnn.loading.batch import Batch
+from lightning_gnn.nn.aggregation import Rows, dense
+from lightning_gnn.nn.dense import Linear, relu_
+from lightning_gnn.nn.embedding import NodeEmbedding
+from lightning_gnn.nn.hetero import HeteroConv
+from lightning_gnn.nn.layers import GATConv, GCNConv, GINConv, SAGEConv, Size
+from lightning_gnn.sampling.block import Block, Nodes
+
+LAYERS: dict[str, Any] = {"sage": SAGEConv, "gcn": GCNConv, "gat": GATConv, "gin": GINConv}
+
+
+class GNN(SchemaBound):
+    """Layers over a batch's blocks. `gnn(batch)` gives the rows of `batch.outputs`.
+
+    Args:
+        schema: `dm.schema`.
+        layer: "sage", "gcn", "gat" or "gin".
+        hidden_size: The width of each layer.
+        num_layers: One for each fan-out. With 0, a linear map of each seed's own features.
+        out_size: The width of the last layer, which has no activation. Defaults to `hidden_size`.
+        dropout: Between layers.
+        input_dropout: On the input rows.
+        heads: Of "gat". A last layer whose width they do not divide has one.
+        layer_norm: Normalise each row between layers.
+        featureless: The input of a type with no "x": a learned "embedding", or "constant".
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        layer: str = "sage",
+        *,
+        hidden_size: int = 256,
+        num_layers: int = 2,
+        out_size: int | None = None,
+        dropout: float = 0.0,
+        input_dropout: float = 0.0,
+        heads: int = 4,
+        layer_norm: bool = False,
+        featureless: str = "embedding",
+    ) -> None:
+        super().__init__()
+        check_choice("layer", layer, LAYERS)
+        check_choice("featureless", featureless, ("embedding", "constant"))
+        check_choice("layer_norm", layer_norm, (True, False))
+        for option, rate in (("dropout", dropout), ("input_dropout", input_dropout)):
+            if not isinstance(rate, int | float) or not 0 <= rate < 1:
+                raise InputError(f"{option} must be at least 0 and below 1, not {rate!r}.")
+        self.schema = Schema(schema.nodes, schema.edges)
+        self.num_layers = check_int("num_layers", num_layers, 0)
+        check_int("hidden_size", hidden_size, 1)
+        self.out_size = hidden_size if out_size is None else check_int("out_size", out_size, 1)
+        self.dropout, self.input_dropout = dropout, input_dropout
+        # Tells the DataModule not to prefetch what the first layer sums straight from the store.
+        fused = layer != "gat" and num_layers and not input_dropout
+        self.lazy_features = ("x",) if fused else ()
+
+        self.inputs = nn.ModuleList()
+        sizes = {}
+        for name in schema.nodes:
+            learned = not schema.feature_size(name) and featureless == "embedding"
+            self.inputs.append(
+                NodeEmbedding(schema, hidden_size, name) if learned else nn.Identity()
+            )
+            sizes[name] = hidden_size if learned else schema.feature_size(name) or 1
+        self.layers = nn.ModuleList()
+        self.norms = nn.ModuleList()
+        for i in range(num_layers):
+            last = i == num_layers - 1
+            size, make = self.out_size if last else hidden_size, LAYERS[layer]
+            if layer == "gat":
+                odd = size != hidden_size and size % check_int("heads", heads, 1)
+                make = partial(make, heads=1 if odd else heads)
+            self.layers.append(_Layer(schema, make, sizes, size))
+            sizes = dict.fromkeys(sizes, size)
+            if layer_norm and not last:
+                self.norms.append(nn.ModuleList(nn.LayerNorm(size) for _ in sizes))
+        self.direct = nn.ModuleList(
+            Linear(n, self.out_size) for n in sizes.values() if not num_layers
+        )
+
+    def forward(self, batch: Batch) -> Any:
+        if len(batch.blocks) != self.num_layers:
+            raise InputError(
+                f"The sampler has {len(batch.blocks)} fan-out(s), but the model has "
+                f"{self.num_layers} layer(s). Give one fan-out for each layer."
+            )
+        names = self.schema.node_types
+        h: dict[str, Any] = {
+            name: self._input(name, batch.sources[name], module)
+            for name, module in zip(names, self.inputs)
+        }
+        for i, (layer, block) in enumerate(zip(self.layers, batch.blocks)):
+            if i and self.norms:
+                h = {t: norm(h[t]) for t, norm in zip(names, self.norms[i - 1].children())}
+            if i:
+                h = {t: F.dropout(relu_(v), self.dropout, self.training) for t, v in h.items()}
+            h = layer(block, h)
+        h |= {name: linear(dense(h[name])) for name, linear in zip(names, self.direct)}
+        return self.schema.unwrap(batch.outputs(h))
+
+    def bind(self, schema: Schema) -> None:
+        check_same_meaning(self.schema, schema)
+
+    def get_extra_state(self) -> Tensor:
+        """What the weights mean, so that loading them for other features or classes is refused."""
+        text = bytearray(json.dumps(self.schema.to_dict()).encode())
+        return torch.frombuffer(text, dtype=torch.uint8).clone()
+
+    def set_extra_state(self, state: Tensor) -> None:
+        check_same_meaning(Schema.from_dict(json.loads(state.cpu().numpy().tobytes())), self.schema)
+
+    def _input(self, name: str, nodes: Nodes, module: nn.Module) -> Rows:
+        dtype = next(self.parameters()).dtype
+        rows: Rows
+        if isinstance(module, NodeEmbedding):
+            rows = module(nodes.ids)
+        elif not self.schema.feature_size(name):
+            return torch.ones(len(nodes.ids), 1, dtype=dtype, device=nodes.ids.device)
+        else:
+            rows = nodes.features.column("x")
+            if rows.dtype != dtype or rows.storage.dim() != 2:
+                rows = dense(rows).reshape(len(rows), self.schema.feature_size(name)).to(dtype)
+        if self.input_dropout and self.training:
+            return F.dropout(dense(rows), self.input_dropout)
+        return rows
+
+
+class _Layer(nn.Module):
+    """A convolution for each relation, and a linear map for each type that none leads to."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        make: Callable[[Size, int], nn.Module],
+        in_sizes: dict[str, int],
+        out_size: int,
+    ) -> None:
+        super().__init__()
+        convs = {}
+        for src, name, dst in schema.edges:
+            in_size = in_sizes[src] if src == dst else (in_sizes[src], in_sizes[dst])
+            convs[src, name, dst] = make(in_size, out_size)
+        self.conv = HeteroConv(convs)
+        self.unreached = [name for name in schema.nodes if all(r[2] != name for r in schema.edges)]
+        self.carry = nn.ModuleList(Linear(in_sizes[name], out_size) for name in self.unreached)
+
+    def forward(self, block: Block, h: dict[str, Any]) -> dict[str, Tensor]:
+        src, dst = block.inputs(h)
+        out = self.conv((src, dst), {r: edges.adjacency for r, edges in block.edges.items()})
+        return out | {
+            name: linear(dense(dst[name])) for name, linear in zip(self.unreached, self.carry)
+        }
