@@ -1,0 +1,49 @@
+"""One contestant's side of the benchmark: answers each JSON request on a line with a measurement.
+
+It runs in the contestant's own environment, so it imports nothing of the others.
+"""
+
+import itertools
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+def time_batches(
+    batches: Iterable[Any], step: Callable[[Any], tuple[int, int]], warmup: int, count: int
+) -> dict[str, float]:
+    """`step` consumes a batch and returns its input nodes and its edges."""
+    iterator = iter(batches)
+    for batch in itertools.islice(iterator, warmup):
+        step(batch)
+    start = time.perf_counter()
+    sizes = [step(batch) for batch in itertools.islice(iterator, count)]
+    return summary(time.perf_counter() - start, sizes)
+
+
+def summary(seconds: float, sizes: list[tuple[int, int]]) -> dict[str, float]:
+    nodes, edges = np.mean(sizes, axis=0)
+    return {"ms": 1e3 * seconds / len(sizes), "nodes": nodes, "edges": edges}
+
+
+def load_arrays(build: Path) -> dict[str, np.ndarray]:
+    """The built graph, read into memory: peers get the same arrays with the same numbering."""
+    files = {"indptr": "edges/0/indptr", "indices": "edges/0/indices", "x": "nodes/0/feature-0"}
+    files |= {"y": "nodes/0/label", "train": "nodes/0/train"}
+    return {name: np.load(build / f"{file}.npy") for name, file in files.items()}
+
+
+def serve(contestant: Callable[[Path], Callable[..., dict[str, float]]]) -> None:
+    # Libraries print to standard output, so replies get a copy of it to themselves.
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    measure = contestant(Path(sys.argv[1]))
+    print("{}", file=replies)
+    for line in sys.stdin:
+        print(json.dumps(measure(**json.loads(line))), file=replies)

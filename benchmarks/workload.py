@@ -1,0 +1,92 @@
+"""The standard workload: a generated graph of ogbn-products' size, and how it is trained."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+NODES = 2_449_029
+UNDIRECTED_EDGES = 60_000_000
+TRAIN_SEEDS = 196_615
+FEATURES = 100
+CLASSES = 47
+COMMUNITY = 2_000
+INSIDE = 0.8
+BATCH_SIZE = 1024
+FANOUTS = [10, 10, 10]
+HIDDEN = 256
+LAYER_SIZES = [(FEATURES, HIDDEN), (HIDDEN, HIDDEN), (HIDDEN, CLASSES)]
+
+_SPEC = """\
+nodes:
+  item: {files: nodes.parquet, id: id, features: [x], label: label, split: split}
+edges:
+  link:
+    files: edges.parquet
+    src: {type: item, column: a}
+    dst: {type: item, column: b}
+    undirected: true
+"""
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--scale", type=float, default=1, help="of the graph's nodes and edges")
+    parser.add_argument("--work", type=Path, default=Path(__file__).parent / "work")
+
+
+def prepare(args: argparse.Namespace) -> Any:
+    """The workload as a built Graph."""
+    import lightning_gnn as lg  # not at the top: the peers' environments import this file too
+
+    folder = args.work / f"scale-{args.scale:g}"
+    return lg.build_dataset(write_tables(folder / "tables", args.scale), folder / "dataset")
+
+
+def write_tables(folder: Path, scale: float) -> Path:
+    """Write the graph as Parquet, unless it is there. Returns the path of its spec."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    spec = folder / "graph.yaml"
+    if spec.exists():
+        return spec
+    folder.mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(0)
+    nodes, edges = round(NODES * scale), round(UNDIRECTED_EDGES * scale)
+    # Nodes are generated in community order, and `ids` shuffles them.
+    ids = rng.permutation(nodes)
+    bounds = np.concatenate([[0], np.cumsum(rng.lognormal(sigma=1.2, size=nodes))])
+    degree = np.zeros(nodes, np.int64)
+
+    def by_weight(points: np.ndarray) -> np.ndarray:
+        return np.minimum(np.searchsorted(bounds, points, side="right") - 1, nodes - 1)
+
+    schema = pa.schema({"a": pa.int64(), "b": pa.int64()})
+    with pq.ParquetWriter(folder / "edges.parquet", schema) as writer:
+        for start in range(0, edges, 5_000_000):
+            count = min(5_000_000, edges - start)
+            a = by_weight(np.sort(rng.random(count)) * bounds[-1])
+            inside, first = rng.random(count) < INSIDE, a // COMMUNITY * COMMUNITY
+            low = np.where(inside, bounds[first], 0)
+            high = np.where(inside, bounds[np.minimum(first + COMMUNITY, nodes)], bounds[-1])
+            b = by_weight(low + rng.random(count) * (high - low))
+            a, b = a[a != b], b[a != b]
+            degree += np.bincount(a, minlength=nodes) + np.bincount(b, minlength=nodes)
+            order = rng.permutation(len(a))
+            writer.write_table(pa.table({"a": ids[a[order]], "b": ids[b[order]]}))
+
+    train = np.zeros(nodes, bool)
+    train[rng.choice(nodes, round(TRAIN_SEEDS * scale), False, degree / degree.sum())] = True
+    label = np.arange(nodes) // COMMUNITY % CLASSES
+    x = rng.standard_normal((nodes, FEATURES), np.float32)
+    x[np.arange(nodes), label] += 1
+    table = {
+        "id": ids,
+        "x": pa.FixedSizeListArray.from_arrays(x.ravel(), FEATURES),
+        "label": label,
+        "split": pa.array(np.full(nodes, "train"), mask=~train),
+    }
+    pq.write_table(pa.table(table), folder / "nodes.parquet", row_group_size=100_000)
+    spec.write_text(_SPEC)
+    return spec
