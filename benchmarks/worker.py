@@ -3,8 +3,10 @@
 It runs in the contestant's own environment, so it imports nothing of the others.
 """
 
+import gc
 import itertools
 import json
+import multiprocessing
 import os
 import sys
 import time
@@ -46,4 +48,10 @@ def serve(contestant: Callable[[Path], Callable[..., dict[str, float]]]) -> None
     measure = contestant(Path(sys.argv[1]))
     print("{}", file=replies)
     for line in sys.stdin:
-        print(json.dumps(measure(**json.loads(line))), file=replies)
+        result = measure(**json.loads(line))
+        # Workers of an abandoned loader would go on prefetching into the next contestant's turn.
+        gc.collect()
+        for child in multiprocessing.active_children():
+            child.terminate()
+            child.join()
+        print(json.dumps(result), file=replies)

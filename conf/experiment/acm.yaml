@@ -2,5 +2,5 @@
 monitor: val/loss
 data: {batch_size: 180, eval_batch_size: 1024}
 sampler: {fanouts: [10, 10], eval_fanouts: [-1, -1]}
-model: {hidden_size: 64, dropout: 0.5, lr: 0.005, weight_decay: 0.0005}
-trainer: {max_epochs: 60}
+model: {hidden_size: 64, dropout: 0.5, input_dropout: 0.5, layer_norm: true, lr: 0.005}
+trainer: {max_epochs: 40}

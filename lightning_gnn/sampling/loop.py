@@ -97,5 +97,6 @@ class BlockSampler:
             dst_degree=Column(torch.from_numpy(drawn.degrees)),
         )
         positions = torch.from_numpy(drawn.positions)
-        ids = Column(positions) if store.ids is None else Column(store.ids, positions, torch.int64)
+        parts = (positions, None) if store.ids is None else (store.ids, positions)
+        ids = Column(*parts, torch.int64)
         return Edges(adjacency, ids, Frame.select(store.features, ids, self._floats))

@@ -13,7 +13,7 @@ from lightning_gnn.kernels.cpu.jit import kernel, prefetch
 # A table with a slot per node is fastest, but each thread needs its own: at most 64 MB.
 DENSE_LIMIT = 1 << 24
 _INT32_MAX = 2**31 - 1
-_AHEAD = 24
+_AHEAD = 96
 
 
 class _DenseTable(threading.local):
@@ -62,6 +62,10 @@ def _insert_dense(
     ids: np.ndarray, slots: np.ndarray, base: int, unique: np.ndarray, count: int, out: np.ndarray
 ) -> int:
     last = len(ids) - 1
+    if 8 * len(ids) > len(slots):
+        # Most of the table will be touched, and streaming it in is cheaper than missing at random.
+        for slot in range(0, len(slots), 16):
+            prefetch(slots, slot)
     for i in range(len(ids)):
         prefetch(slots, ids[np.uint64(min(i + _AHEAD, last))])
         node = np.uint64(np.int64(ids[i]))

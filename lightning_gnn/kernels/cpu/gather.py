@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from lightning_gnn.kernels.cpu.jit import copy_bytes, kernel, prefetch
+from lightning_gnn.kernels.cpu.jit import copy_bytes, kernel, prefetch_far
 
 _CACHE_LINE = 64
 _BYTES_AHEAD = 4096
@@ -27,8 +27,8 @@ def _gather(source: np.ndarray, num_rows: int, index: np.ndarray, out: np.ndarra
     for i in range(len(index)):
         ahead = np.int64(index[min(i + rows_ahead, last)]) * width
         for offset in range(0, span, _CACHE_LINE):
-            prefetch(source, ahead + offset)
-        prefetch(source, ahead + span - 1)
+            prefetch_far(source, ahead + offset)
+        prefetch_far(source, ahead + span - 1)
         row = np.int64(index[i])
         if row < 0 or row >= num_rows:
             raise IndexError("A row id is outside the feature table.")

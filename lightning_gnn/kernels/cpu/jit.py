@@ -40,17 +40,24 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any
     return builder.bitcast(builder.gep(data, [index]), _BYTES)
 
 
-@intrinsic
-def prefetch(_: Any, array: Any, index: Any) -> Any:
-    """Start loading a flat element of a contiguous array. Any index is safe: it cannot fault."""
+def _prefetch_with(locality: int) -> Any:
+    @intrinsic
+    def start_loading(_: Any, array: Any, index: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            address = _address(context, builder, signature.args[0], args[0], args[1])
+            kind = ir.FunctionType(ir.VoidType(), [_BYTES, _INT, _INT, _INT])
+            function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+            builder.call(function, [address, _INT(0), _INT(locality), _INT(1)])
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = _address(context, builder, signature.args[0], args[0], args[1])
-        kind = ir.FunctionType(ir.VoidType(), [_BYTES, _INT, _INT, _INT])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, _INT(0), _INT(3), _INT(1)])
+        return types.void(array, types.int64), generate
 
-    return types.void(array, types.int64), generate
+    return start_loading
+
+
+# Start loading a flat element of a contiguous array. Any index is safe: it cannot fault.
+prefetch = _prefetch_with(3)
+# The same into an outer cache, which can have more reads from main memory in flight.
+prefetch_far = _prefetch_with(1)
 
 
 @intrinsic

@@ -7,18 +7,18 @@ import numpy as np
 from lightning_gnn.errors import InputError
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.draws import GOLDEN, below, mix
-from lightning_gnn.kernels.cpu.jit import kernel, prefetch
+from lightning_gnn.kernels.cpu.jit import kernel, prefetch, prefetch_far
 
 _MAX_EDGES = 2**31 - 1
-_NODES_AHEAD = 16
-_EDGES_AHEAD = 48
+_NODES_AHEAD = 48
+_EDGES_AHEAD = 512
 
 
 class Drawn(NamedTuple):
     """The edges drawn for a frontier, grouped by destination."""
 
     indptr: np.ndarray  # int32 [frontier + 1]
-    positions: np.ndarray  # int64 [edges], into the graph's CSC
+    positions: np.ndarray  # [edges], into the graph's CSC
     neighbors: np.ndarray  # [edges], source ids in the graph
     degrees: np.ndarray  # int64 [frontier], in the whole graph
 
@@ -43,7 +43,7 @@ def sample_neighbors(
             f"One hop would hold {total:,} edges, and a block holds at most {_MAX_EDGES:,}. "
             f"Lower the batch size or the fan-out ({fanout})."
         )
-    positions, neighbors = pool.array(total, np.int64), pool.array(total, indices.dtype)
+    positions, neighbors = pool.array(total, indptr.dtype), pool.array(total, indices.dtype)
     if total:
         replace = replace and fanout > 0
         taken = np.zeros(widest, np.bool_)
@@ -111,22 +111,22 @@ def _draw(
             for j in range(count):
                 state += GOLDEN
                 positions[u(first + j)] = start + below(mix(state), degree)
-                prefetch(indices, positions[u(first + j)])
+                prefetch_far(indices, positions[u(first + j)])
         elif count == degree:
             for j in range(count):
                 positions[u(first + j)] = start + j
-            prefetch(indices, start)
-            prefetch(indices, start + count - 1)
+            prefetch_far(indices, start)
+            prefetch_far(indices, start + count - 1)
         else:
             # Floyd's method: draw from a growing range, and take its top on a repeat.
             for j in range(count):
                 top = degree - count + j
                 state += GOLDEN
                 choice = below(mix(state), top + 1)
-                choice = top if taken[u(choice)] else choice
+                choice += (top - choice) * taken[u(choice)]
                 taken[u(choice)] = True
                 positions[u(first + j)] = start + choice
-                prefetch(indices, start + choice)
+                prefetch_far(indices, start + choice)
             for j in range(count):
                 taken[u(positions[u(first + j)] - start)] = False
         # Reads trail the draws, so that memory latency hides behind the hashing.

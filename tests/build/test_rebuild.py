@@ -1,0 +1,111 @@
+"""When a build happens, and what it may disturb."""
+
+import errno
+import os
+import shutil
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import lightning_gnn as lg
+from tests.helpers import shop_spec
+from tests.processes import run
+
+
+def builds(root):
+    return sorted(path.name for path in (root / "builds").iterdir())
+
+
+def test_only_a_change_rebuilds(tmp_path):
+    spec, root = shop_spec(tmp_path / "tables"), tmp_path / "root"
+    first = lg.build_dataset(spec, root).path
+    assert lg.build_dataset(spec, root).path == first
+    moved = shutil.copytree(spec.parent, tmp_path / "moved")
+    assert lg.build_dataset(moved, root).path == first
+
+    nodes = moved / "nodes.csv"
+    times = nodes.stat()
+    nodes.write_text(nodes.read_text().replace("i1,1,", "i1,9,"))
+    os.utime(nodes, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert lg.build_dataset(moved, root).node_features("n")["x"].max() == 9
+    assert len(lg.build_dataset(moved, root, partitions=2).partitions("n")) == 3
+    before = builds(root)
+    assert (
+        [lg.build_dataset(moved, root, partitions=2, force=True).path.name]
+        == builds(root)
+        != before
+    )
+
+
+def test_a_rebuild_keeps_the_build_that_is_in_use(tmp_path):
+    root = tmp_path / "root"
+    old = lg.build_dataset(shop_spec(tmp_path), root)
+    assert lg.build_dataset(shop_spec(tmp_path, items=44), root).num_nodes("n") == 44
+    assert lg.Graph.open(old.path).num_nodes("n") == 40
+    del old
+    lg.build_dataset(shop_spec(tmp_path, items=48), root)
+    assert len(builds(root)) == 1
+
+
+def test_failures_leave_the_previous_build(tmp_path, monkeypatch):
+    root = tmp_path / "root"
+    first = lg.build_dataset(shop_spec(tmp_path), root).path
+    spec = shop_spec(tmp_path, items=44)
+    code = (
+        "import os, lightning_gnn as lg, lightning_gnn.build.staging as staging\n"
+        "staging.seal = lambda *_: os.kill(os.getpid(), 9)\n"
+        f"lg.build_dataset({str(spec)!r}, 'root')"
+    )
+    assert run(sys.executable, "-c", code, check=False)[0] == -signal.SIGKILL
+    assert (lg.Graph.open(root).path, len(builds(root))) == (first, 2)
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "posix_fallocate", full, raising=False)
+        with pytest.raises(lg.InputError, match="No space left"):
+            lg.build_dataset(spec, root)
+    assert (lg.Graph.open(root).num_nodes("n"), builds(root)) == (40, [first.name])
+    assert lg.build_dataset(spec, root).num_nodes("n") == 44
+
+
+def test_nothing_of_the_users_is_removed(tmp_path):
+    mine = tmp_path / "builds" / "mine" / "notes.txt"
+    mine.parent.mkdir(parents=True)
+    mine.write_text("keep")
+    for items in (40, 44):
+        lg.build_dataset(shop_spec(tmp_path, items=items), tmp_path)
+    assert mine.read_text() == "keep"
+    (tmp_path / "current-build.json").write_text("{}")
+    with pytest.raises(lg.InputError, match="not written by lightning_gnn"):
+        lg.build_dataset(tmp_path / "graph.yaml", tmp_path)
+
+
+def test_a_damaged_build_is_made_again(tmp_path, caplog):
+    spec = shop_spec(tmp_path)
+    (lg.build_dataset(spec, "root").path / "edges/0/indptr.npy").unlink()
+    assert lg.build_dataset(spec, "root").num_edges("e") == 40
+    assert "damaged" in caplog.text
+
+
+def test_racing_builds_make_one(tmp_path):
+    spec = shop_spec(tmp_path)
+    with ThreadPoolExecutor(4) as pool:
+        paths = set(pool.map(lambda _: lg.build_dataset(spec, tmp_path / "root").path, range(4)))
+    assert [path.name for path in paths] == builds(tmp_path / "root")
+
+
+def test_training_on_a_build_loads_no_heavy_extra(tmp_path):
+    lg.build_dataset(shop_spec(tmp_path), "root")
+    code = (
+        "import sys\n"
+        "sys.modules.update(dict.fromkeys(['hydra', 'pyarrow', 'dgl', 'torch_geometric']))\n"
+        "import lightning as L, lightning_gnn as lg\n"
+        "data = lg.GraphDataModule('root')\n"
+        "L.Trainer(accelerator='cpu', max_epochs=1).fit(lg.NodePredictor(data.schema), data)"
+    )
+    run(sys.executable, "-c", code)
+    assert list(tmp_path.glob("lightning_logs/*/checkpoints/*.ckpt"))

@@ -1,0 +1,139 @@
+import json
+import logging
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from lightning_gnn.cli.main import main
+from tests.helpers import REPO, shop_spec
+
+QUIET = ["trainer.enable_progress_bar=false", "trainer.accelerator=cpu"]
+GROUPS = [f"{p.parent.name}={p.stem}" for p in sorted(REPO.glob("conf/*/*.yaml"))]
+
+
+@pytest.fixture(autouse=True)
+def _restore_logging():
+    yield
+    log = logging.getLogger("lightning_gnn")
+    log.handlers, log.propagate = [], True
+
+
+def metrics(folder):
+    return json.loads(Path(folder, "metrics.json").read_text())
+
+
+def weights(path):
+    return torch.load(path, weights_only=True)["state_dict"]
+
+
+def test_plain_fit_learns_and_test_repeats_its_score():
+    main(["fit", *QUIET])
+    (folder,) = Path("outputs").glob("*/*")
+    assert metrics(folder)["test/accuracy"] > 0.9
+    assert sorted(path.name for path in folder.glob("checkpoints/*")) == ["best.ckpt", "last.ckpt"]
+    main(["test", f"ckpt_path={folder}/checkpoints/best.ckpt", "output_dir=again", *QUIET])
+    assert metrics("again").items() <= metrics(folder).items()
+
+
+@pytest.mark.parametrize("choice", GROUPS)
+def test_every_shipped_config_trains(tmp_path, choice):
+    spec = shop_spec(tmp_path / "a folder (ü)")
+    main(["fit", choice, f"data.source={spec}", "trainer.max_epochs=1", "output_dir=out", *QUIET])
+    assert 0 <= metrics("out")["test/auroc"] <= 1
+
+
+def test_a_checkpoint_carries_its_configuration(tmp_path):
+    options = ["model=gat", "model.hidden_size=12", "sampler.fanouts=[-1,{e:-1,sold_in:-1},-1]"]
+    main(["fit", f"data.source={shop_spec(tmp_path)}", *options, "output_dir=out", *QUIET])
+    main(
+        ["test", "ckpt_path=out/checkpoints/best.ckpt", "data.partitions=4", "output_dir=b", *QUIET]
+    )
+    assert metrics("b")["test/loss"] == pytest.approx(metrics("out")["test/loss"], abs=1e-6)
+    with pytest.raises(SystemExit, match="does not fit the model"):
+        main(["test", "ckpt_path=out/checkpoints/best.ckpt", "model=gcn"])
+
+
+@pytest.mark.parametrize(
+    "stop", ["trainer.max_steps=7", "trainer.max_steps=5", "trainer.max_epochs=1"]
+)
+def test_a_stopped_fit_resumes_exactly(tmp_path, stop):
+    common = [f"data.source={shop_spec(tmp_path)}", "data.batch_size=4", "model.dropout=0", *QUIET]
+    main(["fit", *common, "trainer.max_epochs=3", "output_dir=whole"])
+    main(["fit", *common, stop, "output_dir=parts"])
+    resume = ["ckpt_path=parts/checkpoints/last.ckpt", "trainer.max_epochs=3", "output_dir=parts"]
+    main(["fit", *resume, *QUIET])
+    torch.testing.assert_close(
+        *(weights(f"{run}/checkpoints/last.ckpt") for run in ("whole", "parts"))
+    )
+    assert metrics("parts") == metrics("whole")
+
+
+def test_build_and_inspect(tmp_path, capsys):
+    main(["build", f"data.source={shop_spec(tmp_path)}", "data.root=root", "data.partitions=2"])
+    capsys.readouterr()
+    main(["inspect", "data.source=root"])
+    output = capsys.readouterr().out
+    for line in ("n: 40 nodes", "(cheap, dear)", "shop -[e]-> n: 40", "partitions: 2", "checksums"):
+        assert line in output
+
+
+def test_own_config_groups(tmp_path, capsys):
+    (tmp_path / "mine/experiment").mkdir(parents=True)
+    (tmp_path / "mine/experiment/big.yaml").write_text("# @package _global_\nseed: 5\n")
+    main(["fit", "--config-dir", "mine", "experiment=big", "hydra.run.dir=here", "--cfg"])
+    config = yaml.safe_load(capsys.readouterr().out)
+    assert (config["seed"], config["output_dir"]) == (5, str(tmp_path / "here"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("fit data.sorce=x", "unknown key 'sorce'. Did you mean 'source'"),
+        ("fit sed=1", "Did you mean 'seed'"),
+        ("fit model=sag", "Did you mean 'sage'"),
+        ("fit data.source=nowhere.yaml", "nowhere.yaml does not exist"),
+        ("fit graph.yaml", "Write key=value"),
+        ("fit seed=1,2", "add --multirun"),
+        ("fit seed=abc", "seed must be an integer"),
+        ("fit sampler.fanouts=[1,", "no viable alternative|mismatched|extraneous"),
+        ("fit sampler.fanouts=5", "must be a list"),
+        ("fit model.num_layers=3", r"sampler.fanouts has 2 fan-out\(s\)"),
+        ("fit model.dropout=2", "dropout must be"),
+        ("fit trainer.max_epoch=1", "Did you mean 'max_epochs'"),
+        ("fit trainer.strategy=dpp", "dpp"),
+        ("fit trainer.precision=7", "trainer: "),
+        ("fit task.target=nod", "Did you mean 'node'"),
+        ("fit monitor=val/acuracy", "Did you mean 'val/accuracy'"),
+        ("test", "Name the checkpoint"),
+        ("test ckpt_path=nowhere", "is not a file"),
+        ("build", "data.source=PATH"),
+    ],
+)
+def test_a_mistake_gives_a_short_message(arguments, message):
+    with pytest.raises(SystemExit, match=message) as caught:
+        main(arguments.split())
+    assert len(caught.value.code) < 600
+    assert not Path("outputs").exists()
+
+
+def test_a_checkpoint_is_never_unpickled_freely():
+    class Trap:
+        def __reduce__(self):
+            return open, ("opened", "w")
+
+    Path("bad.ckpt").write_bytes(pickle.dumps(Trap(), protocol=2))
+    with pytest.raises(SystemExit, match="is damaged"):
+        main(["test", "ckpt_path=bad.ckpt"])
+    assert not Path("opened").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "metric", "floor"), [("cora", "test/accuracy", 0.77), ("acm", "test/accuracy", 0.85)]
+)
+def test_real_graphs(real_data, name, metric, floor):
+    """One seed, so the floors are below the five-seed means of docs/benchmarks.md."""
+    main(["fit", f"experiment={name}", f"data.source={real_data / name}", "output_dir=out", *QUIET])
+    assert metrics("out")[metric] > floor

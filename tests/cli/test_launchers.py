@@ -1,0 +1,71 @@
+"""The command line on two ranks, however they are started."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.helpers import shop_spec
+from tests.processes import run
+
+MODULE = [sys.executable, "-m", "lightning_gnn"]
+SCRIPT = [Path(sys.executable).with_name("lightning-gnn")]
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+    *MODULE[1:],
+]
+COMMON = [
+    "data.source=graph.yaml",
+    "model.dropout=0",
+    "trainer.max_epochs=2",
+    "trainer.accelerator=cpu",
+    "trainer.enable_progress_bar=false",
+]
+TWO = ["trainer.devices=2", "data.batch_size=3"]
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    shop_spec(folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        run(*MODULE, "fit", *COMMON, "data.batch_size=6", "data.root=root", "output_dir=out")
+    return pytest.approx(json.loads((folder / "out/metrics.json").read_text()), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "strategy"),
+    [(SCRIPT, "ddp"), (MODULE, "ddp_spawn"), (TORCHRUN, "ddp")],
+    ids=["script", "spawn", "torchrun"],
+)
+def test_two_ranks_make_one_run_with_the_scores_of_one(tmp_path, expected, launcher, strategy):
+    shop_spec(tmp_path)
+    run(*launcher, "fit", *COMMON, *TWO, f"trainer.strategy={strategy}")
+    (folder,) = Path("outputs").glob("*/*")
+    assert json.loads((folder / "metrics.json").read_text()) == expected
+    assert len(list(tmp_path.glob("cache/lightning_gnn/*/builds/*"))) == 1
+
+
+@pytest.mark.parametrize("strategy", ["ddp"])
+def test_a_sweep_runs_each_job_once(tmp_path, expected, strategy):
+    shop_spec(tmp_path)
+    _, output = run(*MODULE, "fit", *COMMON, *TWO, f"trainer.strategy={strategy}", "seed=0,1", "-m")
+    folders = sorted(Path("multirun").glob("*/*/*"))
+    assert [yaml.safe_load((f / "config.yaml").read_text())["seed"] for f in folders] == [0, 1]
+    assert json.loads((folders[0] / "metrics.json").read_text()) == expected
+    assert output.count("Results are in") == 2
+    assert not Path("outputs").exists()
+
+
+def test_a_mistake_exits_without_a_stack_trace():
+    code, output = run(*SCRIPT, "fit", "data.source=nowhere.yaml", *TWO, check=False)
+    assert code == 1
+    assert len(output.splitlines()) == 1

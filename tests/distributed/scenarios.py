@@ -1,0 +1,188 @@
+"""Runs whose results must not depend on the number of ranks. One launch does them all."""
+
+import lightning as L
+import torch
+import torch.nn.functional as F
+import torch_geometric.nn as pyg
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+import lightning_gnn as lg
+from tests.helpers import (
+    GRAPHS,
+    Recorder,
+    datamodule,
+    heterogeneous,
+    homogeneous,
+    predictor,
+    trainer,
+    typed,
+)
+
+GLOBAL_BATCH = 12
+LAYERS = ("sage", "gcn", "gat", "gin")
+
+
+class Trace(Recorder):
+    """Also keeps the gradients of each step."""
+
+    def __init__(self):
+        super().__init__()
+        self.gradients = []
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        self.seeds.append([s for ids in typed(batch.seeds, "_").values() for s in ids.tolist()])
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        weights = module.named_parameters()
+        self.gradients.append({k: None if w.grad is None else w.grad.clone() for k, w in weights})
+
+
+class PygModel(L.LightningModule):
+    """A user's model: PyG's attention with edge features, and a learned embedding."""
+
+    def __init__(self, schema):
+        super().__init__()
+        torch.manual_seed(0)
+        self.schema = schema
+        self.inputs = torch.nn.ModuleDict(
+            {
+                t: torch.nn.Linear(n, 4)
+                if (n := schema.feature_size(t))
+                else lg.nn.NodeEmbedding(schema, 4, t)
+                for t in schema.node_types
+            }
+        )
+        self.convs = torch.nn.ModuleList(
+            lg.nn.HeteroConv(
+                {
+                    r: pyg.GATConv((4, 4), 4, edge_dim=2, add_self_loops=False)
+                    for r in schema.relations
+                }
+            )
+            for _ in range(2)
+        )
+
+    def forward(self, batch):
+        types, relations = self.schema.node_types, self.schema.relations
+        x, ids = typed(batch.x, types), typed(batch.input_ids, types)
+        h = {t: module(x[t] if t in x else ids[t]) for t, module in self.inputs.items()}
+        for conv, block in zip(self.convs, batch.blocks):
+            attr = {r: frame["x"] for r, frame in typed(block.edge_features, relations).items()}
+            src, dst = block.inputs(h)
+            out = conv((src, dst), typed(block.edge_index, relations), edge_attr=attr)
+            h = {t: (dst[t] + out.get(t, 0)).tanh() for t in types}
+        target = "paper" if "paper" in types else types[0]
+        return batch.outputs(h)[target], typed(batch.y, types)[target]
+
+    def training_step(self, batch, _):
+        return batch.mean(F.cross_entropy(*self(batch), reduction="none"))
+
+    def test_step(self, batch, _):
+        self.log("test/loss", self.training_step(batch, _), sync_dist=True)
+
+    def predict_step(self, batch, _):
+        return {"ids": batch.seeds, "scores": {"paper": self(batch)[0]}}
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def make_trainer(size, strategy, **options):
+    strategy = strategy if size > 1 else "auto"
+    return trainer(devices=size, strategy=strategy, precision="64-true", **options)
+
+
+def train(size, strategy, graph, make, fanouts=(3, 2), task=None, ckpt_path=None, **options):
+    data, trace = datamodule(graph, fanouts, GLOBAL_BATCH // size, task=task), Trace()
+    model = make(data)
+    callbacks = [trace, *options.pop("callbacks", ())]
+    run = make_trainer(size, strategy, callbacks=callbacks, **{"max_epochs": 2, **options})
+    run.fit(model, data, ckpt_path=ckpt_path)
+    logged = {name: float(value) for name, value in run.callback_metrics.items()}
+    (scores,) = run.test(model, data, verbose=False)
+    outputs = {
+        (name, int(node)): row
+        for result in run.predict(model, data)
+        for name, ids in typed(result["ids"], ["paper"]).items()
+        for node, row in zip(ids, typed(result["scores"], ["paper"])[name])
+    }
+    return {
+        "weights": model.state_dict(),
+        "gradients": trace.gradients,
+        "scores": logged | scores,
+        "outputs": outputs,
+        "seeds": trace.seeds,
+        "steps": len(data.train_dataloader()) if size == 1 else run.num_training_batches,
+    }
+
+
+def cases():
+    """37 training seeds leave one for the last batch, so that it is empty on all ranks but one."""
+    torch.manual_seed(0)
+    for kind, graph in GRAPHS.items():
+        for layer in LAYERS:
+            yield (
+                f"{kind}-{layer}",
+                {"graph": graph(train=37), "make": lambda d, k=layer: predictor(d, k)},
+            )
+        yield f"{kind}-pyg", {"graph": graph(train=41), "make": lambda d: PygModel(d.schema)}
+    for count in (1, GLOBAL_BATCH):
+        yield f"{count} seeds", {"graph": homogeneous(train=count), "make": predictor}
+    binary = homogeneous(y=torch.arange(200) % 2)
+    yield (
+        "two validation seeds",
+        {"graph": binary, "make": predictor, "task": lg.NodeTask(val=[0, 1])},
+    )
+    yield (
+        "101 test seeds",
+        {"graph": binary, "make": predictor, "task": lg.NodeTask(test=range(101))},
+    )
+    yield (
+        "repeated seeds",
+        {"graph": binary, "make": predictor, "task": lg.NodeTask(train=[3, 4] * 9)},
+    )
+    yield "no hops", {"graph": heterogeneous(), "make": predictor, "fanouts": []}
+    yield "regression", {"graph": homogeneous(y=torch.randn(200, 2)), "make": predictor}
+    y = {"paper": torch.arange(90) % 3, "author": torch.arange(50) % 4, "venue": torch.arange(4)}
+    splits = {s: {"paper": range(13), "author": [7], "venue": []} for s in ("train", "val", "test")}
+    task = lg.NodeTask(["paper", "author"])
+    yield "a rare target", {"graph": heterogeneous(y=y, **splits), "make": predictor, "task": task}
+    fanouts = [{"cites": 2, "writes": -1, "*": 0}, {"tags": 1, "*": 2}]
+    options = {"use_distributed_sampler": False, "reload_dataloaders_every_n_epochs": 1}
+    yield (
+        "by relation",
+        {"graph": heterogeneous(), "make": predictor, "fanouts": fanouts, **options},
+    )
+
+
+CASES = [name for name, _ in cases()]
+
+
+def refusal(size, strategy, **options):
+    data = datamodule(options.pop("graph", None) or homogeneous(), **options)
+    try:
+        make_trainer(size, strategy).fit(predictor(data), data)
+    except lg.InputError as error:
+        return str(error)
+
+
+def run_all(size, strategy, folder):
+    results = {name: train(size, strategy, **case) for name, case in cases()}
+    case = {"graph": heterogeneous(), "make": predictor}
+    saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+    results["whole"] = train(size, strategy, **case, callbacks=[saver], enable_checkpointing=True)
+    results["resumed"] = train(size, strategy, **case, ckpt_path=folder / "step=6.ckpt")
+    results["checkpoint"] = folder / "step=6.ckpt"
+    if size > 1:
+        last = int(torch.distributed.get_rank() == size - 1)
+        results["refusals"] = [
+            refusal(size, strategy, seed=last),
+            refusal(size, strategy, graph=homogeneous(seed=last)),
+            refusal(size, strategy, fanouts=[3, 2 + last]),
+            refusal(size, strategy, graph=homogeneous(train=0)),
+        ]
+    return results
+
+
+def plain_ddp(size, folder):
+    return run_all(size, "ddp", folder)

@@ -1,0 +1,109 @@
+"""Running commands and ranks in processes of their own, with a timeout and no survivors."""
+
+import importlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+REPO = Path(__file__).parents[1]
+
+
+def environment(**more):
+    # Lightning leaves its launcher's variables behind in the process that ran it.
+    stale = (
+        "LOCAL_RANK",
+        "NODE_RANK",
+        "WORLD_SIZE",
+        "MASTER_PORT",
+        "MASTER_ADDR",
+        "PL_GLOBAL_SEED",
+    )
+    env = {key: value for key, value in os.environ.items() if key not in stale}
+    return {**env, "PYTHONPATH": str(REPO), "OMP_NUM_THREADS": "1", **more}
+
+
+def survivors(session):
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if os.getsid(process.pid) == session and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def run(*command, timeout=150, check=True, env=None):
+    """Returns the exit code and the output, once every process that it started has ended."""
+    log = Path(f"output-{time.monotonic_ns()}.log")
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [str(part) for part in command],
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            env=env or environment(),
+            start_new_session=True,
+        )
+    try:
+        process.wait(timeout)
+        _, alive = psutil.wait_procs(survivors(process.pid), timeout=20)
+        assert not survivors(process.pid), f"left behind: {alive}\n{log.read_text()}"
+    except subprocess.TimeoutExpired:
+        raise AssertionError(f"timed out:\n{log.read_text()}") from None
+    finally:
+        for leftover in survivors(process.pid):
+            leftover.send_signal(signal.SIGKILL)
+    assert process.returncode == 0 or not check, log.read_text()
+    return process.returncode, log.read_text()
+
+
+def run_ranks(function, size, folder, timeout=240):
+    """Call `function(size, folder)` on each of `size` ranks. Returns their results, by rank."""
+    import torch
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(size)}
+    command = [sys.executable, "-m", __name__, function.__module__, function.__name__, str(folder)]
+    logs = [folder / f"rank-{rank}.log" for rank in range(size)]
+    ranks = []
+    for rank, log in enumerate(logs):
+        with log.open("w") as output:
+            env = environment(**shared, LOCAL_RANK=str(rank), NODE_RANK="0")
+            ranks.append(
+                subprocess.Popen(command, stdout=output, stderr=output, env=env, cwd=folder)
+            )
+    deadline = time.monotonic() + timeout
+    try:
+        while time.monotonic() < deadline:
+            codes = [process.poll() for process in ranks]
+            if any(codes) or None not in codes:
+                break
+            time.sleep(0.1)
+        assert codes == [0] * size, f"{codes}\n" + "\n".join(
+            log.read_text()[-4000:] for log in logs
+        )
+    finally:
+        for process in ranks:
+            process.kill()
+            process.wait()
+    return [torch.load(folder / f"rank-{rank}.pt", weights_only=False) for rank in range(size)]
+
+
+if __name__ == "__main__":
+    import logging
+
+    import torch
+
+    module, name, folder = sys.argv[1:]
+    function = getattr(importlib.import_module(module), name)
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    result = function(int(os.environ["WORLD_SIZE"]), Path(folder))
+    torch.save(result, Path(folder, f"rank-{os.environ['LOCAL_RANK']}.pt"))
+    torch.distributed.barrier()
