@@ -128,7 +128,12 @@ class GraphDataModule(L.LightningDataModule):
         self.prepare_data()
         for split in splits:
             self._split(split)
-        for module in trainer.lightning_module.modules() if trainer else ():
+        if not trainer:
+            return
+        if trainer.precision == "64-true":
+            # Lightning widens the model only after loading a checkpoint, which would round it.
+            trainer.lightning_module.double()
+        for module in trainer.lightning_module.modules():
             if isinstance(module, SchemaBound):
                 module.bind(self.schema)
 

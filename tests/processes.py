@@ -87,7 +87,7 @@ def run_ranks(function, size, folder, timeout=240):
                 break
             time.sleep(0.1)
         assert codes == [0] * size, f"{codes}\n" + "\n".join(
-            log.read_text()[-4000:] for log in logs
+            log.read_text()[-1500:] for log in logs
         )
     finally:
         for process in ranks:

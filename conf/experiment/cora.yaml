@@ -1,4 +1,7 @@
 # @package _global_
+defaults:
+  - override /model: gcn
+
 monitor: val/loss
 data: {batch_size: 140, eval_batch_size: 1024}
 sampler: {fanouts: [10, 10], eval_fanouts: [-1, -1]}

@@ -48,6 +48,9 @@ class HeteroConv(nn.Module):
                 )
             extra = {k: values[relation] for k, values in by_relation.items() if relation in values}
             out = layer((src[relation[0]], dst[relation[2]]), edges[relation], **extra)
+            if isinstance(edges[relation], Tensor) and not edges[relation].numel():
+                # Some of PyG's layers return early, and leave out the weights for edge features.
+                out = out + sum(w.flatten()[:0].sum().to(out.dtype) for w in layer.parameters())
             parts.setdefault(relation[2], []).append(out)
         totals = {name: sum(outs[1:], outs[0]) for name, outs in parts.items()}
         if self.aggregation == "mean":

@@ -144,9 +144,9 @@ def cases():
     yield "no hops", {"graph": heterogeneous(), "make": predictor, "fanouts": []}
     yield "regression", {"graph": homogeneous(y=torch.randn(200, 2)), "make": predictor}
     y = {"paper": torch.arange(90) % 3, "author": torch.arange(50) % 4, "venue": torch.arange(4)}
-    splits = {s: {"paper": range(13), "author": [7], "venue": []} for s in ("train", "val", "test")}
-    task = lg.NodeTask(["paper", "author"])
-    yield "a rare target", {"graph": heterogeneous(y=y, **splits), "make": predictor, "task": task}
+    seeds = {"paper": range(13), "author": [7], "venue": []}
+    task = lg.NodeTask(train=seeds, val={**seeds, "venue": [0]}, test={**seeds, "venue": [1]})
+    yield "rare targets", {"graph": heterogeneous(y=y), "make": predictor, "task": task}
     fanouts = [{"cites": 2, "writes": -1, "*": 0}, {"tags": 1, "*": 2}]
     options = {"use_distributed_sampler": False, "reload_dataloaders_every_n_epochs": 1}
     yield (
