@@ -3,6 +3,7 @@
 from lightning_gnn import nn
 from lightning_gnn.build.dataset import build_dataset
 from lightning_gnn.datamodule import GraphDataModule
+from lightning_gnn.distributed.strategy import CooperativeDDPStrategy
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Schema
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Batch",
     "Block",
+    "CooperativeDDPStrategy",
     "Graph",
     "GraphDataModule",
     "InputError",

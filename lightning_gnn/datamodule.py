@@ -10,6 +10,8 @@ import torch
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
 from lightning_gnn.build.source import Source, open_source
+from lightning_gnn.distributed.strategy import CooperativeDDPStrategy
+from lightning_gnn.distributed.team import Team
 from lightning_gnn.distributed.world import World
 from lightning_gnn.errors import InputError, check_choice, check_int
 from lightning_gnn.features.fetcher import Fetcher, Selection
@@ -166,6 +168,8 @@ class GraphDataModule(L.LightningDataModule):
         self._cursor.forget_resume()
 
     def on_exception(self, exception: BaseException) -> None:
+        if team := self._team():
+            team.lane.fail(exception)  # or closing would wait for ranks that may never answer
         self.teardown()
 
     def state_dict(self) -> dict[str, Any]:
@@ -237,6 +241,10 @@ class GraphDataModule(L.LightningDataModule):
         running = self.trainer and self.trainer.state.status == TrainerStatus.RUNNING
         return self.trainer if running else None
 
+    def _team(self) -> Team | None:
+        strategy = self.trainer and self.trainer.strategy
+        return strategy.team if isinstance(strategy, CooperativeDDPStrategy) else None
+
     def _runtime(self) -> Runtime:
         threads = self.num_threads or min(self.prefetch, os.cpu_count() or 1)
         runtime = Runtime(World.current(), *self._fetchers, self._pool, self.prefetch, threads)
@@ -246,7 +254,7 @@ class GraphDataModule(L.LightningDataModule):
         if not (trainer := self._running_trainer()):
             return runtime
         device, fetcher = trainer.strategy.root_device, runtime.node_fetcher
-        if self._node_features is None and device.type == "cpu":
+        if self._node_features is None and device.type == "cpu" and not self._team():
             modules = trainer.lightning_module.modules()
             unread = {name for m in modules for name in getattr(m, "lazy_features", ())}
             fetcher = Fetcher({t: set(names) - unread for t, names in fetcher.names.items()})
@@ -255,6 +263,7 @@ class GraphDataModule(L.LightningDataModule):
             world=World(trainer.global_rank, trainer.world_size),
             node_fetcher=fetcher,
             device=device,
+            team=self._team(),
             floats=_TRUE_PRECISIONS.get(trainer.precision, torch.float32),
         )
 

@@ -18,7 +18,9 @@ def test_examples_learn(script):
 
 def test_the_wheel_is_pure_and_whole(tmp_path):
     for folder in ("lightning_gnn", "conf"):
-        shutil.copytree(REPO / folder, tmp_path / "source" / folder, ignore=lambda *_: ["__pycache__"])
+        shutil.copytree(
+            REPO / folder, tmp_path / "source" / folder, ignore=lambda *_: ["__pycache__"]
+        )
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(REPO / name, tmp_path / "source")
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", "source")

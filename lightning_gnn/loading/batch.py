@@ -12,16 +12,17 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor
 
+from lightning_gnn.distributed.visit import FIX, Visit, Visitor
 from lightning_gnn.errors import InputError
 from lightning_gnn.features.frame import Move
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.loading.pyg import merge_blocks
-from lightning_gnn.sampling.block import Block, Nodes, like, typed_rows
+from lightning_gnn.sampling.block import Block, Nodes, like, take_rows, typed_rows
 from lightning_gnn.sampling.loop import Subgraph
 from lightning_gnn.tasks.task import Seeds
 
 
-class Batch:
+class Batch(Visitor):
     """One rank's seeds with their sampled neighbourhood.
 
     For a homogeneous graph the attributes are tensors; otherwise they are dicts by node type.
@@ -41,16 +42,21 @@ class Batch:
         self._seeds = seeds.ids
         self._labels = seeds.labels
         self._output_ids = {name: torch.from_numpy(ids) for name, ids in seeds.outputs.items()}
+        self._visit = None
+        if subgraph.output_route:
+            rows = sum(len(nodes.ids) for nodes in subgraph.inputs.values() if nodes.features)
+            routes = [block.route for block in subgraph.blocks if block.route]
+            self._visit = Visit(routes, subgraph.output_route, rows)
 
     @property
     def blocks(self) -> list[Block]:
         """One for each layer, outermost hop first."""
-        return self._subgraph.blocks
+        return self._neighbourhood().blocks
 
     @property
     def sources(self) -> dict[str, Nodes]:
         """The input nodes in typed form, whatever the graph."""
-        return self._subgraph.inputs
+        return self._neighbourhood().inputs
 
     @property
     def seeds(self) -> Any:
@@ -95,8 +101,15 @@ class Batch:
             inputs[name].features["x"] = rows
 
     def outputs(self, h: Any) -> Any:
-        """The last layer's rows for `output_ids`: in a node task, one per seed, in order."""
-        rows = typed_rows("batch.outputs", h, self._subgraph.output_counts)
+        """The last layer's rows for `output_ids`: in a node task, one per seed, in order.
+
+        In cooperative mode this is collective.
+        """
+        if self._visit:
+            self._visit.outputs.usage.exchanged = True
+            self._visit.check()
+        counts, route = self._subgraph.output_counts, self._subgraph.output_route
+        rows = take_rows("batch.outputs", h, counts, route)
         for name, positions in self._subgraph.output_rows.items():
             if name in rows:
                 rows[name] = rows[name][positions]
@@ -123,6 +136,11 @@ class Batch:
 
     def to_pyg(self) -> Any:
         """The blocks merged into one `Data` or `HeteroData`, seeds first, as PyG's loaders give."""
+        if self._visit:
+            raise InputError(
+                f"to_pyg() needs each seed's whole neighbourhood on one rank. {FIX}\n"
+                'PyG\'s layers work there as they are. For a whole PyG model, use strategy="ddp".'
+            )
         return merge_blocks(self.graph, self._subgraph, self._seeds, self.global_batch_size)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Batch:
@@ -145,18 +163,29 @@ class Batch:
         inputs = {name: nodes.moved(move) for name, nodes in old.inputs.items()}
         blocks = [b.moved(move, inputs if b.sources is old.inputs else None) for b in old.blocks]
         batch._subgraph = replace(
-            old, blocks=blocks, inputs=inputs, output_rows=send(old.output_rows)
+            old,
+            blocks=blocks,
+            inputs=inputs,
+            output_rows=send(old.output_rows),
+            output_route=old.output_route and old.output_route.moved(move),
         )
         batch._seeds, batch._labels = send(self._seeds), send(self._labels)
         batch._output_ids, batch.device = send(self._output_ids), move.device
         return batch
+
+    def _neighbourhood(self) -> Subgraph:
+        if self._visit:
+            self._visit.outputs.usage.needed = True  # these rows are not the seeds' rows
+        return self._subgraph
 
     def __iter__(self) -> Iterator[Tensor]:
         # `self.log` takes the length of the first tensor that it finds as the batch size.
         yield torch.empty(self.global_batch_size, 0)
 
     def __repr__(self) -> str:
-        return f"Batch({self.batch_size} of {self.global_batch_size} seeds, blocks={self.blocks})"
+        return (
+            f"Batch({self.batch_size} of {self.global_batch_size} seeds, {self._subgraph.blocks})"
+        )
 
 
 _OWN_FIELDS = frozenset(
@@ -169,6 +198,7 @@ _OWN_FIELDS = frozenset(
         "_seeds",
         "_labels",
         "_output_ids",
+        "_visit",
     )
 )
 

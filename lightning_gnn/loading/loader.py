@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 from lightning_gnn.errors import InputError
@@ -139,6 +138,6 @@ class Pass(Iterator[Batch]):
         self._step = self._cursor.step
         self._num_steps = plan.num_steps(runtime.world)
         pipeline = Pipeline(plan, runtime, self._cursor.epoch)
-        jobs = (partial(pipeline.load, step) for step in range(self._step, self._num_steps))
+        jobs = map(pipeline.job, range(self._step, self._num_steps))
         self._prefetcher = Prefetcher(jobs, runtime.prefetch, runtime.threads)
         return self._prefetcher

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
 
+from lightning_gnn.distributed.routing import Router, TeamRouter
+from lightning_gnn.distributed.team import Team
 from lightning_gnn.distributed.world import World
 from lightning_gnn.features.fetcher import Fetcher
 from lightning_gnn.features.transfer import transfer_to
@@ -14,9 +17,10 @@ from lightning_gnn.graph.schema import Relation
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.draws import derive_key, shuffled_range
 from lightning_gnn.loading.batch import Batch
-from lightning_gnn.sampling.loop import BlockSampler
+from lightning_gnn.sampling.loop import BlockSampler, Subgraph
+from lightning_gnn.sampling.ownership import owner_bounds
 from lightning_gnn.sampling.sampler import Sampler
-from lightning_gnn.tasks.task import SeedSet
+from lightning_gnn.tasks.task import Seeds, SeedSet
 
 
 @dataclass(frozen=True)
@@ -50,34 +54,45 @@ class Runtime:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     floats: torch.dtype | None = None  # None: as stored
     steps_done: int | None = None  # in this epoch, by the Trainer's count
+    team: Team | None = None  # in cooperative mode
 
 
 class Pipeline:
-    """Makes the batch of any step, on any thread, in any order."""
+    """Makes the batch of any step."""
 
     def __init__(self, plan: Plan, runtime: Runtime, epoch: int) -> None:
         self._plan = plan
         self._runtime = runtime
         self._epoch = epoch
-        self._sampler = BlockSampler(plan.graph, plan.sampler, runtime.pool, runtime.floats)
-        self._transfer = transfer_to(runtime.device, runtime.pool)
+        graph, pool, router = plan.graph, runtime.pool, Router()
+        if runtime.team:
+            counts = {name: node.count for name, node in graph.schema.nodes.items()}
+            router = TeamRouter(runtime.team, counts, owner_bounds(graph, runtime.world.size), pool)
+        self._sampler = BlockSampler(graph, plan.sampler, router, pool, runtime.floats)
+        self._transfer = transfer_to(runtime.device, pool)
 
-    def load(self, step: int) -> Callable[[], Batch]:
-        """The training thread calls the result to take the batch over."""
-        plan, runtime = self._plan, self._runtime
+    def job(self, step: int) -> Callable[[], Callable[[], Batch]]:
+        """The training thread calls this, any thread the job, and the first again its result."""
+        sample: Callable[[], tuple[Seeds, Subgraph, int]] = partial(self.sample, step)
+        if team := self._runtime.team:
+            # Sampling is then collective. It runs on the lane, in the order of these calls.
+            sample = team.lane.submit(sample).result
+        return lambda: self.fetch(*sample())
+
+    def sample(self, step: int) -> tuple[Seeds, Subgraph, int]:
+        plan = self._plan
         positions, global_size = self._positions(step)
         seeds = plan.seeds.take(positions)
-
         # Evaluation leaves out epoch and step, so a score depends on no batch size.
         position = ("train", self._epoch, step) if plan.training else ("evaluate",)
-        subgraph = self._sampler.sample(seeds.outputs, (plan.seed, *position))
+        return seeds, self._sampler.sample(seeds.outputs, (plan.seed, *position)), global_size
 
-        allocate = self._transfer.allocate
+    def fetch(self, seeds: Seeds, subgraph: Subgraph, global_size: int) -> Callable[[], Batch]:
+        runtime, allocate = self._runtime, self._transfer.allocate
         runtime.node_fetcher.fetch({t: n.features for t, n in subgraph.inputs.items()}, allocate)
         for block in subgraph.blocks:
             runtime.edge_fetcher.fetch({r: e.features for r, e in block.edges.items()}, allocate)
-
-        batch = Batch(plan.graph, seeds, subgraph, global_size, runtime.world.size)
+        batch = Batch(self._plan.graph, seeds, subgraph, global_size, runtime.world.size)
         return self._transfer.send(batch)
 
     def _positions(self, step: int) -> tuple[np.ndarray, int]:

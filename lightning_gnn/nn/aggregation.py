@@ -93,6 +93,7 @@ class _Aggregate(torch.autograd.Function):
         ctx: Any, h: Tensor, beside: Tensor | None, is_prefix: bool, arrays: tuple[np.ndarray, ...]
     ) -> Tensor:
         ctx.arrays, ctx.shape, ctx.is_prefix = arrays, h.shape, is_prefix
+        ctx.set_materialize_grads(False)
         indptr, indices, weights, scale = arrays
         width = h.shape[1]
         extra = 0 if beside is None else beside.shape[1]
@@ -105,7 +106,9 @@ class _Aggregate(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None, None
         for_h, for_beside = ctx.needs_input_grad[:2]
         width, out = ctx.shape[1], None
         if for_h:

@@ -38,6 +38,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(rows, weight)
+        ctx.set_materialize_grads(False)
         out = activations.tensor((len(rows), len(weight)), rows.dtype)
         if bias is None:
             return torch.mm(rows, weight.T, out=out)
@@ -45,7 +46,9 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None
         rows, weight = ctx.saved_tensors
         for_rows, for_weight, for_bias = ctx.needs_input_grad
         return (
@@ -62,11 +65,14 @@ class _Relu(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor) -> Tensor:
         ctx.mark_dirty(rows.relu_())
         ctx.save_for_backward(rows)
+        ctx.set_materialize_grads(False)
         return rows
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+        if grad is None:
+            return None
         out = activations.tensor(grad.shape, grad.dtype)
         backward = torch.ops.aten.threshold_backward.grad_input
         return backward(grad, ctx.saved_tensors[0], 0, grad_input=out)

@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_gnn.distributed.exchange import exchange
+from lightning_gnn.distributed.routing import Route
 from lightning_gnn.errors import InputError
 from lightning_gnn.features.frame import Column, Frame, Move
 from lightning_gnn.graph.schema import Relation, Schema
@@ -51,20 +53,23 @@ class Block:
         sources: dict[str, Nodes],
         dst_counts: dict[str, int],
         edges: dict[Relation, Edges],
+        route: Route | None,
     ) -> None:
         self.schema = schema
         # The typed form, whatever the graph. Users see it through the properties.
         self.sources = sources
         self.dst_counts = dst_counts
         self.edges = edges
+        self.route = route
 
     def inputs(self, h: Any) -> tuple[Any, Any]:
         """`(h_src, h_dst)` for this layer, from `batch.x` or the previous layer's rows.
 
-        A dict by node type gives a pair of dicts.
+        A dict by node type gives a pair of dicts. In cooperative mode this is collective: `h` has
+        the rows that this rank owns, and the other sources' rows come from their owners.
         """
         counts = {name: len(nodes.ids) for name, nodes in self.sources.items()}
-        src = typed_rows("block.inputs", h, counts)
+        src = take_rows("block.inputs", h, counts, self.route)
         dst = {name: _head(rows, self.dst_counts[name]) for name, rows in src.items()}
         return like(h, src), like(h, dst)
 
@@ -80,15 +85,15 @@ class Block:
     def edge_ids(self) -> Any:
         return self.schema.unwrap({r: edges.ids.read() for r, edges in self.edges.items()})
 
-    @cached_property
+    @property
     def edge_index(self) -> Any:
         """Positions in the sources over positions in the destinations: int64 [2, edges]."""
-        return self.schema.unwrap({r: e.adjacency.edge_index() for r, e in self.edges.items()})
+        return self._positions(self._edge_index)
 
     @property
     def adjacency(self) -> Any:
         """The same edges as CSC. This package's layers take it in place of `edge_index`."""
-        return self.schema.unwrap({r: edges.adjacency for r, edges in self.edges.items()})
+        return self._positions({r: edges.adjacency for r, edges in self.edges.items()})
 
     @property
     def edge_features(self) -> Any:
@@ -107,12 +112,33 @@ class Block:
         """`sources` stands in for this block's own, where the caller has moved them already."""
         sources = sources or {name: nodes.moved(move) for name, nodes in self.sources.items()}
         edges = {relation: edges.moved(move) for relation, edges in self.edges.items()}
-        return Block(self.schema, sources, self.dst_counts, edges)
+        return Block(
+            self.schema, sources, self.dst_counts, edges, self.route and self.route.moved(move)
+        )
+
+    @cached_property
+    def _edge_index(self) -> dict[Relation, Tensor]:
+        return {relation: edges.adjacency.edge_index() for relation, edges in self.edges.items()}
+
+    def _positions(self, typed: Mapping[Relation, Any]) -> Any:
+        if self.route:
+            self.route.usage.needed = True  # they point into the rows that `inputs` gives
+        return self.schema.unwrap(typed)
 
     def __repr__(self) -> str:
         src = sum(len(nodes.ids) for nodes in self.sources.values())
         edges = sum(len(edges.ids) for edges in self.edges.values())
         return f"Block({src} sources, {sum(self.dst_counts.values())} destinations, {edges} edges)"
+
+
+def take_rows(
+    caller: str, h: Any, counts: Mapping[str, int], route: Route | None
+) -> dict[str, Any]:
+    """A model's rows as a dict by node type, after the exchange if there is a route."""
+    if not route:
+        return typed_rows(caller, h, counts)
+    rows = typed_rows(caller, h, route.owned_counts)
+    return exchange(route, {t: v.read() if isinstance(v, Column) else v for t, v in rows.items()})
 
 
 def typed_rows(caller: str, h: Any, counts: Mapping[str, int]) -> dict[str, Any]:
@@ -127,7 +153,8 @@ def typed_rows(caller: str, h: Any, counts: Mapping[str, int]) -> dict[str, Any]
         if len(rows) != counts[name]:
             raise InputError(
                 f"{caller} got {len(rows)} rows of type {name!r} where {counts[name]} are due. "
-                "Run one layer for each of `batch.blocks`, in order, on `block.inputs(h)`: "
+                "Run one layer for each of `batch.blocks`, in order, as in "
+                "`h = conv(block.inputs(h), block.edge_index)`: "
                 "the number of fan-outs must equal the number of layers."
             )
     return dict(h)

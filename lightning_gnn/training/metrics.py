@@ -1,5 +1,7 @@
 """The loss and the metrics for each kind of label."""
 
+import warnings
+
 import torch
 import torch.nn.functional as F
 import torchmetrics as tm
@@ -37,7 +39,7 @@ class Scores(nn.Module):
         self.metrics = nn.ModuleDict(_metrics(label))
 
     def update(self, predicted: Tensor, y: Tensor) -> None:
-        """Call it for empty batches too: they give a rank's lists the dtype of the others'."""
+        """Call it for empty batches too."""
         if self._binary:
             predicted = predicted[:, 1]
         elif self._label.kind == "class":
@@ -47,11 +49,16 @@ class Scores(nn.Module):
             y = y.long() if self._label.kind == "multilabel" else y.to(predicted.dtype)
             predicted, y = predicted.flatten(), y.flatten()
         for metric in self._each().values():
-            metric.update(predicted, y)
+            # Counting metrics reject an empty batch. Those that keep lists need it, to give this
+            # rank's lists the dtype of the others'.
+            if len(y) or isinstance(metric, tm.classification.BinaryPrecisionRecallCurve):
+                metric.update(predicted, y)
 
     def finish(self) -> dict[str, Tensor]:
         """Collective. The scores since the last call."""
-        scores = {name: metric.compute() for name, metric in self._each().items()}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*called before the ``update``")  # on an empty rank
+            scores = {name: metric.compute() for name, metric in self._each().items()}
         self.reset()
         return scores
 
@@ -63,21 +70,18 @@ class Scores(nn.Module):
         return {name: m for name, m in self.metrics.items() if isinstance(m, tm.Metric)}
 
 
-class _Accuracy(tm.MeanMetric):
-    """torchmetrics' own accuracy cannot take an empty batch."""
-
-    def update(self, predicted: Tensor, y: Tensor) -> None:  # type: ignore[override]
-        super().update((predicted.round() if predicted.is_floating_point() else predicted) == y)
-
-
 def _metrics(label: LabelSchema) -> dict[str, tm.Metric]:
     if label.kind == "regression":
         return {"mae": tm.MeanAbsoluteError(), "rmse": tm.MeanSquaredError(squared=False)}
     if label.kind == "class" and label.size != 2:
-        return {"accuracy": _Accuracy()}
+        return {
+            "accuracy": tm.classification.MulticlassAccuracy(
+                max(label.size, 2), average="micro", validate_args=False
+            )
+        }
     # A multi-label row counts as one binary decision for each label: the micro average.
     return {
-        "accuracy": _Accuracy(),
+        "accuracy": tm.classification.BinaryAccuracy(validate_args=False),
         "auroc": tm.classification.BinaryAUROC(validate_args=False),
         "average_precision": tm.classification.BinaryAveragePrecision(validate_args=False),
         "f1": tm.classification.BinaryF1Score(validate_args=False),

@@ -43,8 +43,15 @@ def expected(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("launcher", "strategy"),
-    [(SCRIPT, "ddp"), (MODULE, "ddp_spawn"), (TORCHRUN, "ddp")],
-    ids=["script", "spawn", "torchrun"],
+    [
+        (SCRIPT, "ddp"),
+        (MODULE, "ddp_spawn"),
+        (TORCHRUN, "ddp"),
+        (MODULE, "ddp_cooperative_spawn"),
+        (SCRIPT, "ddp_cooperative_fork"),
+        (TORCHRUN, "ddp_cooperative"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "torchrun" if value is TORCHRUN else "",
 )
 def test_two_ranks_make_one_run_with_the_scores_of_one(tmp_path, expected, launcher, strategy):
     shop_spec(tmp_path)
@@ -54,7 +61,7 @@ def test_two_ranks_make_one_run_with_the_scores_of_one(tmp_path, expected, launc
     assert len(list(tmp_path.glob("cache/lightning_gnn/*/builds/*"))) == 1
 
 
-@pytest.mark.parametrize("strategy", ["ddp"])
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_cooperative"])
 def test_a_sweep_runs_each_job_once(tmp_path, expected, strategy):
     shop_spec(tmp_path)
     _, output = run(*MODULE, "fit", *COMMON, *TWO, f"trainer.strategy={strategy}", "seed=0,1", "-m")

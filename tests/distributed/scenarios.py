@@ -1,10 +1,12 @@
 """Runs whose results must not depend on the number of ranks. One launch does them all."""
 
 import lightning as L
+import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.testing import assert_close
 
 import lightning_gnn as lg
 from tests.helpers import (
@@ -19,6 +21,7 @@ from tests.helpers import (
 )
 
 GLOBAL_BATCH = 12
+TIGHT = {"rtol": 0, "atol": 1e-9}
 LAYERS = ("sage", "gcn", "gat", "gin")
 
 
@@ -98,13 +101,17 @@ def train(size, strategy, graph, make, fanouts=(3, 2), task=None, ckpt_path=None
     callbacks = [trace, *options.pop("callbacks", ())]
     run = make_trainer(size, strategy, callbacks=callbacks, **{"max_epochs": 2, **options})
     run.fit(model, data, ckpt_path=ckpt_path)
-    logged = {name: float(value) for name, value in run.callback_metrics.items()}
+    logged = {
+        name: float(value)
+        for name, value in run.callback_metrics.items()
+        if not name.startswith("cooperation/")
+    }
     (scores,) = run.test(model, data, verbose=False)
     outputs = {
-        (name, int(node)): row
+        (name, node): row
         for result in run.predict(model, data)
         for name, ids in typed(result["ids"], ["paper"]).items()
-        for node, row in zip(ids, typed(result["scores"], ["paper"])[name])
+        for node, row in zip(ids.tolist(), typed(result["scores"], ["paper"])[name])
     }
     return {
         "weights": model.state_dict(),
@@ -114,6 +121,19 @@ def train(size, strategy, graph, make, fanouts=(3, 2), task=None, ckpt_path=None
         "seeds": trace.seeds,
         "steps": len(data.train_dataloader()) if size == 1 else run.num_training_batches,
     }
+
+
+def assert_equal_to_one_process(results, expected):
+    for result in results:
+        assert_close(result["gradients"], expected["gradients"], **TIGHT)
+        assert_close(result["weights"], expected["weights"], **TIGHT)
+        assert result["scores"] == pytest.approx(expected["scores"], abs=1e-6)
+        assert len(result["seeds"]) == len(expected["seeds"])
+    for step, seeds in enumerate(expected["seeds"]):
+        assert sorted(s for result in results for s in result["seeds"][step]) == sorted(seeds)
+    assert sum(len(result["outputs"]) for result in results) == len(expected["outputs"])
+    outputs = {key: row for result in results for key, row in result["outputs"].items()}
+    assert_close(outputs, expected["outputs"], **TIGHT)
 
 
 def cases():

@@ -3,37 +3,24 @@
 import pytest
 from torch.testing import assert_close
 
-from tests.distributed import scenarios
+from tests.distributed import cooperative, scenarios
+from tests.distributed.scenarios import TIGHT
 from tests.helpers import heterogeneous, predictor
-from tests.processes import run_ranks
 
-LAUNCHES = [(scenarios.plain_ddp, size) for size in (2, 3, 4)]
-TIGHT = {"rtol": 0, "atol": 1e-9}
-
-
-@pytest.fixture(scope="module")
-def single(tmp_path_factory):
-    return scenarios.run_all(1, "auto", tmp_path_factory.mktemp("single"))
+LAUNCHES = [
+    (f, size) for f in (scenarios.plain_ddp, cooperative.cooperative_ddp) for size in (2, 3, 4)
+]
 
 
-@pytest.fixture(scope="module", params=LAUNCHES, ids=lambda p: f"{p[0].__name__}-{p[1]}")
-def ranks(request, tmp_path_factory):
-    return run_ranks(*request.param, tmp_path_factory.mktemp("ranks"))
+@pytest.fixture(params=LAUNCHES, ids=lambda p: f"{p[0].__name__}-{p[1]}")
+def ranks(request, launch):
+    return launch(*request.param)
 
 
 @pytest.mark.parametrize("case", scenarios.CASES)
 def test_ranks_equal_one_process(single, ranks, case):
-    expected, results = single[case], [rank[case] for rank in ranks]
-    for result in results:
-        assert_close(result["gradients"], expected["gradients"], **TIGHT)
-        assert_close(result["weights"], expected["weights"], **TIGHT)
-        assert result["scores"] == pytest.approx(expected["scores"], abs=1e-6)
-        assert 2 * result["steps"] == len(result["seeds"]) == len(expected["seeds"])
-    for step, seeds in enumerate(expected["seeds"]):
-        assert sorted(s for result in results for s in result["seeds"][step]) == sorted(seeds)
-    assert sum(len(result["outputs"]) for result in results) == len(expected["outputs"])
-    outputs = {key: row for result in results for key, row in result["outputs"].items()}
-    assert_close(outputs, expected["outputs"], **TIGHT)
+    scenarios.assert_equal_to_one_process([rank[case] for rank in ranks], single[case])
+    assert all(2 * rank[case]["steps"] == len(rank[case]["seeds"]) for rank in ranks)
 
 
 def test_some_batches_were_empty(ranks):

@@ -1,0 +1,77 @@
+"""Plain against cooperative DDP on the standard workload, with gloo ranks on this machine's CPU."""
+
+import argparse
+import json
+import logging
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning as L
+import torch.distributed as dist
+from run_ours import QUIET, Sage, datamodule
+from workload import add_options, prepare
+
+WARMUP = 3
+
+
+def run_rank(build: Path, strategy: str, steps: int) -> None:
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    data, size = datamodule(build), int(os.environ["WORLD_SIZE"])
+    model = Sage(data.schema)
+    options = {"devices": size, "strategy": strategy, "max_steps": WARMUP + steps}
+    trainer = L.Trainer(accelerator="cpu", **options, **QUIET)
+    trainer.fit(model, data)
+    everyone = [{}] * size
+    dist.all_gather_object(everyone, model.summary(WARMUP))
+    if trainer.is_global_zero:
+        sent = float(trainer.callback_metrics.get("cooperation/bytes_exchanged", 0))
+        result = {"ms": max(rank["ms"] for rank in everyone), "bytes": sent / (WARMUP + steps)}
+        print(json.dumps(result | {"rows": [rank["nodes"] for rank in everyone]}))
+
+
+def launch(build: Path, strategy: str, ranks: int, steps: int) -> dict:
+    torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    script = [__file__, "--rank-of", str(build), strategy, "--steps", str(steps)]
+    threads = max(len(os.sched_getaffinity(0)) // ranks, 1)
+    done = subprocess.run(
+        [sys.executable, "-m", *torchrun, f"--nproc-per-node={ranks}", *script],
+        env={**os.environ, "OMP_NUM_THREADS": str(threads), "PYTHONWARNINGS": "ignore"},
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_options(parser)
+    parser.add_argument("--sizes", type=int, nargs="+", default=[2, 4])
+    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--rank-of", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.rank_of:
+        run_rank(Path(args.rank_of[0]), args.rank_of[1], args.steps)
+        return
+    build = prepare(args).path
+    print(
+        "| Ranks | Strategy | Rows per step | Fewer by | Busiest / mean | MB sent | ms per step |"
+    )
+    print("|---|---|---|---|---|---|---|")
+    for ranks in args.sizes:
+        results = {s: launch(build, s, ranks, args.steps) for s in ("ddp", "ddp_cooperative")}
+        for strategy, result in results.items():
+            rows = result["rows"]
+            print(
+                f"| {ranks} | `{strategy}` | {sum(rows):,.0f} | "
+                f"{sum(results['ddp']['rows']) / sum(rows):.2f}x | "
+                f"{max(rows) / statistics.mean(rows):.3f} | {result['bytes'] / 1e6:,.0f} | "
+                f"{result['ms']:,.0f} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

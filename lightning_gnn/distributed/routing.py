@@ -1,0 +1,136 @@
+"""Sending node ids to the ranks that own them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_gnn.distributed.team import Team
+from lightning_gnn.errors import InputError
+from lightning_gnn.kernels.buffers import BufferPool
+from lightning_gnn.kernels.cpu.buckets import bucket_by_owner
+from lightning_gnn.kernels.cpu.compact import compact
+from lightning_gnn.kernels.cpu.csc import index_dtype
+
+Ids = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Leg:
+    """How one node type's rows get from their owners to the ranks that asked for them.
+
+    A rank has `owned` rows, and wants its first `kept`, then `incoming[r]` from each other rank r.
+    """
+
+    owned: int
+    kept: int
+    incoming: list[int]
+    outgoing: list[int]
+    sent_rows: Tensor  # the owned rows that others want, by rank
+
+
+@dataclass
+class Usage:
+    """What the model has done with a route. All copies of a batch share it."""
+
+    needed: bool = False  # it has looked at something that is wrong without the exchange
+    exchanged: bool = False
+
+
+@dataclass(frozen=True)
+class Route:
+    team: Team
+    tag: int  # names this hop of this step, alike on all ranks
+    legs: dict[str, Leg]
+    pool: BufferPool
+    id_bytes: int  # that this rank sent to make the route
+    usage: Usage = field(default_factory=Usage)
+
+    @property
+    def owned_counts(self) -> dict[str, int]:
+        return {name: leg.owned for name, leg in self.legs.items()}
+
+    def moved(self, move: Any) -> Route:
+        legs = {t: replace(leg, sent_rows=move.send(leg.sent_rows)) for t, leg in self.legs.items()}
+        return replace(self, legs=legs)
+
+
+@dataclass(frozen=True)
+class Routed:
+    wanted: Ids  # the ids that were given, in the order in which their rows will arrive
+    places: Ids  # each given id's position in `wanted`; empty if none has moved
+    owned: Ids  # the distinct ids that this rank must now compute, for itself and for others
+    route: Route | None
+
+
+class Router:
+    """A process on its own, which owns every node."""
+
+    def route(self, ids: Ids, tag: int) -> Routed:
+        return Routed(ids, {}, ids, None)
+
+
+class TeamRouter(Router):
+    """`bounds` are each type's ranges by rank, or empty to own by hash. Use it on the lane only."""
+
+    def __init__(
+        self, team: Team, counts: Mapping[str, int], bounds: Ids, pool: BufferPool
+    ) -> None:
+        self._team = team
+        self._counts = counts
+        self._bounds = bounds
+        self._pool = pool
+        self._dtype = index_dtype(max(counts.values()))
+
+    def route(self, ids: Ids, tag: int) -> Routed:
+        """Collective, in two messages. Owned ids that lead `ids` also lead `wanted` and `owned`."""
+        rank, size = self._team.world.rank, self._team.world.size
+        wanted, places, kept, asks = {}, {}, {}, {}
+        for name, given in ids.items():
+            bucketed = bucket_by_owner(given, self._bounds[name], rank, size, self._pool)
+            wanted[name], places[name], counts = bucketed
+            kept[name], counts[rank] = int(counts[rank]), 0
+            asks[name] = np.split(wanted[name][kept[name] :], np.cumsum(counts)[:-1])
+
+        asked = self._swap([[asks[name][r] for name in ids] for r in range(size)], tag)
+
+        owned, legs = {}, {}
+        for i, name in enumerate(ids):
+            theirs = [by_type[i] for by_type in asked]
+            parts = [wanted[name][: kept[name]], np.concatenate(theirs)]
+            owned[name], (_, rows) = compact(parts, self._counts[name], self._pool)
+            incoming, outgoing = [len(a) for a in asks[name]], [len(a) for a in theirs]
+            legs[name] = Leg(
+                len(owned[name]), kept[name], incoming, outgoing, torch.from_numpy(rows)
+            )
+        id_bytes = self._dtype.itemsize * sum(sum(leg.incoming) for leg in legs.values())
+        return Routed(wanted, places, owned, Route(self._team, tag, legs, self._pool, id_bytes))
+
+    def _swap(self, outgoing: Sequence[Sequence[np.ndarray]], tag: int) -> list[list[np.ndarray]]:
+        """Arrays by rank and type, for those that each rank has for this one."""
+        header = torch.tensor([[tag, *map(len, arrays)] for arrays in outgoing], device="cpu")
+        theirs = torch.empty_like(header)
+        dist.all_to_all_single(theirs, header, group=self._team.routing)
+        if (theirs[:, 0] != tag).any():
+            raise InputError(
+                "The ranks are loading different batches. In cooperative mode, every rank must "
+                "iterate the same loaders, equally far and in the same order."
+            )
+        sizes = theirs[:, 1:]
+        sent = np.concatenate([a for arrays in outgoing for a in arrays], dtype=self._dtype)
+        received = self._pool.array(int(sizes.sum()), self._dtype)
+        dist.all_to_all_single(
+            torch.from_numpy(received),
+            torch.from_numpy(sent),
+            sizes.sum(1).tolist(),
+            header[:, 1:].sum(1).tolist(),
+            group=self._team.routing,
+        )
+        parts, types = np.split(received, np.cumsum(sizes.numpy())[:-1]), sizes.shape[1]
+        return [parts[start : start + types] for start in range(0, len(parts), types)]

@@ -1,0 +1,196 @@
+"""The DDP strategy for cooperative minibatching."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+
+from lightning_gnn.distributed import weights
+from lightning_gnn.distributed.team import Team, Traffic
+from lightning_gnn.distributed.visit import Visit, Visitor
+from lightning_gnn.errors import InputError
+
+log = logging.getLogger(__name__)
+_START_METHODS = {
+    "ddp_cooperative": "popen",
+    "ddp_cooperative_spawn": "spawn",
+    "ddp_cooperative_fork": "fork",
+}
+
+
+class CooperativeDDPStrategy(DDPStrategy):
+    """DDP in which the ranks share one batch: each node is sampled, read and computed by one.
+
+    The model and the `GraphDataModule` need no change. It takes `DDPStrategy`'s arguments, less
+    those for DDP's gradient buckets and communication hooks. Unused parameters are always allowed.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        hooks = ("ddp_comm_state", "ddp_comm_hook", "ddp_comm_wrapper", "model_averaging_period")
+        refused = [name for name in hooks if getattr(self, f"_{name}") is not None]
+        if refused := refused + sorted(set(self._ddp_kwargs) - {"find_unused_parameters"}):
+            raise InputError(
+                "CooperativeDDPStrategy averages the gradients itself, after the backward pass, so "
+                f"it cannot honour {refused}. Leave them out."
+            )
+        self._ddp_kwargs["find_unused_parameters"] = True  # for one rank, which runs plain DDP
+        self.team: Team | None = None  # while a Trainer runs on several ranks
+        self._accumulating = False
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        for name, start_method in _START_METHODS.items():
+            description = f"Cooperative minibatching, with `start_method` {start_method!r}"
+            strategy_registry.register(
+                name, cls, description=description, override=True, start_method=start_method
+            )
+
+    def setup_distributed(self) -> None:
+        super().setup_distributed()
+        if self.world_size > 1:
+            self.team = Team(self._timeout)
+
+    def setup(self, trainer: L.Trainer) -> None:
+        if self.team and getattr(trainer, "_val_check_time_interval", None) is not None:
+            raise InputError(
+                "A val_check_interval in time would let each rank validate at another step, by "
+                "its own clock. Give it as a number of batches."
+            )
+        callbacks: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]
+        if self.team and not any(isinstance(callback, _TrafficLog) for callback in callbacks):
+            callbacks.insert(0, _TrafficLog())
+        super().setup(trainer)
+
+    def configure_ddp(self) -> None:
+        if not self.team:
+            super().configure_ddp()
+            return
+        assert self.model is not None
+        tensors = [*self.model.parameters(), *self.model.buffers()]
+        shapes = [(tuple(tensor.shape), tensor.requires_grad) for tensor in tensors]
+        self.team.world.check_agreement({"the shapes of the model's weights": shapes})
+        weights.broadcast(tensors)
+
+    def process_dataloader(self, dataloader: object) -> object:
+        runtime = getattr(dataloader, "runtime", None)
+        if self.team and callable(runtime) and runtime().team is None:
+            raise InputError(
+                "Cooperative mode needs the GraphDataModule itself, not its loaders: "
+                "call `trainer.fit(model, datamodule)`."
+            )
+        return dataloader
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(super().training_step, args, kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate(super().validation_step, args, kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate(super().test_step, args, kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate(super().predict_step, args, kwargs)
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        self._accumulating = True
+        try:
+            with super().block_backward_sync():
+                yield
+        finally:
+            self._accumulating = False
+
+    def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if team := self.team:
+            # Every exchange must run backward on every rank, whatever this rank's loss depends on.
+            token, team.token = team.token, None
+            if token is None:
+                token = closure_loss.new_empty(0, requires_grad=True)
+            closure_loss = closure_loss + token.sum().to(closure_loss.dtype)
+            if not self._accumulating:
+                # At the end of the pass, as DDP does it, so that `on_after_backward` sees the mean.
+                engine = torch.autograd.Variable._execution_engine
+                closure_loss.register_hook(lambda _: engine.queue_callback(self._synchronise))
+        return super().backward(closure_loss, *args, **kwargs)
+
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        team, self.team = self.team, None
+        if team and (news := team.abort(exception)) and news not in str(exception):
+            _append(exception, news)
+
+    def teardown(self) -> None:
+        team, self.team = self.team, None
+        if team:
+            team.close()
+        super().teardown()
+
+    def _synchronise(self) -> None:
+        assert self.team and self.model is not None
+        weights.average_gradients(self.team, self.model)
+        weights.broadcast(self.model.buffers())
+
+    def _evaluate(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not (team := self.team):
+            return step(*args, **kwargs)
+        training, team.traffic = team.traffic, Traffic()  # only training's is logged
+        try:
+            return self._step(step, args, kwargs)
+        finally:
+            team.traffic = training
+
+    def _step(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not (team := self.team):
+            return step(*args, **kwargs)
+        batches: list[Visitor] = []
+        apply_to_collection(args, Visitor, batches.append)
+        visits: list[Visit] = [batch._visit for batch in batches if batch._visit]
+        team.token = None
+        for visit in visits:
+            visit.begin()
+            team.traffic.rows_fetched += visit.rows_fetched
+            team.traffic.bytes_sent += sum(route.id_bytes for route in visit.routes)
+        try:
+            output = step(*args, **kwargs)
+        except (RuntimeError, IndexError, ValueError, AssertionError) as error:
+            # Without an exchange, the first sign is often a mismatch of shapes.
+            problem = next(filter(None, (visit.skipped() for visit in visits)), None)
+            if problem and not isinstance(error, InputError):
+                _append(error, f"If this is about shapes or indices: {problem}")
+            raise
+        for visit in visits:
+            visit.check()
+        return output
+
+
+class _TrafficLog(L.Callback):
+    def on_train_epoch_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        team: Team | None = getattr(trainer.strategy, "team", None)
+        if not team:
+            return
+        mine, team.traffic = team.traffic, Traffic()
+        rows, sent = zip(*team.compare([mine.rows_fetched, mine.bytes_sent]))
+        imbalance = max(rows) * len(rows) / sum(rows) if sum(rows) else 1.0
+        totals = {"rows_fetched": sum(rows), "bytes_exchanged": sum(sent), "imbalance": imbalance}
+        for name, value in totals.items():
+            # Equal on all ranks already. "max" keeps it exact, and Lightning from warning.
+            module.log(f"cooperation/{name}", float(value), sync_dist=True, reduce_fx="max")
+
+
+def _append(error: BaseException, note: str) -> None:
+    """Put a note into the message itself, which is all that a spawning parent shows."""
+    if len(error.args) == 1 and isinstance(error.args[0], str):
+        error.args = (f"{error.args[0]}\n\n{note}",)
+    else:
+        log.error(note)
+
+
+CooperativeDDPStrategy.register_strategies(StrategyRegistry)

@@ -1,0 +1,35 @@
+"""Which rank owns which nodes in cooperative mode."""
+
+import numpy as np
+
+from lightning_gnn.graph.graph import Graph
+
+_TOLERANCE = 1.05
+_BY_HASH = np.empty(0, np.int64)
+
+
+def owner_bounds(graph: Graph, ranks: int) -> dict[str, np.ndarray]:
+    """For each type, the bounds of each rank's run of partitions; empty to own by hash of the id.
+
+    Partitions are followed only if they balance the nodes, their edges and the training seeds.
+    """
+    return {name: _bounds(graph, name, ranks) for name in graph.schema.nodes}
+
+
+def _bounds(graph: Graph, name: str, ranks: int) -> np.ndarray:
+    partitions = np.array(graph.partitions(name))
+    if len(partitions) - 1 < ranks:
+        return _BY_HASH
+    bounds = partitions[np.arange(ranks + 1) * (len(partitions) - 1) // ranks]
+    incoming, outgoing = np.zeros(ranks, np.int64), np.zeros(ranks, np.int64)
+    for (src, _, dst), store in graph.edge_stores.items():
+        if dst == name:
+            incoming += np.diff(store.indptr[bounds])
+        if src == name:
+            parts = np.split(store.out_degree.numpy(), bounds[1:-1])
+            outgoing += [part.sum(dtype=np.int64) for part in parts]
+    seeds = np.diff(np.searchsorted(graph.split("train", name).numpy(), bounds))
+    loads = (np.diff(bounds), incoming, outgoing, seeds)
+    # A hash would not do better than the noise of a fair draw either.
+    balanced = all(x.max() <= _TOLERANCE * x.mean() + 2 * np.sqrt(x.mean()) for x in loads)
+    return bounds if balanced else _BY_HASH
