@@ -3,13 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: run test lint setup benchmark
+.PHONY: run test test-gpu lint setup benchmark
 
 run: $(READY)
 	$(BIN)/lightning-gnn fit $(ARGS)
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+# With the Python at hand, since a GPU machine has its own torch. It needs neither Hydra nor pyarrow.
+test-gpu:
+	$(PYTHON) -m pytest --confcutdir=tests/gpu tests/gpu $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -14,6 +14,16 @@ from worker import load_arrays, serve, time_batches
 from workload import BATCH_SIZE, CLASSES, FANOUTS, FEATURES, HIDDEN
 
 
+def loss_of(model: GraphSAGE, batch: Data) -> torch.Tensor:
+    out = model(
+        batch.x,
+        batch.edge_index,
+        num_sampled_nodes_per_hop=batch.num_sampled_nodes,
+        num_sampled_edges_per_hop=batch.num_sampled_edges,
+    )
+    return F.cross_entropy(out[: batch.batch_size], batch.y[: batch.batch_size])
+
+
 def contestant(build: Path) -> Callable[..., dict[str, float]]:
     data = {name: torch.from_numpy(array) for name, array in load_arrays(build).items()}
     dst = torch.repeat_interleave(data["indptr"].diff().long())
@@ -40,14 +50,8 @@ def contestant(build: Path) -> Callable[..., dict[str, float]]:
 
         def step(batch: Any) -> tuple[int, int]:
             if stage == "train":
-                out = model(
-                    batch.x,
-                    batch.edge_index,
-                    num_sampled_nodes_per_hop=batch.num_sampled_nodes,
-                    num_sampled_edges_per_hop=batch.num_sampled_edges,
-                )
                 optimizer.zero_grad()
-                F.cross_entropy(out[: batch.batch_size], batch.y[: batch.batch_size]).backward()
+                loss_of(model, batch).backward()
                 optimizer.step()
             return batch.num_nodes, batch.num_edges
 

@@ -43,6 +43,39 @@ def prepare(args: argparse.Namespace) -> Any:
     return lg.build_dataset(write_tables(folder / "tables", args.scale), folder / "dataset")
 
 
+def generate(scale: float) -> dict[str, np.ndarray]:
+    """Each undirected edge once, as `a` and `b`; and `id`, `x`, `label` and `train` by node."""
+    rng = np.random.default_rng(0)
+    nodes, edges = round(NODES * scale), round(UNDIRECTED_EDGES * scale)
+    # Nodes are generated in community order, and `ids` shuffles them.
+    ids = rng.permutation(nodes)
+    bounds = np.concatenate([[0], np.cumsum(rng.lognormal(sigma=1.2, size=nodes))])
+    degree, pairs = np.zeros(nodes, np.int64), []
+
+    def by_weight(points: np.ndarray) -> np.ndarray:
+        return np.minimum(np.searchsorted(bounds, points, side="right") - 1, nodes - 1)
+
+    for start in range(0, edges, 5_000_000):
+        count = min(5_000_000, edges - start)
+        a = by_weight(np.sort(rng.random(count)) * bounds[-1])
+        inside, first = rng.random(count) < INSIDE, a // COMMUNITY * COMMUNITY
+        low = np.where(inside, bounds[first], 0)
+        high = np.where(inside, bounds[np.minimum(first + COMMUNITY, nodes)], bounds[-1])
+        b = by_weight(low + rng.random(count) * (high - low))
+        a, b = a[a != b], b[a != b]
+        degree += np.bincount(a, minlength=nodes) + np.bincount(b, minlength=nodes)
+        order = rng.permutation(len(a))
+        pairs.append((ids[a[order]], ids[b[order]]))
+
+    train = np.zeros(nodes, bool)
+    train[rng.choice(nodes, round(TRAIN_SEEDS * scale), False, degree / degree.sum())] = True
+    label = np.arange(nodes) // COMMUNITY % CLASSES
+    x = rng.standard_normal((nodes, FEATURES), np.float32)
+    x[np.arange(nodes), label] += 1
+    a, b = map(np.concatenate, zip(*pairs))
+    return {"a": a, "b": b, "id": ids, "x": x, "label": label, "train": train}
+
+
 def write_tables(folder: Path, scale: float) -> Path:
     """Write the graph as Parquet, unless it is there. Returns the path of its spec."""
     import pyarrow as pa
@@ -52,40 +85,13 @@ def write_tables(folder: Path, scale: float) -> Path:
     if spec.exists():
         return spec
     folder.mkdir(parents=True, exist_ok=True)
-    rng = np.random.default_rng(0)
-    nodes, edges = round(NODES * scale), round(UNDIRECTED_EDGES * scale)
-    # Nodes are generated in community order, and `ids` shuffles them.
-    ids = rng.permutation(nodes)
-    bounds = np.concatenate([[0], np.cumsum(rng.lognormal(sigma=1.2, size=nodes))])
-    degree = np.zeros(nodes, np.int64)
-
-    def by_weight(points: np.ndarray) -> np.ndarray:
-        return np.minimum(np.searchsorted(bounds, points, side="right") - 1, nodes - 1)
-
-    schema = pa.schema({"a": pa.int64(), "b": pa.int64()})
-    with pq.ParquetWriter(folder / "edges.parquet", schema) as writer:
-        for start in range(0, edges, 5_000_000):
-            count = min(5_000_000, edges - start)
-            a = by_weight(np.sort(rng.random(count)) * bounds[-1])
-            inside, first = rng.random(count) < INSIDE, a // COMMUNITY * COMMUNITY
-            low = np.where(inside, bounds[first], 0)
-            high = np.where(inside, bounds[np.minimum(first + COMMUNITY, nodes)], bounds[-1])
-            b = by_weight(low + rng.random(count) * (high - low))
-            a, b = a[a != b], b[a != b]
-            degree += np.bincount(a, minlength=nodes) + np.bincount(b, minlength=nodes)
-            order = rng.permutation(len(a))
-            writer.write_table(pa.table({"a": ids[a[order]], "b": ids[b[order]]}))
-
-    train = np.zeros(nodes, bool)
-    train[rng.choice(nodes, round(TRAIN_SEEDS * scale), False, degree / degree.sum())] = True
-    label = np.arange(nodes) // COMMUNITY % CLASSES
-    x = rng.standard_normal((nodes, FEATURES), np.float32)
-    x[np.arange(nodes), label] += 1
+    data = generate(scale)
+    pq.write_table(pa.table({"a": data["a"], "b": data["b"]}), folder / "edges.parquet")
     table = {
-        "id": ids,
-        "x": pa.FixedSizeListArray.from_arrays(x.ravel(), FEATURES),
-        "label": label,
-        "split": pa.array(np.full(nodes, "train"), mask=~train),
+        "id": data["id"],
+        "x": pa.FixedSizeListArray.from_arrays(data["x"].ravel(), FEATURES),
+        "label": data["label"],
+        "split": pa.array(np.full(len(data["id"]), "train"), mask=~data["train"]),
     }
     pq.write_table(pa.table(table), folder / "nodes.parquet", row_group_size=100_000)
     spec.write_text(_SPEC)

@@ -8,6 +8,7 @@ from lightning_gnn.errors import InputError
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Schema
 from lightning_gnn.loading.batch import Batch
+from lightning_gnn.loading.placement import Placement
 from lightning_gnn.sampling.block import Block
 from lightning_gnn.sampling.sampler import NeighborSampler
 from lightning_gnn.tasks.node import NodeTask
@@ -24,6 +25,7 @@ __all__ = [
     "NeighborSampler",
     "NodePredictor",
     "NodeTask",
+    "Placement",
     "Schema",
     "build_dataset",
     "nn",

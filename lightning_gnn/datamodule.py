@@ -2,16 +2,13 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import lightning as L
 import torch
-from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_gnn.build.source import Source, open_source
-from lightning_gnn.distributed.strategy import CooperativeDDPStrategy
-from lightning_gnn.distributed.team import Team
 from lightning_gnn.distributed.world import World
 from lightning_gnn.errors import InputError, check_choice, check_int
 from lightning_gnn.features.fetcher import Fetcher, Selection
@@ -22,6 +19,8 @@ from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.loading.cursor import Cursor
 from lightning_gnn.loading.loader import Loader, Passes, TrainLoader
 from lightning_gnn.loading.pipeline import Plan, Runtime
+from lightning_gnn.loading.placement import Placed, Placement, log, place
+from lightning_gnn.loading.trainer_view import TrainerView
 from lightning_gnn.sampling.sampler import NeighborSampler, Sampler
 from lightning_gnn.tasks.node import NodeTask
 from lightning_gnn.tasks.task import SeedSet, Task
@@ -32,7 +31,6 @@ _STAGE_SPLITS = {
     "test": ("test",),
     "predict": ("predict",),
 }
-_TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 
 
 class GraphDataModule(L.LightningDataModule):
@@ -51,6 +49,9 @@ class GraphDataModule(L.LightningDataModule):
         edge_features: The same for each block's edges. Defaults to none.
         prefetch: Batches in the making beyond the one in use. 0 loads on the calling thread.
         num_threads: Threads that make them. Defaults to one for each, up to the CPUs.
+        overlap: False is the synchronous reference: no loader thread and no side stream.
+        placement: Where the graph lives when the model is on a GPU.
+        device: Where batches go without a Trainer, which otherwise decides.
         root, partitions, partitioner: As for `build_dataset`, where `source` is a spec.
     """
 
@@ -70,6 +71,9 @@ class GraphDataModule(L.LightningDataModule):
         edge_features: Selection = (),
         prefetch: int = 2,
         num_threads: int | None = None,
+        overlap: bool = True,
+        placement: Placement | None = None,
+        device: torch.device | str = "cpu",
         root: str | os.PathLike[str] | None = None,
         partitions: int | None = None,
         partitioner: str | None = None,
@@ -90,7 +94,14 @@ class GraphDataModule(L.LightningDataModule):
         check_choice("shuffle", shuffle, (True, False))
         check_choice("drop_last", drop_last, (True, False))
         self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
-        self.prefetch = check_int("prefetch", prefetch, 0)
+        check_choice("overlap", overlap, (True, False))
+        self.prefetch = check_int("prefetch", prefetch, 0) if overlap else 0
+        self.placement = _check_type(
+            "placement", placement or Placement(), Placement, "Placement()"
+        )
+        self.device = torch.device(device)
+        self._placed: tuple[torch.device, Placed] | None = None
+        self._hit_rate: float | None = None
         self.num_threads = _optional_int("num_threads", num_threads)
         self._node_features, self._edge_features = node_features, edge_features
         self._source = source
@@ -118,13 +129,27 @@ class GraphDataModule(L.LightningDataModule):
         """Types, feature sizes and classes, for making a model."""
         return self.graph.schema
 
+    @property
+    def placement_summary(self) -> str:
+        """Where sampling runs and the arrays live. Asking places the graph, if need be."""
+        return self._place().summary
+
+    @property
+    def cache_hit_rate(self) -> float | None:
+        """This rank's share of feature rows from the GPU cache, in the current or last run."""
+        store = self._placed and self._placed[1].store
+        return store.hit_rate() if store else self._hit_rate
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_placed": None}
+
     def prepare_data(self) -> None:
         _ = self.graph
 
     def setup(self, stage: str | None = None) -> None:
         """Under a Trainer with several ranks, this is collective."""
         splits = _STAGE_SPLITS.get(getattr(stage, "value", stage) or "", ())
-        trainer = self._running_trainer()
+        trainer = TrainerView(self.trainer).running
         if trainer and trainer.world_size > 1:
             World(trainer.global_rank, trainer.world_size).check_agreement(self._settings(splits))
         self.prepare_data()
@@ -132,6 +157,7 @@ class GraphDataModule(L.LightningDataModule):
             self._split(split)
         if not trainer:
             return
+        self._place()
         if trainer.precision == "64-true":
             # Lightning widens the model only after loading a checkpoint, which would round it.
             trainer.lightning_module.double()
@@ -162,15 +188,23 @@ class GraphDataModule(L.LightningDataModule):
         return self._eval_loader("predict")
 
     def teardown(self, stage: str | None = None) -> None:
-        """End all passes and their threads, and free the buffers."""
+        """End all passes and their threads, free the buffers and the device, and unpin."""
         self._passes.close()
+        if self._placed:
+            self._unplace()
+            if self._hit_rate is not None:
+                log.info(
+                    "lightning_gnn: %.1f%% of rows came from the GPU cache", 100 * self._hit_rate
+                )
         self._pool.clear()
         self._cursor.forget_resume()
 
     def on_exception(self, exception: BaseException) -> None:
-        if team := self._team():
+        if team := TrainerView(self.trainer).team:
             team.lane.fail(exception)  # or closing would wait for ranks that may never answer
-        self.teardown()
+        # Not `teardown`, which waits for the device, where a collective may never end.
+        self._passes.close()
+        self._cursor.forget_resume()
 
     def state_dict(self) -> dict[str, Any]:
         # The loader saves the cursor too, but Lightning loses that copy if the model asks for
@@ -184,7 +218,7 @@ class GraphDataModule(L.LightningDataModule):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        trainer = self._running_trainer()
+        trainer = TrainerView(self.trainer).running
         saved, current = state_dict["fingerprint"], self.graph.fingerprint
         if trainer is None or trainer.state.fn == TrainerFn.FITTING:
             if saved != current:
@@ -237,35 +271,49 @@ class GraphDataModule(L.LightningDataModule):
             **{f"the {split} seeds": self._split(split).digest() for split in splits},
         }
 
-    def _running_trainer(self) -> L.Trainer | None:
-        running = self.trainer and self.trainer.state.status == TrainerStatus.RUNNING
-        return self.trainer if running else None
-
-    def _team(self) -> Team | None:
-        strategy = self.trainer and self.trainer.strategy
-        return strategy.team if isinstance(strategy, CooperativeDDPStrategy) else None
-
     def _runtime(self) -> Runtime:
+        view, (nodes, edges) = TrainerView(self.trainer), self._fetchers
+        if self._node_features is None and (unread := view.lazy_features):
+            nodes = Fetcher({name: set(names) - unread for name, names in nodes.names.items()})
         threads = self.num_threads or min(self.prefetch, os.cpu_count() or 1)
-        runtime = Runtime(World.current(), *self._fetchers, self._pool, self.prefetch, threads)
-        if self.trainer and self.trainer.state.fn == TrainerFn.FITTING:
-            progress: Any = self.trainer.fit_loop.epoch_loop.batch_progress.current
-            runtime = replace(runtime, steps_done=progress.processed)
-        if not (trainer := self._running_trainer()):
-            return runtime
-        device, fetcher = trainer.strategy.root_device, runtime.node_fetcher
-        if self._node_features is None and device.type == "cpu" and not self._team():
-            modules = trainer.lightning_module.modules()
-            unread = {name for m in modules for name in getattr(m, "lazy_features", ())}
-            fetcher = Fetcher({t: set(names) - unread for t, names in fetcher.names.items()})
-        return replace(
-            runtime,
-            world=World(trainer.global_rank, trainer.world_size),
-            node_fetcher=fetcher,
-            device=device,
-            team=self._team(),
-            floats=_TRUE_PRECISIONS.get(trainer.precision, torch.float32),
+        return Runtime(
+            world=view.world,
+            node_fetcher=nodes,
+            edge_fetcher=edges,
+            pool=self._pool,
+            prefetch=self.prefetch,
+            threads=threads,
+            placed=self._place,
+            floats=view.floats,
+            steps_done=view.steps_done,
+            team=view.team,
         )
+
+    def _place(self) -> Placed:
+        """One placement serves all loaders, until `teardown`."""
+        view = TrainerView(self.trainer)
+        device = view.device or self.device
+        if self._placed is None or self._placed[0] != device:
+            self._unplace()
+            placed = place(
+                self.graph,
+                self.placement,
+                (self.sampler, self.eval_sampler),
+                device,
+                num_streams=self.prefetch,
+                processes=view.local_processes,
+                owner=view.world if view.team else None,
+            )
+            self._placed = (device, placed)
+        return self._placed[1]
+
+    def _unplace(self) -> None:
+        if self._placed:
+            self._passes.close()
+            self._hit_rate = self.cache_hit_rate
+            if store := self._placed[1].store:
+                store.close()
+            self._placed = None
 
 
 def _check_type(option: str, value: Any, kind: type, example: str) -> Any:

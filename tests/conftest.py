@@ -16,11 +16,9 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+# Triton reads this when it is imported, and Lightning imports it.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(autouse=True)

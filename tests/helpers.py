@@ -5,8 +5,6 @@ import threading
 from pathlib import Path
 
 import lightning as L
-import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 import yaml
 
@@ -113,6 +111,9 @@ class Recorder(L.Callback):
 
 def write_spec(folder, spec, **files):
     """`nodes_csv="..."` writes nodes.csv; a dict of columns is written as Parquet."""
+    import pyarrow as pa  # not at the top: the GPU tests run without it
+    import pyarrow.parquet as pq
+
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         path = folder / ".".join(name.rsplit("_", 1))

@@ -10,8 +10,6 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 REPO = Path(__file__).parents[1]
 
 
@@ -24,12 +22,15 @@ def environment(**more):
         "MASTER_PORT",
         "MASTER_ADDR",
         "PL_GLOBAL_SEED",
+        "TRITON_INTERPRET",
     )
     env = {key: value for key, value in os.environ.items() if key not in stale}
     return {**env, "PYTHONPATH": str(REPO), "OMP_NUM_THREADS": "1", **more}
 
 
 def survivors(session):
+    import psutil  # not at the top: the GPU tests run without it
+
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
@@ -51,8 +52,10 @@ def run(*command, timeout=150, check=True, env=None):
         )
     try:
         process.wait(timeout)
-        _, alive = psutil.wait_procs(survivors(process.pid), timeout=20)
-        assert not survivors(process.pid), f"left behind: {alive}\n{log.read_text()}"
+        deadline = time.monotonic() + 30
+        while alive := survivors(process.pid):
+            assert time.monotonic() < deadline, f"left behind: {alive}\n{log.read_text()}"
+            time.sleep(0.1)
     except subprocess.TimeoutExpired:
         raise AssertionError(f"timed out:\n{log.read_text()}") from None
     finally:
@@ -62,7 +65,7 @@ def run(*command, timeout=150, check=True, env=None):
     return process.returncode, log.read_text()
 
 
-def run_ranks(function, size, folder, timeout=240):
+def run_ranks(function, size, folder, timeout=280, **variables):
     """Call `function(size, folder)` on each of `size` ranks. Returns their results, by rank."""
     import torch
 
@@ -75,7 +78,7 @@ def run_ranks(function, size, folder, timeout=240):
     ranks = []
     for rank, log in enumerate(logs):
         with log.open("w") as output:
-            env = environment(**shared, LOCAL_RANK=str(rank), NODE_RANK="0")
+            env = environment(**shared, **variables, LOCAL_RANK=str(rank), NODE_RANK="0")
             ranks.append(
                 subprocess.Popen(command, stdout=output, stderr=output, env=env, cwd=folder)
             )

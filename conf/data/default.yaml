@@ -8,3 +8,8 @@ shuffle: true
 drop_last: false
 prefetch: 2
 num_threads: null
+overlap: true  # false: load synchronously
+placement:  # when the model is on a GPU
+  topology: auto  # or device, pinned, mapped
+  features: auto
+  cache_bytes: null  # such as 4GB

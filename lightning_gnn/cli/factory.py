@@ -13,6 +13,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning_gnn.build.demo import demo_graph
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError, check_choice, check_int, check_keys
+from lightning_gnn.loading.placement import Placement
 from lightning_gnn.sampling.sampler import NeighborSampler
 from lightning_gnn.tasks.node import NodeTask
 from lightning_gnn.training.node import NodePredictor
@@ -22,18 +23,22 @@ CONFIG_KEY = "lightning_gnn_config"
 SAVED_SECTIONS = ("data", "task", "sampler", "model", "seed")
 
 
-def make_datamodule(config: dict[str, Any]) -> GraphDataModule:
+def make_datamodule(config: dict[str, Any], **options: Any) -> GraphDataModule:
     data, sampler = dict(config["data"]), config["sampler"]
     check_choice("task.name", config["task"]["name"], ("node",))
     check_choice("sampler.name", sampler["name"], ("neighbor",))
     evaluation = sampler["fanouts"] if sampler["eval_fanouts"] is None else sampler["eval_fanouts"]
+    placement = data.pop("placement", {})
+    check_keys("data.placement", placement, inspect.signature(Placement).parameters)
     return GraphDataModule(
         data.pop("source") or demo_graph(),
         NodeTask(config["task"]["target"]),
         NeighborSampler(sampler["fanouts"], replace=sampler["replace"]),
         eval_sampler=NeighborSampler(evaluation, replace=sampler["replace"]),
         seed=config["seed"],
+        placement=Placement(**placement),
         **data,
+        **options,
     )
 
 
@@ -99,6 +104,8 @@ class _Last(ModelCheckpoint):
 class _SaveConfig(Callback):
     def __init__(self, config: dict[str, Any]) -> None:
         self._saved = {section: config[section] for section in SAVED_SECTIONS}
+        # The placement belongs to this machine.
+        self._saved["data"] = {**config["data"], "placement": {}}
 
     def on_save_checkpoint(self, trainer: L.Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint[CONFIG_KEY] = {**self._saved, "precision": trainer.precision}

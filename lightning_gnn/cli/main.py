@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import yaml
 
 from lightning_gnn import __version__
-from lightning_gnn.cli import datasets, runs
+from lightning_gnn.cli import datasets, doctor, runs
 from lightning_gnn.cli.config import compose_config
 from lightning_gnn.cli.sweep import run_sweep
 from lightning_gnn.errors import InputError
@@ -20,6 +20,7 @@ COMMANDS = {
     "test": runs.test,
     "build": datasets.build,
     "inspect": datasets.inspect,
+    "doctor": doctor.doctor,
 }
 _EXAMPLES = """
 examples:

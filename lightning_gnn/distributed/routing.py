@@ -14,11 +14,8 @@ from torch import Tensor
 from lightning_gnn.distributed.team import Team
 from lightning_gnn.errors import InputError
 from lightning_gnn.kernels.buffers import BufferPool
-from lightning_gnn.kernels.cpu.buckets import bucket_by_owner
-from lightning_gnn.kernels.cpu.compact import compact
 from lightning_gnn.kernels.cpu.csc import index_dtype
-
-Ids = dict[str, np.ndarray]
+from lightning_gnn.kernels.interface import Ids, Kernels
 
 
 @dataclass(frozen=True)
@@ -63,16 +60,16 @@ class Route:
 
 @dataclass(frozen=True)
 class Routed:
-    wanted: Ids  # the ids that were given, in the order in which their rows will arrive
-    places: Ids  # each given id's position in `wanted`; empty if none has moved
-    owned: Ids  # the distinct ids that this rank must now compute, for itself and for others
+    wanted: dict[str, Ids]  # those that were given, in the order in which their rows will arrive
+    places: dict[str, Tensor]  # each given id's position in `wanted`; empty if none has moved
+    owned: dict[str, Ids]  # what this rank must now compute, for itself and for others
     route: Route | None
 
 
 class Router:
     """A process on its own, which owns every node."""
 
-    def route(self, ids: Ids, tag: int) -> Routed:
+    def route(self, ids: dict[str, Ids], tag: int) -> Routed:
         return Routed(ids, {}, ids, None)
 
 
@@ -80,35 +77,42 @@ class TeamRouter(Router):
     """`bounds` are each type's ranges by rank, or empty to own by hash. Use it on the lane only."""
 
     def __init__(
-        self, team: Team, counts: Mapping[str, int], bounds: Ids, pool: BufferPool
+        self,
+        team: Team,
+        counts: Mapping[str, int],
+        bounds: Mapping[str, np.ndarray],
+        kernels: Kernels,
+        pool: BufferPool,
     ) -> None:
         self._team = team
         self._counts = counts
         self._bounds = bounds
+        self._kernels = kernels
         self._pool = pool
         self._dtype = index_dtype(max(counts.values()))
 
-    def route(self, ids: Ids, tag: int) -> Routed:
+    def route(self, ids: dict[str, Ids], tag: int) -> Routed:
         """Collective, in two messages. Owned ids that lead `ids` also lead `wanted` and `owned`."""
-        rank, size = self._team.world.rank, self._team.world.size
+        kernels, rank, size = self._kernels, self._team.world.rank, self._team.world.size
+        kernels.resolve(ids.values())
         wanted, places, kept, asks = {}, {}, {}, {}
         for name, given in ids.items():
-            bucketed = bucket_by_owner(given, self._bounds[name], rank, size, self._pool)
-            wanted[name], places[name], counts = bucketed
-            kept[name], counts[rank] = int(counts[rank]), 0
-            asks[name] = np.split(wanted[name][kept[name] :], np.cumsum(counts)[:-1])
+            ordered, places[name], counts = kernels.bucket(
+                given.exact, self._bounds[name], rank, size
+            )
+            wanted[name], kept[name], counts[rank] = Ids.of(ordered), int(counts[rank]), 0
+            asks[name] = np.split(kernels.to_host(ordered[kept[name] :]), np.cumsum(counts)[:-1])
 
         asked = self._swap([[asks[name][r] for name in ids] for r in range(size)], tag)
 
         owned, legs = {}, {}
         for i, name in enumerate(ids):
             theirs = [by_type[i] for by_type in asked]
-            parts = [wanted[name][: kept[name]], np.concatenate(theirs)]
-            owned[name], (_, rows) = compact(parts, self._counts[name], self._pool)
+            parts = [wanted[name].exact[: kept[name]], kernels.from_host(np.concatenate(theirs))]
+            owned[name], (_, rows) = kernels.compact(parts, self._counts[name])
+            kernels.resolve([owned[name]])
             incoming, outgoing = [len(a) for a in asks[name]], [len(a) for a in theirs]
-            legs[name] = Leg(
-                len(owned[name]), kept[name], incoming, outgoing, torch.from_numpy(rows)
-            )
+            legs[name] = Leg(len(owned[name]), kept[name], incoming, outgoing, rows)
         id_bytes = self._dtype.itemsize * sum(sum(leg.incoming) for leg in legs.values())
         return Routed(wanted, places, owned, Route(self._team, tag, legs, self._pool, id_bytes))
 

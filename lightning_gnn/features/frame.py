@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -20,12 +21,23 @@ class Move:
 
     device: torch.device
     send: Callable[[Tensor], Tensor]
+    keep: Callable[[Tensor], object] = id  # is shown each tensor that a later read will use
+
+
+class Reader(Protocol):
+    """Gathers rows onto a device."""
+
+    device: torch.device
+
+    def gather(self, array: Tensor, index: Tensor) -> Tensor: ...
+
+    def holds(self, tensor: Tensor) -> bool: ...
 
 
 class Column:
     """`storage[index]` as `dtype` on `device`, made at the first read.
 
-    The index stays beside the storage, wherever the rows go.
+    The index stays where it was made, wherever the rows go.
     """
 
     def __init__(
@@ -34,10 +46,12 @@ class Column:
         index: Tensor | Column | None = None,
         dtype: torch.dtype | None = None,
         device: torch.device | None = None,
+        reader: Reader | None = None,
     ) -> None:
         self.storage = storage
         self.dtype = dtype or storage.dtype
-        self.device = device or storage.device
+        self.device = device or (reader or storage).device
+        self._reader = reader
         self._index = index
         self._rows: Tensor | None = None
 
@@ -53,7 +67,7 @@ class Column:
         return self._rows is None
 
     def read(self, allocate: Allocator | None = None) -> Tensor:
-        """The rows. `allocate` gives the host memory that they are gathered into."""
+        """The rows. `allocate` gives the memory for those that are gathered on the host."""
         if self._rows is None:
             self._rows = self._gather(allocate).to(self.device, self.dtype)
         return self._rows
@@ -63,17 +77,27 @@ class Column:
         index = self.index
         if not self.is_lazy or index is None:
             return Column(self.read()[:count])
-        return Column(self.storage, index[:count], self.dtype, self.device)
+        return Column(self.storage, index[:count], self.dtype, self.device, self._reader)
 
     def moved(self, move: Move) -> Column:
         if self.is_lazy:
-            return Column(self.storage, self._index, self.dtype, move.device)
+            self._show(move.keep)
+            return Column(self.storage, self._index, self.dtype, move.device, self._reader)
         return Column(move.send(self.read()))
+
+    def _show(self, keep: Callable[[Tensor], object]) -> None:
+        for part in (self.storage, self._index, self._rows):
+            if isinstance(part, Column):
+                part._show(keep)
+            elif part is not None:
+                keep(part)
 
     def _gather(self, allocate: Allocator | None) -> Tensor:
         storage, index = self.storage, self.index
         if index is None:
             return storage
+        if self._reader:
+            return self._reader.gather(storage, index)
         if not storage.is_cpu or storage.requires_grad or not storage.is_contiguous():
             return storage[index]
         shape = (len(index), *storage.shape[1:])
@@ -91,11 +115,15 @@ class Frame(MutableMapping[str, Tensor]):
 
     @classmethod
     def select(
-        cls, stores: Mapping[str, Tensor], index: Tensor | Column, floats: torch.dtype | None = None
+        cls,
+        stores: Mapping[str, Tensor],
+        index: Tensor | Column,
+        floats: torch.dtype | None = None,
+        reader: Reader | None = None,
     ) -> Frame:
         """Rows `index` of each store, lazily, with floating ones cast to `floats`."""
         columns = {
-            name: Column(store, index, floats if store.is_floating_point() else None)
+            name: Column(store, index, floats if store.is_floating_point() else None, reader=reader)
             for name, store in stores.items()
         }
         return cls(columns, len(index))

@@ -1,13 +1,13 @@
 """Handing a finished batch from a loader thread to the training thread's device."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol, TypeVar
 
-import torch
 from torch import Tensor
 
 from lightning_gnn.features.frame import Move
-from lightning_gnn.kernels.buffers import BufferPool
+from lightning_gnn.kernels.device import Device
 
 T = TypeVar("T", bound="Movable")
 
@@ -19,56 +19,44 @@ class Movable(Protocol):
 class Transfer:
     """Leaves batches in host memory. Lightning moves them if the model is elsewhere."""
 
-    def __init__(self, pool: BufferPool) -> None:
-        self._pool = pool
-
-    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Host memory to gather rows into."""
-        return self._pool.tensor(shape, dtype)
+    def stream(self, step: int) -> AbstractContextManager[Any]:
+        """The context for all of one step's loading, on whichever threads it runs."""
+        return nullcontext()
 
     def send(self, batch: T) -> Callable[[], T]:
-        """Start the transfer, on a loader thread. The training thread calls the result."""
+        """Start the transfer, in the step's context. The training thread calls the result."""
         return lambda: batch
 
 
-class CudaTransfer(Transfer):
-    """Copies from pinned memory on a side stream, while the model runs on its own."""
+class DeviceTransfer(Transfer):
+    """Each step has one side stream, so its own work needs no events. With none, the current."""
 
-    def __init__(self, pool: BufferPool, device: torch.device) -> None:
-        super().__init__(pool)
+    def __init__(self, device: Device, num_streams: int) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device)
+        # A fixed set: torch's allocator keeps a separate pool of memory for each stream.
+        self._streams = [device.new_stream() for _ in range(num_streams)] or [None]
 
-    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        # torch caches pinned blocks, and reuses one only after the copies from it have finished.
-        # The current device is per thread: without this, pinning would open a context on GPU 0.
-        with torch.cuda.device(self._device):
-            return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+    def stream(self, step: int) -> AbstractContextManager[Any]:
+        return self._device.use(self._streams[step % len(self._streams)])
 
     def send(self, batch: T) -> Callable[[], T]:
-        copies: list[Tensor] = []
+        device = self._device
+        tensors: list[Tensor] = []
 
-        def copy(tensor: Tensor) -> Tensor:
-            if not tensor.is_pinned():
-                tensor = self.allocate(tensor.shape, tensor.dtype).copy_(tensor)
-            copies.append(tensor.to(self._device, non_blocking=True))
-            return copies[-1]
+        def keep(tensor: Tensor) -> Tensor:
+            if device.holds(tensor):
+                tensors.append(tensor)
+            return tensor
 
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            moved = batch.moved(Move(self._device, copy))
-            copied = self._stream.record_event()
+        moved = batch.moved(Move(device.device, lambda tensor: keep(device.upload(tensor)), keep))
+        loaded = device.record()
 
         def receive() -> T:
-            stream = torch.cuda.current_stream(self._device)
-            stream.wait_event(copied)
-            # The copies belong to the side stream, which would otherwise reuse their memory as
+            device.wait(loaded)
+            # The tensors belong to the side stream, which would otherwise reuse their memory as
             # soon as Python drops them, while the model's kernels are still queued.
-            for tensor in copies:
-                tensor.record_stream(stream)
+            for tensor in tensors:
+                device.guard(tensor)
             return moved
 
         return receive
-
-
-def transfer_to(device: torch.device, pool: BufferPool) -> Transfer:
-    return CudaTransfer(pool, device) if device.type == "cuda" else Transfer(pool)

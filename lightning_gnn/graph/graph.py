@@ -98,6 +98,10 @@ class Graph:
             return self._build.manifest["fingerprint"]
         return tensors.fingerprint(self.schema, self.node_stores, self.edge_stores)
 
+    def file_of(self, array: Tensor) -> Path | None:
+        """The file that one of the graph's arrays is mapped from, and is the end of."""
+        return self._build.files.get(array.data_ptr()) if self._build else None
+
     def num_nodes(self, node_type: str | None = None) -> int:
         return self.schema.nodes[self.schema.node_type(node_type)].count
 

@@ -69,6 +69,7 @@ class Build:
         weakref.finalize(self, lock.close)
         fcntl.flock(lock, fcntl.LOCK_SH)
         self.manifest = read_record(folder / MANIFEST)
+        self.files: dict[int, Path] = {}  # of the arrays that were loaded, by their address
 
     @classmethod
     def open(cls, root: Path) -> Build:
@@ -147,9 +148,11 @@ class Build:
             if shape[:1] != (rows,):
                 raise ValueError(f"shape {shape}, where {rows} rows are due")
             # frombuffer refuses object arrays, so nothing is ever unpickled.
-            return np.frombuffer(data, dtype, math.prod(shape), data.tell()).reshape(shape)
+            array = np.frombuffer(data, dtype, math.prod(shape), data.tell()).reshape(shape)
         except ValueError as error:
             raise InputError(f"{self.folder / name}.npy is damaged: {error}. {_REBUILD}") from None
+        self.files[array.ctypes.data] = self.folder / f"{name}.npy"
+        return array
 
     def _map(self, name: str) -> mmap.mmap:
         path, size = self.folder / name, self.manifest["files"][name]["bytes"]

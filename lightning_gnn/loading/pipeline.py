@@ -1,7 +1,7 @@
 """From a position in the run to a batch: seeds, sample, fetch, hand over."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -11,12 +11,13 @@ from lightning_gnn.distributed.routing import Router, TeamRouter
 from lightning_gnn.distributed.team import Team
 from lightning_gnn.distributed.world import World
 from lightning_gnn.features.fetcher import Fetcher
-from lightning_gnn.features.transfer import transfer_to
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.kernels.buffers import BufferPool
+from lightning_gnn.kernels.cpu.backend import CpuKernels
 from lightning_gnn.kernels.cpu.draws import derive_key, shuffled_range
 from lightning_gnn.loading.batch import Batch
+from lightning_gnn.loading.placement import Placed
 from lightning_gnn.sampling.loop import BlockSampler, Subgraph
 from lightning_gnn.sampling.ownership import owner_bounds
 from lightning_gnn.sampling.sampler import Sampler
@@ -51,7 +52,7 @@ class Runtime:
     pool: BufferPool
     prefetch: int
     threads: int
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    placed: Callable[[], Placed]  # places the graph at the first call
     floats: torch.dtype | None = None  # None: as stored
     steps_done: int | None = None  # in this epoch, by the Trainer's count
     team: Team | None = None  # in cooperative mode
@@ -64,12 +65,24 @@ class Pipeline:
         self._plan = plan
         self._runtime = runtime
         self._epoch = epoch
-        graph, pool, router = plan.graph, runtime.pool, Router()
+        graph, pool, placed, router = plan.graph, runtime.pool, runtime.placed(), Router()
+        kernels = placed.kernels or CpuKernels(pool)
         if runtime.team:
             counts = {name: node.count for name, node in graph.schema.nodes.items()}
-            router = TeamRouter(runtime.team, counts, owner_bounds(graph, runtime.world.size), pool)
-        self._sampler = BlockSampler(graph, plan.sampler, router, pool, runtime.floats)
-        self._transfer = transfer_to(runtime.device, pool)
+            bounds = owner_bounds(graph, runtime.world.size)
+            router = TeamRouter(runtime.team, counts, bounds, kernels, pool)
+        self._transfer = placed.transfer
+        self._sampler = BlockSampler(
+            graph,
+            plan.sampler.bind(graph),
+            plan.sampler.num_hops,
+            kernels,
+            router,
+            pool,
+            runtime.floats,
+            placed.store,
+            placed.triton,
+        )
 
     def job(self, step: int) -> Callable[[], Callable[[], Batch]]:
         """The training thread calls this, any thread the job, and the first again its result."""
@@ -77,7 +90,7 @@ class Pipeline:
         if team := self._runtime.team:
             # Sampling is then collective. It runs on the lane, in the order of these calls.
             sample = team.lane.submit(sample).result
-        return lambda: self.fetch(*sample())
+        return lambda: self.fetch(step, *sample())
 
     def sample(self, step: int) -> tuple[Seeds, Subgraph, int]:
         plan = self._plan
@@ -85,15 +98,23 @@ class Pipeline:
         seeds = plan.seeds.take(positions)
         # Evaluation leaves out epoch and step, so a score depends on no batch size.
         position = ("train", self._epoch, step) if plan.training else ("evaluate",)
-        return seeds, self._sampler.sample(seeds.outputs, (plan.seed, *position)), global_size
+        with self._transfer.stream(step):
+            return seeds, self._sampler.sample(seeds.outputs, (plan.seed, *position)), global_size
 
-    def fetch(self, seeds: Seeds, subgraph: Subgraph, global_size: int) -> Callable[[], Batch]:
-        runtime, allocate = self._runtime, self._transfer.allocate
-        runtime.node_fetcher.fetch({t: n.features for t, n in subgraph.inputs.items()}, allocate)
-        for block in subgraph.blocks:
-            runtime.edge_fetcher.fetch({r: e.features for r, e in block.edges.items()}, allocate)
-        batch = Batch(self._plan.graph, seeds, subgraph, global_size, runtime.world.size)
-        return self._transfer.send(batch)
+    def fetch(
+        self, step: int, seeds: Seeds, subgraph: Subgraph, global_size: int
+    ) -> Callable[[], Batch]:
+        runtime, allocate = self._runtime, self._runtime.pool.tensor
+        with self._transfer.stream(step):
+            runtime.node_fetcher.fetch(
+                {t: n.features for t, n in subgraph.inputs.items()}, allocate
+            )
+            for block in subgraph.blocks:
+                runtime.edge_fetcher.fetch(
+                    {r: e.features for r, e in block.edges.items()}, allocate
+                )
+            batch = Batch(self._plan.graph, seeds, subgraph, global_size, runtime.world.size)
+            return self._transfer.send(batch)
 
     def _positions(self, step: int) -> tuple[np.ndarray, int]:
         """This rank's part of the step's global batch, and the size of the whole."""

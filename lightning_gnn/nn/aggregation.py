@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from lightning_gnn.features.frame import Column
 from lightning_gnn.kernels.cpu.aggregate import spread_to_sources, sum_sources
+from lightning_gnn.kernels.device import Device
 from lightning_gnn.nn.dense import activations, is_native
 from lightning_gnn.sampling.adjacency import Adjacency
 
@@ -32,11 +33,15 @@ def aggregate(
 
     `beside` has a row for each destination, which is joined to the right of its sum.
     """
-    source, indices = _source(h, adjacency)
+    gpu = adjacency.triton
+    source, indices = (dense(h), adjacency.indices) if gpu else _source(h, adjacency)
     learned = any(factor is not None and factor.requires_grad for factor in (scale, weights))
-    if not is_native(source) or learned:
-        total = bag_sums(source, indices, adjacency.indptr, weights)
-        total = total if scale is None else total * scale.to(total.dtype)[:, None]
+    if gpu or learned or not is_native(source):
+        if gpu and gpu.device == source.device and not (learned or torch.compiler.is_compiling()):
+            total = _TritonAggregate.apply(source, gpu, adjacency.indptr, indices, weights, scale)
+        else:
+            total = bag_sums(source, indices, adjacency.indptr, weights)
+            total = total if scale is None else total * scale.to(total.dtype)[:, None]
         return total if beside is None else torch.cat([total, dense(beside)], dim=1)
     factors = [_factor(factor, source.dtype) for factor in (weights, scale)]
     arrays = (adjacency.indptr.numpy(), indices.numpy(), *factors)
@@ -85,6 +90,23 @@ def _is_prefix(part: Tensor, whole: Tensor) -> bool:
     edges = part.grad_fn.next_functions if part.grad_fn else ()
     sliced = whole.grad_fn is not None and edges == ((whole.grad_fn, whole.output_nr),)
     return sliced and same_memory and part._base is not None and part.shape[1:] == whole.shape[1:]
+
+
+class _TritonAggregate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, h: Tensor, gpu: Device, *edges: Any) -> Tensor:
+        from lightning_gnn.kernels.cuda import aggregate
+
+        ctx.gpu, ctx.num_src, ctx.spread = gpu, len(h), aggregate.spread_to_sources
+        ctx.save_for_backward(*edges)
+        ctx.set_materialize_grads(False)
+        return aggregate.sum_sources(gpu, h, *edges)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        out = None if grad is None else ctx.spread(ctx.gpu, grad, *ctx.saved_tensors, ctx.num_src)
+        return out, None, None, None, None, None
 
 
 class _Aggregate(torch.autograd.Function):

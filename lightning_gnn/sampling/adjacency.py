@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_gnn.features.frame import Column, Move
+from lightning_gnn.kernels.device import Device
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Adjacency:
     # In the whole graph; None for edges that did not come from a sampler.
     src_degree: Column | None = None
     dst_degree: Column | None = None
+    triton: Device | None = None  # where the Triton kernels have passed their check
 
     @property
     def num_dst(self) -> int:

@@ -9,13 +9,13 @@ import numpy as np
 from lightning_gnn.errors import InputError, check_choice, check_int
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation, Schema
-from lightning_gnn.kernels.buffers import BufferPool
-from lightning_gnn.kernels.cpu.neighbors import Drawn, sample_neighbors
+from lightning_gnn.kernels.interface import Counted, Ids, Kernels
 
-# (hop, relation, frontier, key, pool). The edges of a node must depend on the key and its id alone.
-Draw = Callable[[int, Relation, np.ndarray, np.uint64, BufferPool], Drawn]
+# (hop, relation, frontier, key, kernels). A node's edges must depend on the key and its id alone.
+Draw = Callable[[int, Relation, Ids, np.uint64, Kernels], Counted]
 _OTHERS = "*"
 _MAX_FANOUT = 2**31 - 1
+_MAX_GPU_FANOUT = 1024  # the kernel keeps a node's choices in registers
 
 
 class Sampler(ABC):
@@ -28,6 +28,10 @@ class Sampler(ABC):
     @abstractmethod
     def bind(self, graph: Graph) -> Draw:
         """Check the settings against a graph. The result is called from several threads."""
+
+    @abstractmethod
+    def gpu_problem(self) -> str | None:
+        """Why these settings cannot be sampled on a GPU, or None."""
 
 
 class NeighborSampler(Sampler):
@@ -59,14 +63,21 @@ class NeighborSampler(Sampler):
         fanouts = [_by_relation(i, entry, graph.schema) for i, entry in enumerate(self.fanouts)]
 
         def draw(
-            hop: int, relation: Relation, frontier: np.ndarray, key: np.uint64, pool: BufferPool
-        ) -> Drawn:
+            hop: int, relation: Relation, frontier: Ids, key: np.uint64, kernels: Kernels
+        ) -> Counted:
             store, fanout = graph.edge_stores[relation], fanouts[hop][relation]
-            return sample_neighbors(
-                store.indptr, store.indices, frontier, fanout, self.replace, key, pool
+            return kernels.sample_neighbors(
+                store.indptr, store.indices, frontier, fanout, self.replace, key
             )
 
         return draw
+
+    def gpu_problem(self) -> str | None:
+        entries = [entry.values() if isinstance(entry, dict) else [entry] for entry in self.fanouts]
+        largest = max((fanout for entry in entries for fanout in entry), default=0)
+        if largest <= _MAX_GPU_FANOUT or self.replace:
+            return None
+        return f"The GPU samples fan-outs of -1 or up to {_MAX_GPU_FANOUT}, not {largest}"
 
     def __repr__(self) -> str:
         return f"NeighborSampler({self.fanouts}, replace={self.replace})"

@@ -92,7 +92,7 @@ def cases(folder):
         },
     )
     yield "accumulation", {**plain, "accumulate_grad_batches": 3, "gradient_clip_val": 0.1}
-    stop = EarlyStopping("val/loss", min_delta=9, patience=2)
+    stop = EarlyStopping("val/loss", min_delta=9, patience=2, check_on_train_epoch_end=False)
     yield "early stopping", {**plain, "callbacks": [stop], "val_check_interval": 1, "max_epochs": 9}
     if folder:
         spec = shop_spec(folder, shops=24, items=96)

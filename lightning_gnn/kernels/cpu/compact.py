@@ -38,9 +38,7 @@ def compact(
     parts: Sequence[np.ndarray], num_nodes: int, pool: BufferPool
 ) -> tuple[np.ndarray, list[np.ndarray]]:
     """The distinct ids in `parts` (int64), and each part as int32 positions among them."""
-    most = min(sum(len(part) for part in parts), num_nodes)
-    if most >= _INT32_MAX:
-        raise InputError(f"A batch would hold up to {most:,} nodes. Lower the batch size.")
+    most = check_batch_nodes(min(sum(len(part) for part in parts), num_nodes))
     unique = pool.array(most + 1, np.int64)  # the branch-free loop writes one past the end
     local = [pool.array(len(part), np.int32) for part in parts]
     count = 0
@@ -55,6 +53,12 @@ def compact(
         for part, out in zip(parts, local):
             count = _insert_hashed(part, num_nodes, slots, bits, unique, count, out)
     return unique[:count], local
+
+
+def check_batch_nodes(most: int) -> int:
+    if most >= _INT32_MAX:
+        raise InputError(f"A batch would hold up to {most:,} nodes. Lower the batch size.")
+    return most
 
 
 @kernel

@@ -14,13 +14,13 @@ _NODES_AHEAD = 48
 _EDGES_AHEAD = 512
 
 
-class Drawn(NamedTuple):
-    """The edges drawn for a frontier, grouped by destination."""
+class DrawnArrays(NamedTuple):
+    """As `kernels.interface.Drawn`."""
 
-    indptr: np.ndarray  # int32 [frontier + 1]
-    positions: np.ndarray  # [edges], into the graph's CSC
-    neighbors: np.ndarray  # [edges], source ids in the graph
-    degrees: np.ndarray  # int64 [frontier], in the whole graph
+    indptr: np.ndarray
+    positions: np.ndarray
+    neighbors: np.ndarray
+    degrees: np.ndarray
 
 
 def sample_neighbors(
@@ -31,18 +31,14 @@ def sample_neighbors(
     replace: bool,
     key: np.uint64,
     pool: BufferPool,
-) -> Drawn:
+) -> DrawnArrays:
     """Draw `fanout` in-edges (-1: all) of each frontier node, as a function of `key` and its id."""
     starts, degrees = pool.array(len(frontier), np.int64), pool.array(len(frontier), np.int64)
     offsets = pool.array(len(frontier) + 1, np.int32)
     total, widest = _count(
         indptr, len(indices), frontier, fanout, replace, starts, degrees, offsets
     )
-    if total > _MAX_EDGES:
-        raise InputError(
-            f"One hop would hold {total:,} edges, and a block holds at most {_MAX_EDGES:,}. "
-            f"Lower the batch size or the fan-out ({fanout})."
-        )
+    check_block_edges(total, fanout)
     positions, neighbors = pool.array(total, indptr.dtype), pool.array(total, indices.dtype)
     if total:
         replace = replace and fanout > 0
@@ -50,7 +46,22 @@ def sample_neighbors(
         _draw(
             indices, frontier, starts, degrees, offsets, replace, key, taken, positions, neighbors
         )
-    return Drawn(offsets, positions, neighbors, degrees)
+    return DrawnArrays(offsets, positions, neighbors, degrees)
+
+
+def count_drawn(indptr: np.ndarray, frontier: np.ndarray, fanout: int, replace: bool) -> int:
+    """The number of edges that `sample_neighbors` would draw."""
+    starts, degrees = np.empty((2, len(frontier)), np.int64)
+    offsets, num_edges = np.empty(len(frontier) + 1, np.int32), int(indptr[-1])
+    return _count(indptr, num_edges, frontier, fanout, replace, starts, degrees, offsets)[0]
+
+
+def check_block_edges(total: int, fanout: int) -> None:
+    if total > _MAX_EDGES:
+        raise InputError(
+            f"One hop would hold {total:,} edges, and a block holds at most {_MAX_EDGES:,}. "
+            f"Lower the batch size or the fan-out ({fanout})."
+        )
 
 
 @kernel

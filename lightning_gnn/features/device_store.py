@@ -1,0 +1,165 @@
+"""A graph's arrays as one GPU reaches them: resident, pinned, cached, or by staged copies."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_gnn.features import pinning
+from lightning_gnn.kernels.cpu.gather import gather_rows
+from lightning_gnn.kernels.device import Device
+
+_Key = tuple[int, torch.Size, torch.dtype]
+
+
+@dataclass(frozen=True)
+class _Cache:
+    rows: Tensor  # on the device
+    slots: Tensor  # int32, by node, -1 if absent: on the device if the source is pinned
+
+
+class DeviceStore:
+    """Reads rows onto the device, on the current stream. An array that was not placed is staged.
+
+    Place the arrays, call `ready`, and then read from any thread.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self.gpu = device
+        self.device = device.device
+        self.private_bytes = 0  # of pinned memory that this process does not share
+        self._resident: dict[_Key, Tensor] = {}
+        self._pinned: dict[_Key, tuple[Tensor, Tensor]] = {}  # the array, and its pinned form
+        self._caches: dict[_Key, _Cache] = {}
+        self._counters: Tensor | None = None
+        # Also for a store that is dropped unclosed: pinned memory must not be freed as it is.
+        held = (self._pinned, self._resident, self._caches)
+        self._release = weakref.finalize(self, _release, device, *held)
+        self._release.atexit = False
+
+    def load(self, arrays: Sequence[Tensor]) -> None:
+        """Copy arrays to the device."""
+        for array in arrays:
+            self._resident[_key(array)] = self._copy(array)
+
+    def pin(self, arrays: Sequence[Tensor], file_of: Callable[[Tensor], Path | None]) -> None:
+        """Pin all of the arrays, or raise OSError and pin none."""
+        done: dict[_Key, tuple[Tensor, Tensor]] = {}
+        private = 0
+        try:
+            for array in arrays:
+                if not array.numel():
+                    self.load([array])
+                elif _key(array) not in done:
+                    pin = pinning.pin(self.gpu, array, file_of(array))
+                    done[_key(array)] = (array, pin.tensor)
+                    private += 0 if pin.shared else array.nbytes
+        except OSError:
+            _unpin_all(self.gpu, done)
+            raise
+        self._pinned |= done
+        self.private_bytes += private
+
+    def cache(self, array: Tensor, hottest: np.ndarray, budget: int) -> int:
+        """Keep as many of the `hottest` rows on the device as fit. Returns the bytes taken."""
+        pinned = _key(array) in self._pinned
+        overhead, row_bytes = 4 * len(array) * pinned, array.nbytes // len(array)
+        chosen = torch.from_numpy(np.sort(hottest[: max(budget - overhead, 0) // row_bytes]))
+        if not len(chosen):
+            return 0
+        slots = torch.full((len(array),), -1, dtype=torch.int32)
+        slots[chosen] = torch.arange(len(chosen), dtype=torch.int32)
+        cache = _Cache(self._copy(array[chosen]), self._copy(slots) if pinned else slots)
+        self._caches[_key(array)] = cache
+        self._counters = self._copy(torch.zeros(2, dtype=torch.int64))
+        return overhead + cache.rows.nbytes
+
+    def ready(self) -> None:
+        """The copies were queued on this stream, and others are about to read them."""
+        self.gpu.drain()
+
+    def locate(self, array: np.ndarray) -> Tensor:
+        """A placed array, as kernels can read it."""
+        key = _key(torch.from_numpy(array))
+        return self._resident[key] if key in self._resident else self._pinned[key][1]
+
+    def holds(self, tensor: Tensor) -> bool:
+        return self.gpu.holds(tensor)
+
+    def gather(self, array: Tensor, index: Tensor) -> Tensor:
+        """`array[index]` on the device. The index may be on either side."""
+        key, gpu = _key(array), self.gpu
+        cache = self._caches.get(key)
+        if key in self._resident:
+            return self._launch(self._resident[key], gpu.upload(index), False, None, None)
+        if key in self._pinned:
+            source = self._pinned[key][1]
+            return self._launch(source, gpu.upload(index), True, cache, None)
+        index = gpu.download(index) if gpu.holds(index) else index
+        if not cache:
+            return self._stage(array, index)
+        slots = cache.slots.numpy()[index.numpy()]
+        missed = self._stage(array, torch.from_numpy(index.numpy()[slots < 0]))
+        among_missed = gpu.upload(torch.from_numpy(np.cumsum(slots < 0) - 1))
+        return self._launch(missed, among_missed, False, cache, gpu.upload(torch.from_numpy(slots)))
+
+    def hit_rate(self) -> float | None:
+        """The share of rows so far that came from a cache; None if no cache was asked for any."""
+        if self._counters is None:
+            return None
+        self.gpu.drain()  # every loader stream adds to the counters
+        hits, lookups = self.gpu.download(self._counters).tolist()
+        return hits / lookups if lookups else None
+
+    def close(self) -> None:
+        """Free and unpin everything. Later reads are staged."""
+        self._release()
+        self._counters = None
+
+    def _copy(self, array: Tensor) -> Tensor:
+        # Not `upload`, whose pinned staging block would be as large as the array, and be kept.
+        return self.gpu.empty(array.shape, array.dtype).copy_(array, non_blocking=True)
+
+    def _stage(self, array: Tensor, index: Tensor) -> Tensor:
+        rows = self.gpu.pinned((len(index), *array.shape[1:]), array.dtype)
+        gather_rows(array, index, rows)
+        return self.gpu.upload(rows)
+
+    def _launch(
+        self,
+        source: Tensor,
+        index: Tensor,
+        pinned: bool,
+        cache: _Cache | None,
+        slots: Tensor | None,
+    ) -> Tensor:
+        from lightning_gnn.kernels.cuda import gather
+
+        cached = None
+        if cache and self._counters is not None:
+            lookup = cache.slots if slots is None else slots
+            cached = gather.Cached(cache.rows, lookup, slots is not None, self._counters)
+        return gather.gather_rows(self.gpu, source, index, pinned, cached)
+
+
+def _release(device: Device, pinned: dict[_Key, Any], *on_device: dict[_Key, Any]) -> None:
+    if pinned or any(on_device):
+        device.drain()  # queued kernels still read these arrays
+    _unpin_all(device, pinned)
+    for arrays in on_device:
+        arrays.clear()
+
+
+def _unpin_all(device: Device, pinned: dict[_Key, tuple[Tensor, Tensor]]) -> None:
+    while pinned:
+        _, (array, _mapping) = pinned.popitem()
+        pinning.unpin(device, array)
+
+
+def _key(array: Tensor) -> _Key:
+    return array.data_ptr() if array.numel() else 0, array.shape, array.dtype

@@ -1,0 +1,68 @@
+"""Host arrays that kernels read directly. Each is pinned once per process, whoever asks."""
+
+import mmap
+import threading
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lightning_gnn.kernels.device import Device
+
+# Smaller arrays come from malloc's heap, where two may share a page. They are copied.
+_IN_PLACE_BYTES = 1 << 20
+
+
+@dataclass
+class Pin:
+    tensor: Tensor  # the array's contents, at a pinned address
+    address: int | None  # of our registration, if there is one to undo
+    shared: bool  # whether all processes on the machine share this memory
+    users: int = 0
+
+
+_pins: dict[tuple[int, int], Pin] = {}
+_lock = threading.RLock()  # the garbage collector may unpin in the middle of a pin
+
+
+def pin(device: Device, tensor: Tensor, file: Path | None) -> Pin:
+    """Raises OSError if the driver refuses. `file` is where the tensor is mapped from, if it is."""
+    key = (tensor.data_ptr(), tensor.nbytes)
+    with _lock:
+        if key not in _pins:
+            _pins[key] = _register(device, tensor, file)
+        _pins[key].users += 1
+        return _pins[key]
+
+
+def unpin(device: Device, tensor: Tensor) -> None:
+    """Undo one `pin`. No queued kernel may still read the tensor."""
+    key = (tensor.data_ptr(), tensor.nbytes)
+    with _lock:
+        _pins[key].users -= 1
+        if not _pins[key].users and (address := (pinned := _pins.pop(key)).address):
+            device.unregister(address)
+            del pinned  # only now, as it keeps the memory mapped
+
+
+def _register(device: Device, tensor: Tensor, file: Path | None) -> Pin:
+    if file:
+        # Pinning the dataset's copy-on-write map would copy each page into this process. A shared,
+        # read-only map stays in the page cache, but not every driver accepts one.
+        with file.open("rb") as stream, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that torch has no read-only tensors
+            data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+            whole = torch.frombuffer(data, dtype=torch.uint8)
+        with suppress(OSError):
+            device.register(whole.data_ptr(), len(whole), read_only=True)
+            rows = whole[-tensor.nbytes :].view(tensor.dtype).view(tensor.shape)
+            return Pin(rows, whole.data_ptr(), shared=True)
+    elif device.is_pinned(tensor):
+        return Pin(tensor, None, shared=False)
+    elif tensor.nbytes < _IN_PLACE_BYTES:
+        return Pin(device.pinned(tensor.shape, tensor.dtype).copy_(tensor), None, shared=False)
+    device.register(tensor.data_ptr(), tensor.nbytes, read_only=False)
+    return Pin(tensor, tensor.data_ptr(), shared=False)

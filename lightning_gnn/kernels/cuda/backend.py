@@ -1,0 +1,131 @@
+"""The Triton kernels behind the common interface."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from lightning_gnn.kernels.cpu.compact import check_batch_nodes
+from lightning_gnn.kernels.cpu.neighbors import check_block_edges, count_drawn
+from lightning_gnn.kernels.cuda import buckets, compact, neighbors
+from lightning_gnn.kernels.cuda.gather import gather_rows
+from lightning_gnn.kernels.cuda.jit import BLOCK
+from lightning_gnn.kernels.device import Device
+from lightning_gnn.kernels.interface import Counted, Drawn, Ids, Kernels, Sized
+
+
+class TritonKernels(Kernels):
+    """`locate` gives a graph's array as the device can read it. Its contents must be valid."""
+
+    def __init__(self, device: Device, locate: Callable[[np.ndarray], Tensor]) -> None:
+        self._device = device
+        self._locate = locate
+
+    def sample_neighbors(
+        self,
+        indptr: np.ndarray,
+        indices: np.ndarray,
+        frontier: Ids,
+        fanout: int,
+        replace: bool,
+        key: np.uint64,
+    ) -> Counted:
+        device, nodes, replace = self._device, frontier.padded, replace and fanout > 0
+        bounds, sources, signed_key = (
+            self._locate(indptr),
+            self._locate(indices),
+            int(key.view(np.int64)),
+        )
+        starts, degrees = (device.empty((len(nodes),), torch.int64) for _ in range(2))
+        counts, size = device.empty((len(nodes) + 1,), torch.int64), frontier.size
+        if isinstance(size, int):
+            size = device.empty((1,), torch.int32).fill_(size)
+        arrays = (bounds, nodes, size, starts, degrees, counts)
+        if len(nodes):
+            self._each(
+                neighbors.count_edges, len(nodes), *arrays, len(nodes), fanout, REPLACE=replace
+            )
+        ends = counts.cumsum(0) if len(nodes) else counts.zero_()
+
+        def finish(total: int) -> Drawn:
+            check_block_edges(total, fanout)
+            size = len(frontier)
+            offsets = ends[: size + 1].int()
+            positions = device.empty((total,), bounds.dtype)
+            found = device.empty((total,), sources.dtype)
+            arrays = (nodes, starts, degrees, offsets, positions)
+            # Where the total is below one fan-out, no node has edges to leave out.
+            if not replace and 0 < fanout <= total:
+                slots = next_power_of_2(fanout)
+                tile = {"NODES": max(min(2048 // slots, 128), 1), "SLOTS": slots}
+                grid = (cdiv(size, tile["NODES"]),)
+                device.launch(
+                    neighbors.choose_edges, grid, *arrays, size, fanout, signed_key, **tile
+                )
+            sizes = (size, 1 << size.bit_length() >> 1, total, signed_key)
+            self._each(
+                neighbors.read_edges, total, sources, *arrays, found, *sizes, REPLACE=replace
+            )
+            return Drawn(offsets, positions, found, degrees[:size])
+
+        if frontier.on_host is None:
+            return Counted(ends[-1:], finish)
+        # The host has the seeds and the offsets, so the first hop need not wait for the device.
+        return Counted(count_drawn(indptr, frontier.on_host, fanout, replace), finish)
+
+    def compact(self, parts: Sequence[Tensor], num_nodes: int) -> tuple[Ids, list[Tensor]]:
+        device, sizes = self._device, [len(part) for part in parts]
+        size = check_batch_nodes(sum(sizes))
+        unique = device.empty((min(size, num_nodes),), torch.int64)
+        local = device.empty((size,), torch.int32)
+        if not size:
+            return Ids.of(unique), list(local.split(sizes))
+        ids = torch.cat(list(parts)).long()
+        table, marks = device.empty((num_nodes,), torch.int32), device.empty((size,), torch.int32)
+        self._each(compact.reset_slots, size, ids, table, size)
+        self._each(compact.claim_slots, size, ids, table, size)
+        self._each(compact.mark_firsts, size, ids, table, marks, size)
+        ranks = marks.cumsum(0, dtype=torch.int32)
+        self._each(compact.relabel, size, ids, table, ranks, unique, local, size)
+        return Ids(ranks[-1:], unique), list(local.split(sizes))
+
+    def bucket(
+        self, ids: Tensor, bounds: np.ndarray, rank: int, size: int
+    ) -> tuple[Tensor, Tensor, np.ndarray]:
+        device, count = self._device, len(ids)
+        ordered = device.empty((count,), torch.int64)
+        turns, places = (device.empty((count,), torch.int32) for _ in range(2))
+        if not count:
+            return ordered, places, np.zeros(size, np.int64)
+        width = next_power_of_2(size)
+        tile = {"BLOCK": max(min(4096 // width, BLOCK), 16), "RANKS": width}
+        grid = (cdiv(count, tile["BLOCK"]),)
+        counts = device.empty((size * grid[0],), torch.int32)
+        limits = self.from_host(bounds) if len(bounds) else ids
+        arguments = (ids, limits, turns, counts, count, rank, size)
+        device.launch(buckets.count_owners, grid, *arguments, BY_HASH=not len(bounds), **tile)
+        ends = counts.cumsum(0, dtype=torch.int32)
+        device.launch(buckets.place_ids, grid, ids, turns, ends, ordered, places, count, **tile)
+        by_turn = np.diff(self.to_host(ends[grid[0] - 1 :: grid[0]].contiguous()), prepend=0)
+        return ordered, places, np.insert(by_turn[1:], rank, by_turn[0])
+
+    def take(self, source: Tensor, index: Tensor) -> Tensor:
+        return gather_rows(self._device, source, index, pinned=False)
+
+    def resolve(self, items: Iterable[Sized]) -> None:
+        unknown = [(item, item.size) for item in items if isinstance(item.size, Tensor)]
+        if unknown:
+            sizes = self._device.download(torch.cat([size for _, size in unknown])).tolist()
+            for (item, _), size in zip(unknown, sizes):
+                item.size = size
+
+    def from_host(self, array: np.ndarray) -> Tensor:
+        return self._device.upload(torch.from_numpy(array))
+
+    def to_host(self, tensor: Tensor) -> np.ndarray:
+        return self._device.download(tensor).numpy()
+
+    def _each(self, kernel: object, size: int, *args: object, **options: object) -> None:
+        self._device.launch(kernel, (cdiv(size, BLOCK),), *args, BLOCK=BLOCK, **options)

@@ -1,0 +1,116 @@
+"""Uniform neighbour sampling: count by node, choose by node, then read by edge."""
+
+import triton
+import triton.language as tl
+
+from lightning_gnn.kernels.cuda.jit import (
+    GOLDEN,
+    below,
+    kernel,
+    mix,
+    span,
+    unsigned,
+)
+
+
+@triton.jit
+def _draw(key: tl.tensor, node: tl.tensor, number: tl.tensor, bound: tl.tensor) -> tl.tensor:
+    state = mix(unsigned(key) + unsigned(node) * GOLDEN)
+    return below(mix(state + unsigned(number + 1) * GOLDEN), bound)
+
+
+@kernel()
+def count_edges(
+    indptr: tl.tensor,
+    frontier: tl.tensor,
+    size: tl.tensor,
+    starts: tl.tensor,
+    degrees: tl.tensor,
+    counts: tl.tensor,
+    capacity: tl.int64,
+    fanout: tl.int64,
+    REPLACE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """`counts[i + 1]` is what node i will draw; 0 beyond the `size` nodes that are real."""
+    i = span(BLOCK)
+    real = i < tl.load(size)
+    node = tl.load(frontier + i, real, 0)
+    start = tl.load(indptr + node, real, 0).to(tl.int64)
+    degree = tl.load(indptr + node + 1, real, 0).to(tl.int64) - start
+    count = tl.minimum(degree, fanout)
+    if REPLACE:
+        count = tl.minimum(degree, 1) * fanout
+    tl.store(starts + i, start, real)
+    tl.store(degrees + i, degree, real)
+    tl.store(counts + i + 1, tl.where(fanout < 0, degree, count), i < capacity)
+    tl.store(counts + i, 0, i == 0)
+
+
+@kernel()
+def choose_edges(
+    frontier: tl.tensor,
+    starts: tl.tensor,
+    degrees: tl.tensor,
+    offsets: tl.tensor,
+    positions: tl.tensor,
+    size: tl.int64,
+    fanout: tl.int64,
+    key: tl.int64,
+    NODES: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> None:
+    """Floyd's method, in registers, for the nodes that have more than `fanout` edges."""
+    i = span(NODES)
+    degree = tl.load(degrees + i, i < size, 0)
+    live = degree > fanout
+    node = tl.load(frontier + i, live, 0)
+    slot = tl.arange(0, SLOTS)[None, :]
+    chosen = tl.full((NODES, SLOTS), -1, tl.int64)
+    j = fanout * 0
+    while j < fanout:
+        top = degree - fanout + j
+        choice = _draw(key, node, j, top + 1)
+        taken = tl.max((chosen == choice[:, None]).to(tl.int32), 1) > 0
+        chosen = tl.where(slot == j, tl.where(taken, top, choice)[:, None], chosen)
+        j += 1
+    first, start = tl.load(offsets + i, live, 0), tl.load(starts + i, live, 0)
+    wanted = live[:, None] & (slot < fanout)
+    tl.store(positions + first[:, None] + slot, start[:, None] + chosen, wanted)
+
+
+@kernel()
+def read_edges(
+    indices: tl.tensor,
+    frontier: tl.tensor,
+    starts: tl.tensor,
+    degrees: tl.tensor,
+    offsets: tl.tensor,
+    positions: tl.tensor,
+    neighbors: tl.tensor,
+    size: tl.int64,
+    top_bit: tl.int64,
+    total: tl.int64,
+    key: tl.int64,
+    REPLACE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A lane for each edge, so that a hub is spread over many programs."""
+    edge = span(BLOCK)
+    real = edge < total
+    # The edge's node is the last whose offset is not above it.
+    i, step = tl.zeros((BLOCK,), tl.int64), top_bit
+    while step > 0:
+        inside = real & (i + step < size)
+        i = tl.where(inside & (tl.load(offsets + i + step, inside, 0) <= edge), i + step, i)
+        step = step // 2
+    first = tl.load(offsets + i, real, 0)
+    start, degree = tl.load(starts + i, real, 0), tl.load(degrees + i, real, 0)
+    if REPLACE:
+        position = start + _draw(key, tl.load(frontier + i, real, 0), edge - first, degree)
+    else:
+        chosen = real & (tl.load(offsets + i + 1, real, 0) - first < degree)
+        earlier = tl.load(positions + edge, chosen, 0).to(tl.int64)
+        position = tl.where(chosen, earlier, start + edge - first)
+    tl.store(positions + edge, position, real)
+    tl.store(neighbors + edge, tl.load(indices + position, real, 0), real)

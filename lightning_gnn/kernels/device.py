@@ -1,0 +1,151 @@
+"""A GPU, as the few operations that the loader needs of it.
+
+All ordering between streams goes through `wait`, `block_until`, `guard` and `drain`, so that the
+tests can put a model of streams in CUDA's place, and take away each call in turn.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Flags of cuMemHostRegister.
+_PORTABLE, _DEVICE_MAP, _READ_ONLY = 1, 2, 8
+# Triton's compiler and its interpreter both keep global state.
+_launching = threading.Lock()
+
+
+class Device:
+    """Work is queued on the calling thread's current stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """Start a copy to the device, unless the tensor is there."""
+        if self.holds(tensor):
+            return tensor
+        if not self.is_pinned(tensor):
+            tensor = self.pinned(tensor.shape, tensor.dtype).copy_(tensor)
+        return self.empty(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """A copy on the host. This waits for the current stream, and for no other."""
+        out = self.pinned(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True)
+        self.block_until(self.record())
+        return out
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        if all(grid):
+            with _launching, self.use(None):
+                kernel[grid](*args, **options)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """torch caches these blocks, and reuses one only after the copies on it have finished."""
+        with self.use(None):
+            return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.is_cuda
+
+    def is_pinned(self, tensor: Tensor) -> bool:
+        return tensor.is_pinned()
+
+    def new_stream(self) -> Any:
+        # High priority: its kernels are short, and the next step waits for them.
+        return torch.cuda.Stream(self.device, priority=-1)
+
+    def use(self, stream: Any) -> AbstractContextManager[Any]:
+        """Make this the thread's device, and `stream`, unless it is None, its stream."""
+        return _current(self.device, stream)
+
+    def record(self) -> Any:
+        return torch.cuda.current_stream(self.device).record_event()
+
+    def wait(self, event: Any) -> None:
+        torch.cuda.current_stream(self.device).wait_event(event)
+
+    def block_until(self, event: Any) -> None:
+        event.synchronize()
+
+    def guard(self, tensor: Tensor) -> None:
+        """Keep another stream's tensor from reuse until this stream's work on it is done."""
+        tensor.record_stream(torch.cuda.current_stream(self.device))
+
+    def drain(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def register(self, address: int, size: int, read_only: bool) -> None:
+        """Pin host memory in place, where kernels can read it. Raises OSError if refused."""
+        flags = _PORTABLE | _DEVICE_MAP | (_READ_ONLY if read_only else 0)
+        self._driver("cuMemHostRegister_v2", ctypes.c_void_p(address), ctypes.c_size_t(size), flags)
+
+    def unregister(self, address: int) -> None:
+        self._driver("cuMemHostUnregister", ctypes.c_void_p(address))
+
+    def free_bytes(self) -> int:
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return torch.cuda.mem_get_info(self.device)[0] + cached
+
+    def multiprocessors(self) -> int:
+        return torch.cuda.get_device_properties(self.device).multi_processor_count
+
+    def _driver(self, function: str, *args: Any) -> None:
+        # Not the runtime API, whose failure would be raised again by torch's next kernel launch.
+        with self.use(None):
+            self.free_bytes()  # makes torch's context current on this thread
+            if code := getattr(ctypes.CDLL("libcuda.so.1"), function)(*args):
+                raise OSError(f"{function} returned CUDA error {code}")
+
+
+class InterpretedDevice(Device):
+    """The CPU in a GPU's place, for Triton's interpreter. All work is done at once."""
+
+    def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self.empty(shape, dtype)
+
+    def is_pinned(self, tensor: Tensor) -> bool:
+        return False
+
+    def use(self, stream: Any) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def free_bytes(self) -> int:
+        return host_bytes()
+
+    def multiprocessors(self) -> int:
+        return 4
+
+    def _nothing(self, *args: Any, **kwargs: Any) -> None:
+        """There are no streams to order, and all host memory can be read."""
+
+    new_stream = record = wait = block_until = guard = drain = register = unregister = _nothing
+
+
+def open_device(device: torch.device) -> Device | None:
+    """None for a device on which Triton's kernels cannot run."""
+    if device.type == "cuda":
+        index = torch.cuda.current_device() if device.index is None else device.index
+        return Device(torch.device("cuda", index))
+    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
+        return InterpretedDevice(device)
+    return None
+
+
+def host_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+@contextmanager
+def _current(device: torch.device, stream: Any) -> Iterator[None]:
+    # Both are per thread. A new thread starts on GPU 0, and would open a context there.
+    with torch.cuda.device(device), torch.cuda.stream(stream):
+        yield

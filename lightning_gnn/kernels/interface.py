@@ -1,0 +1,92 @@
+"""What the sampling loop asks of a set of kernels. Every set gives the same results."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+
+@dataclass
+class Sized:
+    """Something whose size a device may still be computing. `Kernels.resolve` fetches it."""
+
+    size: int | Tensor
+
+    def __len__(self) -> int:
+        assert isinstance(self.size, int), "the size has not been resolved"
+        return self.size
+
+
+@dataclass
+class Ids(Sized):
+    """Distinct int64 node ids: the first `size` of `padded`."""
+
+    padded: Tensor
+    on_host: np.ndarray | None = None  # the same, where the host knows them without waiting
+
+    @classmethod
+    def of(cls, ids: Tensor, on_host: np.ndarray | None = None) -> "Ids":
+        return cls(len(ids), ids, on_host)
+
+    @property
+    def exact(self) -> Tensor:
+        return self.padded[: len(self)]
+
+
+class Drawn(NamedTuple):
+    """The edges drawn for a frontier, grouped by destination."""
+
+    indptr: Tensor  # int32 [frontier + 1]
+    positions: Tensor  # [edges], into the graph's CSC
+    neighbors: Tensor  # [edges], source ids in the graph
+    degrees: Tensor  # int64 [frontier], in the whole graph
+
+
+@dataclass
+class Counted(Sized):
+    """A draw whose edges have been counted. Resolve it and its frontier, then `finish` it."""
+
+    finish: Callable[[int], Drawn]
+
+
+class Kernels(ABC):
+    """Tensors are where these kernels run, and arrays are on the host."""
+
+    @abstractmethod
+    def sample_neighbors(
+        self,
+        indptr: np.ndarray,
+        indices: np.ndarray,
+        frontier: Ids,
+        fanout: int,
+        replace: bool,
+        key: np.uint64,
+    ) -> Counted:
+        """Draw `fanout` in-edges (-1: all) of each node, as a function of `key` and its id."""
+
+    @abstractmethod
+    def compact(self, parts: Sequence[Tensor], num_nodes: int) -> tuple[Ids, list[Tensor]]:
+        """The distinct ids by first appearance, and each part as int32 positions among them."""
+
+    @abstractmethod
+    def bucket(
+        self, ids: Tensor, bounds: np.ndarray, rank: int, size: int
+    ) -> tuple[Tensor, Tensor, np.ndarray]:
+        """As `bucket_by_owner`."""
+
+    @abstractmethod
+    def take(self, source: Tensor, index: Tensor) -> Tensor:
+        """`source[index]`."""
+
+    @abstractmethod
+    def resolve(self, items: Iterable[Sized]) -> None:
+        """Make each size an integer, waiting for the device at most once."""
+
+    @abstractmethod
+    def from_host(self, array: np.ndarray) -> Tensor: ...
+
+    @abstractmethod
+    def to_host(self, tensor: Tensor) -> np.ndarray: ...

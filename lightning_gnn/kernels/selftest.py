@@ -1,0 +1,90 @@
+"""Trying the Triton kernels against the CPU's, before anything depends on them."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_gnn.kernels.buffers import BufferPool
+from lightning_gnn.kernels.cpu import aggregate
+from lightning_gnn.kernels.cpu.backend import CpuKernels
+from lightning_gnn.kernels.cpu.draws import derive_key
+from lightning_gnn.kernels.device import Device
+from lightning_gnn.kernels.interface import Ids, Kernels
+
+# How far sums in float32 may differ, relative to the sum of their terms' magnitudes.
+AGGREGATION_TOLERANCE = 1e-5
+_NODES = 300
+_verdicts: dict[torch.device, str | None] = {}
+
+
+def triton_problem(device: Device) -> str | None:
+    """Why the Triton kernels cannot be used on a device, or None. Found out once per process."""
+    if device.device not in _verdicts:
+        try:
+            _verdicts[device.device] = _compare(device)
+        except ImportError as error:
+            _verdicts[device.device] = f"Triton is missing ({error}): pip install triton"
+        except Exception as error:
+            _verdicts[device.device] = f"Triton failed ({type(error).__name__}: {error!s:.300})"
+    return _verdicts[device.device]
+
+
+def _compare(device: Device) -> str | None:
+    from lightning_gnn.kernels.cuda.backend import TritonKernels
+
+    rng = np.random.default_rng(0)
+    degrees = np.append(rng.integers(0, 12, _NODES - 1), 2000)
+    indptr = np.cumsum([0, *degrees], dtype=np.int32)
+    indices = rng.integers(0, _NODES, indptr[-1], dtype=np.int32)
+    x = rng.standard_normal((_NODES, 7), np.float32)
+    triton = TritonKernels(device, lambda array: device.upload(torch.from_numpy(array)))
+    results = (_run(kernels, indptr, indices, x) for kernels in (triton, CpuKernels(BufferPool())))
+    for (name, ours), (_, expected) in zip(*results):
+        if not np.array_equal(triton.to_host(ours), expected.numpy()):
+            return f"Triton's {name} kernel disagrees with the CPU's"
+    return _compare_sums(device, triton, indptr, indices, x)
+
+
+def _run(
+    kernels: Kernels, indptr: np.ndarray, indices: np.ndarray, x: np.ndarray
+) -> Iterator[tuple[str, Tensor]]:
+    frontier = Ids.of(kernels.from_host(np.arange(_NODES - 1, 0, -13)))
+    for hop, (fanout, replace) in enumerate([(5, False), (3, True), (-1, False)]):
+        counted = kernels.sample_neighbors(
+            indptr, indices, frontier, fanout, replace, derive_key(hop)
+        )
+        kernels.resolve([frontier, counted])
+        drawn = counted.finish(len(counted))
+        yield from (("sampling", array) for array in drawn)
+        frontier, local = kernels.compact([frontier.exact, drawn.neighbors], _NODES)
+        yield "deduplication", local[1]
+    kernels.resolve([frontier])
+    yield "deduplication", frontier.exact
+    for bounds in ([], [0, 90, 200, _NODES]):
+        ordered, places, _ = kernels.bucket(frontier.exact, np.array(bounds, np.int64), 1, 3)
+        yield from (("bucketing", ordered), ("bucketing", places))
+    yield "gather", kernels.take(kernels.from_host(x), frontier.exact)
+
+
+def _compare_sums(
+    device: Device, triton: Kernels, indptr: np.ndarray, indices: np.ndarray, x: np.ndarray
+) -> str | None:
+    from lightning_gnn.kernels.cuda.aggregate import spread_to_sources, sum_sources
+
+    # Without the hub, and with positive terms, so that the tolerance is a relative one.
+    indptr, x = np.append(indptr[:-1], indptr[-2]), np.abs(x)
+    indices, scale, expected = indices[: indptr[-1]], x[:, 0].copy(), np.empty_like(x)
+    h, *edges, factors = map(triton.from_host, (x, indptr, indices, scale))
+    for on_cpu, found in (
+        (aggregate.sum_sources, sum_sources(device, h, edges[0], edges[1], None, factors)),
+        (
+            aggregate.spread_to_sources,
+            spread_to_sources(device, h, edges[0], edges[1], None, factors, _NODES),
+        ),
+    ):
+        on_cpu(x, indptr, indices, scale[:0], scale, expected, 1)
+        if not np.allclose(triton.to_host(found), expected, AGGREGATION_TOLERANCE, 0):
+            return "Triton's aggregation kernel disagrees with the CPU's"
+    return None

@@ -1,0 +1,239 @@
+"""Choosing where a graph's arrays live while a GPU trains on them, and putting them there."""
+
+import logging
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_gnn.distributed.world import World
+from lightning_gnn.errors import InputError, check_choice, check_int
+from lightning_gnn.features.device_store import DeviceStore
+from lightning_gnn.features.transfer import DeviceTransfer, Transfer
+from lightning_gnn.graph.graph import Graph
+from lightning_gnn.kernels.buffers import BufferPool
+from lightning_gnn.kernels.cpu.buckets import bucket_by_owner
+from lightning_gnn.kernels.device import Device, host_bytes, open_device
+from lightning_gnn.kernels.interface import Kernels
+from lightning_gnn.kernels.selftest import triton_problem
+from lightning_gnn.sampling.ownership import owner_bounds
+from lightning_gnn.sampling.sampler import Sampler
+
+log = logging.getLogger("lightning.pytorch.lightning_gnn")  # shown wherever Lightning's lines are
+PLACES = ("auto", "device", "pinned", "mapped")
+_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
+_said: set[str] = set()
+
+
+class Placement:
+    """Where the graph lives when the model is on a GPU. No choice changes a batch.
+
+    Args:
+        topology, features: "device"; "pinned" host memory, which kernels read directly; or left
+            "mapped", with sampling or gathering on the CPU and staged copies. "auto" takes the
+            first of these that fits.
+        cache_bytes: Device memory for the most-read rows of node features that are not on the
+            device, as a number or like "4GB". By default it is chosen with "auto" features, else 0.
+    """
+
+    def __init__(
+        self, topology: str = "auto", features: str = "auto", cache_bytes: int | str | None = None
+    ) -> None:
+        check_choice("topology", topology, PLACES)
+        check_choice("features", features, PLACES)
+        self.topology, self.features = topology, features
+        self.cache_bytes = None if cache_bytes is None else _parse_bytes(cache_bytes)
+        if self.cache_bytes and features == "device":
+            raise InputError("Features on the device need no cache. Leave out cache_bytes.")
+
+    @property
+    def needs_triton(self) -> bool:
+        return bool(self.cache_bytes or {self.topology, self.features} & {"device", "pinned"})
+
+    def __repr__(self) -> str:
+        return f"Placement({self.topology!r}, {self.features!r}, cache_bytes={self.cache_bytes})"
+
+
+@dataclass
+class Placed:
+    """A graph as one device reads it. By default, everything is on the host."""
+
+    transfer: Transfer = field(default_factory=Transfer)
+    store: DeviceStore | None = None
+    kernels: Kernels | None = None  # None: sample on the CPU
+    triton: Device | None = None  # where layers may use the Triton kernels
+    summary: str = "CPU sampling and fetching"
+
+
+def place(
+    graph: Graph,
+    wish: Placement,
+    samplers: Sequence[Sampler],
+    target: torch.device,
+    *,
+    num_streams: int,
+    processes: int = 1,
+    owner: World | None = None,
+) -> Placed:
+    """`processes` share this machine's memory. An `owner` caches only its own nodes."""
+    device = open_device(target) if target.type == "cuda" or wish.needs_triton else None
+    if device is None:
+        if wish.needs_triton:
+            raise InputError(
+                f"{wish} needs a CUDA device, and the model is on {target}. Leave it at auto."
+            )
+        return Placed()
+    # Ordinary tensors, even if a sanity check's inference mode is the first to ask for them.
+    with torch.inference_mode(False), device.use(None):
+        placed = Placed(DeviceTransfer(device, num_streams), store := DeviceStore(device))
+        try:
+            _fill(placed, store, graph, wish, samplers, processes, owner)
+        except BaseException:
+            store.close()
+            raise
+        store.ready()
+    log.info("lightning_gnn on %s: %s", device.device, placed.summary)
+    return placed
+
+
+def _fill(
+    placed: Placed,
+    store: DeviceStore,
+    graph: Graph,
+    wish: Placement,
+    samplers: Sequence[Sampler],
+    processes: int,
+    owner: World | None,
+) -> None:
+    device, arrays = store.gpu, {"topology": _topology(graph), "features": _features(graph)}
+    places = {"topology": wish.topology, "features": wish.features}
+    if wish.needs_triton or "auto" in places.values():
+        if problem := triton_problem(device):
+            _give_way(wish.needs_triton, wish, problem, "CPU sampling with staged copies")
+            places = dict.fromkeys(places, "mapped")
+        else:
+            placed.triton = device
+    limit = next(filter(None, (sampler.gpu_problem() for sampler in samplers)), None)
+    if limit and places["topology"] != "mapped":
+        _give_way(wish.topology != "auto", wish, limit, "CPU sampling")
+        places["topology"] = "mapped"
+
+    # The model needs the other half of the device, and the system the other half of the host.
+    free = device.free_bytes()
+    room = {"device": free // 2 - (wish.cache_bytes or 0), "pinned": host_bytes() // 2 // processes}
+    parts: list[str] = []
+    refusals: list[str] = []
+    for name, where in places.items():
+        size = sum(array.nbytes for array in arrays[name])
+        if where == "auto":
+            cached = name == "features" and wish.cache_bytes
+            fits = [p for p in room if size <= room[p] and not (cached and p == "device")]
+            where = fits[0] if fits else "mapped"
+        if where == "device":
+            free = _take(free, size, f"{name}={where!r}")
+            store.load(arrays[name])
+        elif where == "pinned":
+            try:
+                store.pin(arrays[name], graph.file_of)
+            except OSError as error:
+                where, refusals = "mapped", [*refusals, f"the {name} ({error})"]
+        if where in room:
+            room[where] -= size
+        places[name] = where
+        parts.append(f"{name} ({_size(size)}) {'on the device' if where == 'device' else where}")
+    if refusals:
+        warnings.warn(f"Could not pin {' or '.join(refusals)}. Using staged copies.", stacklevel=2)
+
+    if places["topology"] != "mapped":
+        from lightning_gnn.kernels.cuda.backend import TritonKernels
+
+        _check_topology(graph)
+        placed.kernels = TritonKernels(device, store.locate)
+    budget = wish.cache_bytes
+    if budget is None and wish.features == "auto" and placed.triton:
+        budget = max(room["device"], 0) // 2
+    if budget and places["features"] != "device":
+        _take(free, budget, "cache_bytes")
+        parts.append(f"cache of {_size(_cache(store, graph, budget, owner))}")
+    if store.private_bytes and graph.path:
+        parts.append(f"{_size(store.private_bytes)} pinned as this process's own copy")
+    placed.summary = ", ".join([f"{'GPU' if placed.kernels else 'CPU'} sampling", *parts])
+
+
+def _give_way(explicit: bool, wish: Placement, problem: str, instead: str) -> None:
+    if explicit:
+        raise InputError(f"{wish} cannot be honoured. {problem}. Choose auto or mapped.")
+    if problem not in _said:
+        _said.add(problem)
+        warnings.warn(f"{problem}. Using {instead}.", stacklevel=2)
+
+
+def _take(free: int, size: int, option: str) -> int:
+    if size > free:
+        raise InputError(
+            f"{option} needs {_size(size)} on the device, which has {_size(free)} free. "
+            "Choose auto, pinned or mapped, with a cache that fits."
+        )
+    return free - size
+
+
+def _topology(graph: Graph) -> list[Tensor]:
+    return [
+        torch.as_tensor(array)
+        for store in graph.edge_stores.values()
+        for array in (store.indptr, store.indices, store.out_degree, store.ids)
+        if array is not None
+    ]
+
+
+def _features(graph: Graph) -> list[Tensor]:
+    stores = (*graph.node_stores.values(), *graph.edge_stores.values())
+    return [array for store in stores for array in store.features.values()]
+
+
+def _check_topology(graph: Graph) -> None:
+    """The CPU kernels check each id that they read. The GPU's rely on this."""
+    for relation, store in graph.edge_stores.items():
+        degrees, sources = (
+            np.diff(store.indptr, prepend=0, append=len(store.indices)),
+            store.indices,
+        )
+        in_range = not len(sources) or 0 <= sources.min() <= sources.max() < len(store.out_degree)
+        if not in_range or degrees.min() < 0 or degrees.max() >= 2**32:
+            raise InputError(f"The edges of {relation} are damaged: `lightning-gnn inspect` them.")
+
+
+def _cache(store: DeviceStore, graph: Graph, budget: int, owner: World | None) -> int:
+    """Uniform sampling reads a node about in proportion to its out-degree."""
+    total = sum(a.nbytes for nodes in graph.node_stores.values() for a in nodes.features.values())
+    bounds, taken = owner_bounds(graph, owner.size) if owner else {}, 0
+    for name, nodes in graph.node_stores.items():
+        heat = np.zeros(graph.num_nodes(name), np.int64)
+        for relation, edges in graph.edge_stores.items():
+            heat += edges.out_degree.numpy() if relation[0] == name else 0
+        hottest = np.argsort(-heat, kind="stable")
+        if owner:
+            ids, _, counts = bucket_by_owner(
+                hottest, bounds[name], owner.rank, owner.size, BufferPool()
+            )
+            hottest = ids[: counts[owner.rank]]
+        for array in filter(Tensor.numel, nodes.features.values()):
+            taken += store.cache(array, hottest, budget * array.nbytes // total)
+    return taken
+
+
+def _parse_bytes(value: int | str) -> int:
+    if not isinstance(value, str):
+        return check_int("cache_bytes", value, 0)
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)B?", value.upper())):
+        raise InputError(f"cache_bytes must be a number of bytes or like '4GB', not {value!r}.")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def _size(count: int) -> str:
+    unit = next(unit for unit in ("T", "G", "M", "K", "") if count >= _UNITS[unit] or not unit)
+    return f"{count / _UNITS[unit]:.3g} {unit}B"

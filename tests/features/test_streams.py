@@ -1,0 +1,102 @@
+"""The real loader against the model of streams."""
+
+import ast
+import itertools
+from unittest import mock
+
+import pytest
+import torch
+
+import lightning_gnn as lg
+from lightning_gnn.features import pinning
+from lightning_gnn.kernels.device import InterpretedDevice
+from lightning_gnn.kernels.selftest import triton_problem
+from lightning_gnn.loading import placement as placing
+from tests.features.stream_model import Hazard, StreamModel
+from tests.gpu import checks
+from tests.helpers import REPO, datamodule, heterogeneous, homogeneous, shop_spec
+
+pytest.importorskip("triton")
+pytestmark = checks.interpreted
+ORDERING = ("wait", "block_until", "guard", "drain")
+SITES = [
+    (str(path), node.lineno)
+    for folder in ("kernels", "features", "sampling", "loading", "nn")
+    for path in sorted((REPO / "lightning_gnn" / folder).rglob("*.py"))
+    for node in ast.walk(ast.parse(path.read_text()))
+    if isinstance(node, ast.Call) and getattr(node.func, "attr", None) in ORDERING
+]
+
+
+def train(model, graph, placement, **options):
+    """Copies all of each batch on the compute stream, which lags until the end of the pass."""
+    assert triton_problem(InterpretedDevice(torch.device("cpu"))) is None
+    options = {"fanouts": [3, -1], "batch_size": 4, "task": lg.NodeTask(train=range(12)), **options}
+    expected = list(datamodule(graph, **options).train_dataloader())
+    data, copies = datamodule(graph, placement=placement, device="cuda", **options), []
+    with mock.patch.object(placing, "open_device", lambda _: model), model.use(None):
+        try:
+            for batch in data.train_dataloader():
+                copies.append([tensor.clone() for tensor in checks.every_tensor(batch)])
+            model.run([model.record()])
+            # Some loading is left in flight, for the hit rate or the closing to wait for.
+            next(iter(data.train_dataloader()))
+            data._passes.close()
+            assert placement.cache_bytes is None or 0 < data.cache_hit_rate < 1
+        finally:
+            data.teardown()
+    model.finish()
+    assert not model.registered
+    for found, batch in zip(copies, expected, strict=True):
+        checks.assert_same(found, checks.every_tensor(batch))
+
+
+@pytest.fixture(autouse=True)
+def _own_pins(monkeypatch):
+    monkeypatch.setattr(pinning, "_pins", {})
+    monkeypatch.setattr(pinning, "_IN_PLACE_BYTES", 0)
+
+
+@pytest.mark.parametrize("placement", checks.PLACEMENTS, ids=repr)
+def test_no_placement_has_a_hazard(placement):
+    train(StreamModel(), homogeneous(), placement)
+
+
+@pytest.mark.parametrize(
+    "options", [{"overlap": False}, {"prefetch": 3, "edge_features": ["x"]}, {"node_features": []}]
+)
+def test_nor_has_a_heterogeneous_graph(options):
+    train(StreamModel(), heterogeneous(), lg.Placement("pinned", "pinned"), **options)
+
+
+def test_nor_has_a_stored_graph(tmp_path):
+    train(StreamModel(), lg.build_dataset(shop_spec(tmp_path)), lg.Placement("pinned", "pinned"))
+
+
+@pytest.mark.parametrize("site", SITES, ids=lambda site: f"{site[0].rpartition('/')[2]}:{site[1]}")
+def test_each_wait_and_guard_is_needed(site):
+    for placement in (lg.Placement("device", "pinned"), lg.Placement("device", "pinned", 1500)):
+        try:
+            train(model := StreamModel(ignored=site), homogeneous(), placement)
+        except (Hazard, AssertionError, IndexError, RuntimeError):
+            assert site in model.sites
+            return
+    pytest.fail("nothing went wrong without it")
+
+
+def test_all_the_sites_were_found():
+    train(model := StreamModel(), homogeneous(), lg.Placement("device", "pinned", 1500))
+    assert model.sites == set(SITES) and len(SITES) >= len(ORDERING)
+
+
+@pytest.mark.parametrize("graph", [homogeneous, heterogeneous])
+@pytest.mark.parametrize("fanouts", [[2], [-1, 2, -1]])
+def test_the_host_waits_once_for_each_hop_and_not_on_the_training_thread(graph, fanouts):
+    model, placement = StreamModel(), lg.Placement("device", "pinned")
+    data = datamodule(graph(), fanouts, 4, task=lg.NodeTask(val=range(8)), placement=placement)
+    with mock.patch.object(placing, "open_device", lambda _: model), model.use(None):
+        assert triton_problem(InterpretedDevice(torch.device("cpu"))) is None
+        list(itertools.chain(*map(checks.every_tensor, data.val_dataloader())))
+        data.teardown()
+    assert len(model.host_waits) == 2 * len(fanouts)
+    assert "MainThread" not in model.host_waits

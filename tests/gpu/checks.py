@@ -1,0 +1,175 @@
+"""Checks of the Triton path that take a device: a GPU, or the CPU under Triton's interpreter."""
+
+import itertools
+import os
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import lightning_gnn as lg
+from lightning_gnn.kernels.buffers import BufferPool
+from lightning_gnn.kernels.cpu import aggregate
+from lightning_gnn.kernels.cpu.backend import CpuKernels
+from lightning_gnn.kernels.cpu.draws import derive_key
+from lightning_gnn.kernels.interface import Ids
+from lightning_gnn.kernels.selftest import AGGREGATION_TOLERANCE
+from tests.helpers import batch_tensors, datamodule, predictor, trainer, typed
+
+interpreted = pytest.mark.skipif(
+    os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1"
+)
+CPU = CpuKernels(BufferPool())
+PLACES = ("device", "pinned", "mapped")
+PLACEMENTS = [lg.Placement(*pair) for pair in itertools.product(PLACES, PLACES)]
+PLACEMENTS += [lg.Placement(*pair, 1500) for pair in itertools.product(PLACES[::2], PLACES[1:])]
+DEGREES = {
+    "no edges": [0] * 5,
+    "isolated nodes": [0, 3, 0, 0, 10, 11, 1, 0],
+    "a hub": [2, 5000, 0, 7],
+    "several programs": list(range(25)) * 60,
+}
+DRAWS = [(-1, False), (0, True), (1, False), (10, False), (10, True), (33, False)]
+ROWS = [
+    (torch.float32, (100,)),
+    (torch.float32, (7,)),
+    (torch.float16, (3,)),
+    (torch.bfloat16, (2, 301)),
+    (torch.bool, (5,)),
+    (torch.int64, ()),
+    (torch.float64, (0,)),
+]
+
+
+def triton_kernels(gpu):
+    from lightning_gnn.kernels.cuda.backend import TritonKernels
+
+    return TritonKernels(gpu, lambda array: gpu.upload(torch.from_numpy(array)))
+
+
+def assert_same(found, expected):
+    assert_close([t.cpu() for t in found], list(expected), rtol=0, atol=0)
+
+
+def check_sampling(gpu, degrees, width):
+    rng = np.random.default_rng(0)
+    indptr = np.cumsum([0, *degrees], dtype=width)
+    indices = rng.integers(len(degrees), size=indptr[-1], dtype=width)
+    for (fanout, replace), count in itertools.product(DRAWS, (0, len(degrees))):
+        nodes, results = rng.permutation(len(degrees))[:count], []
+        for kernels in (triton_kernels(gpu), CPU):
+            frontier, key = Ids.of(kernels.from_host(nodes)), derive_key(fanout)
+            counted = kernels.sample_neighbors(indptr, indices, frontier, fanout, replace, key)
+            kernels.resolve([counted])
+            results.append(counted.finish(len(counted)))
+        assert_same(*results)
+
+
+def check_compact(gpu, sizes, num_nodes):
+    rng, results = np.random.default_rng(0), []
+    parts = [rng.integers(num_nodes, size=n, dtype=t) for n, t in zip(sizes, ("i8", "i4", "i8"))]
+    for kernels in (triton_kernels(gpu), CPU):
+        unique, local = kernels.compact([kernels.from_host(part) for part in parts], num_nodes)
+        kernels.resolve([unique])
+        results.append([unique.exact, *local])
+    assert_same(*results)
+
+
+def check_buckets(gpu, count, size):
+    rng = np.random.default_rng(0)
+    ids, ranges = rng.integers(2**40, size=count), np.sort(rng.integers(2**40, size=size + 1))
+    for bounds, rank in itertools.product((ranges[:0], ranges), {0, size // 2, size - 1}):
+        results = [
+            k.bucket(k.from_host(ids), bounds, rank, size) for k in (triton_kernels(gpu), CPU)
+        ]
+        assert_same(results[0][:2], results[1][:2])
+        assert results[0][2].tolist() == results[1][2].tolist()
+
+
+def check_gather(gpu, dtype, shape):
+    from lightning_gnn.kernels.cuda.gather import gather_rows
+
+    # The first row is cut off, so that the rest is not aligned.
+    source = torch.randint(99, (51, *shape)).to(dtype)
+    pinned = gpu.pinned(source.shape, dtype).copy_(source)
+    for count, width in ((0, torch.int64), (1, torch.int32), (300, torch.int64)):
+        index = torch.randint(50, (count,), dtype=width)
+        for rows, on_host in ((gpu.upload(source), False), (pinned, True)):
+            found = [
+                gather_rows(gpu, part, gpu.upload(index), on_host) for part in (rows, rows[1:])
+            ]
+            assert_same(found, [source[index], source[1:][index]])
+
+
+def check_aggregation(gpu, degrees, width, dtype):
+    from lightning_gnn.kernels.cuda.aggregate import spread_to_sources, sum_sources
+
+    wide = torch.promote_types(dtype, torch.float32)
+    indptr = torch.tensor(np.cumsum([0, *degrees]), dtype=torch.int32)
+    indices = torch.randint(40, (int(indptr[-1]),), dtype=torch.int32)
+    # Positive terms, so that the stated tolerance is a relative one.
+    h, grad = torch.rand(41, width).to(dtype), torch.rand(len(degrees), width).to(dtype)
+    tolerance = (
+        max(AGGREGATION_TOLERANCE, torch.finfo(dtype).eps) if dtype != torch.float64 else 1e-12
+    )
+    subnormal = torch.finfo(dtype).tiny * torch.finfo(dtype).eps  # the spacing of values near zero
+    for weighted in (False, True):
+        factors = [torch.rand(n * weighted, dtype=wide) for n in (len(indices), len(degrees))]
+        edges = [
+            *map(gpu.upload, (indptr, indices)),
+            *(gpu.upload(f) if weighted else None for f in factors),
+        ]
+        arrays = [t.numpy() for t in (indptr, indices, *factors)]
+        for on_cpu, given, found in (
+            (aggregate.sum_sources, h, sum_sources(gpu, gpu.upload(h), *edges)),
+            (
+                aggregate.spread_to_sources,
+                grad,
+                spread_to_sources(gpu, gpu.upload(grad), *edges, 41),
+            ),
+        ):
+            expected = torch.empty(found.shape, dtype=wide)
+            on_cpu(given.to(wide).numpy(), *arrays, expected.numpy(), 1)
+            assert_close(found.cpu().to(wide), expected, rtol=tolerance, atol=subnormal)
+
+
+def every_tensor(batch):
+    """Also those that are read lazily."""
+    tensors = batch_tensors(batch)
+    for adjacency in (a for block in batch.blocks for a in typed(block.adjacency, "_").values()):
+        tensors += [adjacency.src_degree.read(), adjacency.dst_degree.read()]
+    return tensors
+
+
+def check_batches(device, graph, placement, **options):
+    data = datamodule(graph, device=device, placement=placement, **options)
+    for found, expected in zip(
+        data.train_dataloader(), datamodule(graph, **options).train_dataloader(), strict=True
+    ):
+        assert {tensor.device.type for tensor in every_tensor(found)} == {torch.device(device).type}
+        assert_same(every_tensor(found), every_tensor(expected))
+    data.teardown()
+    assert (data.cache_hit_rate is not None) == bool(placement.cache_bytes)
+
+
+class Gradients(L.Callback):
+    def __init__(self):
+        self.steps = []
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.steps.append([w.grad.cpu().clone() for w in module.parameters()])
+
+
+def fit(graph, layer, placement=None, batch_size=30, **options):
+    """The gradients of each step, and the validation loss."""
+    data, gradients = datamodule(graph, batch_size=batch_size, placement=placement), Gradients()
+    run = trainer(callbacks=gradients, **{"precision": "64-true", "devices": 1, **options})
+    run.fit(predictor(data, layer), data)
+    return gradients.steps, float(run.callback_metrics["val/loss"])
+
+
+def assert_same_fit(found, expected):
+    assert_close(found[0], expected[0], rtol=0, atol=1e-9)
+    assert abs(found[1] - expected[1]) < 1e-6

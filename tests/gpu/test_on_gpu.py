@@ -1,0 +1,167 @@
+"""On a real GPU: `make test-gpu`."""
+
+import itertools
+import random
+import time
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+
+import lightning_gnn as lg
+from lightning_gnn.features import pinning
+from lightning_gnn.kernels.device import open_device
+from lightning_gnn.kernels.selftest import triton_problem
+from lightning_gnn.loading.pipeline import Pipeline
+from tests.gpu import checks
+from tests.helpers import GRAPHS, datamodule, heterogeneous, homogeneous
+from tests.processes import run_ranks
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+]
+placements = pytest.mark.parametrize("placement", checks.PLACEMENTS, ids=repr)
+
+
+@pytest.fixture
+def gpu():
+    return open_device(torch.device("cuda", 0))
+
+
+def test_the_self_test_passes(gpu):
+    assert triton_problem(gpu) is None
+    assert datamodule(homogeneous(), device="cuda").placement_summary.startswith("GPU sampling")
+
+
+@pytest.mark.parametrize("width", [np.int32, np.int64])
+@pytest.mark.parametrize("case", checks.DEGREES)
+def test_sampling(gpu, case, width):
+    checks.check_sampling(gpu, checks.DEGREES[case], width)
+
+
+def test_deduplication_and_bucketing_under_contention(gpu):
+    for num_nodes in (1, 1000, 3_000_000):
+        checks.check_compact(gpu, (1000, 2_000_000, 5), num_nodes)
+    for size in (1, 3, 8, 70):
+        checks.check_buckets(gpu, 1_000_000, size)
+
+
+@pytest.mark.parametrize(("dtype", "shape"), checks.ROWS)
+def test_gather(gpu, dtype, shape):
+    checks.check_gather(gpu, dtype, shape)
+
+
+def test_gather_past_2_to_the_31(gpu):
+    source = torch.zeros(2**31 // 7 + 9, 7, dtype=torch.uint8, device="cuda")
+    source[-1] = 5
+    index = torch.tensor([len(source) - 1], dtype=torch.int32, device="cuda")
+    assert checks.triton_kernels(gpu).take(source, index).tolist() == [[5] * 7]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_aggregation(gpu, dtype):
+    for degrees in checks.DEGREES.values():
+        checks.check_aggregation(gpu, degrees, 131, dtype)
+
+
+@placements
+@pytest.mark.parametrize("kind", GRAPHS)
+def test_batches_equal_the_cpus(kind, placement):
+    checks.check_batches("cuda", GRAPHS[kind](), placement, fanouts=[3, -1])
+
+
+@pytest.mark.parametrize("places", [("device", "pinned", 10**6), ("mapped", "mapped")])
+def test_a_thousand_overlapped_batches_equal_synchronous_ones(places, monkeypatch):
+    x = torch.arange(40_000.0)[:, None].repeat(1, 16)
+    graph, fetch = homogeneous(40_000, 400_000, train=32_000, x=x), Pipeline.fetch
+
+    def delayed(self, step, *sampled):
+        with self._transfer.stream(step):
+            torch.cuda._sleep(random.choice([0, 0, 4_000_000]))
+            torch.full((random.randrange(1, 50_000),), -1.0, device="cuda")
+        time.sleep(random.random() / 2000)
+        return fetch(self, step, *sampled)
+
+    def sums(**options):
+        data = datamodule(
+            graph, [5, 5], 32, device="cuda", placement=lg.Placement(*places), **options
+        )
+        found = []
+        for batch in data.train_dataloader():
+            torch.cuda._sleep(random.choice([0, 0, 4_000_000]))  # the batch is dropped, then read
+            edges = batch.blocks[0].adjacency.indices
+            wrong = (batch.x != batch.input_ids[:, None]).sum()
+            found.append(torch.stack([wrong, batch.input_ids[edges].sum(), batch.y.sum()]))
+            torch.full((random.randrange(1, 50_000),), -1.0, device="cuda")
+        data.teardown()
+        return torch.stack(found).cpu()
+
+    expected = sums(overlap=False)
+    monkeypatch.setattr(Pipeline, "fetch", delayed)
+    assert len(expected) == 1000 and not expected[:, 0].any()
+    assert torch.equal(sums(prefetch=4), expected)
+
+
+@placements
+def test_fit_in_each_placement(placement):
+    found = checks.fit(heterogeneous(), "gcn", placement, accelerator="gpu")
+    checks.assert_same_fit(found, checks.fit(heterogeneous(), "gcn"))
+    assert not pinning._pins
+
+
+@pytest.mark.parametrize("layer", ["sage", "gcn", "gat", "gin"])
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-true"])
+def test_precisions(layer, precision):
+    _, loss = checks.fit(heterogeneous(), layer, accelerator="gpu", precision=precision)
+    assert loss == pytest.approx(checks.fit(heterogeneous(), layer)[1], rel=0.1)
+
+
+def test_a_mapped_file_is_pinned(gpu, tmp_path):
+    np.save(tmp_path / "x.npy", np.arange(10**6, dtype=np.float32).reshape(-1, 100))
+    x = torch.from_numpy(np.load(tmp_path / "x.npy", mmap_mode="c"))
+    pin = pinning.pin(gpu, x, tmp_path / "x.npy")
+    print("The driver", "accepts" if pin.shared else "refuses", "a shared, read-only map.")
+    index = torch.tensor([9999, 0], device="cuda")
+    assert checks.triton_kernels(gpu).take(pin.tensor, index)[:, 0].tolist() == [999_900, 0]
+    pinning.unpin(gpu, x)
+
+
+def nccl(size, folder):
+    strategies = (DDPStrategy(process_group_backend="nccl"), lg.CooperativeDDPStrategy())
+    return [checks.fit(heterogeneous(), "sage", accelerator="gpu", strategy=s) for s in strategies]
+
+
+def test_nccl_with_one_rank(tmp_path):
+    for found in run_ranks(nccl, 1, tmp_path)[0]:
+        checks.assert_same_fit(found, checks.fit(heterogeneous(), "sage"))
+
+
+def one_card(size, folder):
+    results = []
+    for placement in (lg.Placement("device", "pinned", 1500), lg.Placement("mapped", "mapped")):
+        devices = [torch.device("cuda", 0)] * size
+        strategy = lg.CooperativeDDPStrategy(parallel_devices=devices, process_group_backend="gloo")
+        options = {"accelerator": "gpu", "devices": "auto", "strategy": strategy}
+        results.append(checks.fit(heterogeneous(), "gcn", placement, 30 // size, **options))
+    return results
+
+
+def test_two_cooperative_ranks_over_gloo_on_one_card(tmp_path):
+    for found in itertools.chain(*run_ranks(one_card, 2, tmp_path)):
+        checks.assert_same_fit(found, checks.fit(heterogeneous(), "gcn"))
+
+
+def test_memory_is_flat():
+    loader = datamodule(
+        homogeneous(40_000, 800_000, train=4000), [10, 10], 500, device="cuda"
+    ).train_dataloader()
+
+    def epochs(count):
+        for epoch in range(count):
+            for _ in itertools.islice(loader, 3 if epoch % 3 == 0 else None):
+                torch.cuda.synchronize()
+        return torch.cuda.memory_reserved()
+
+    assert epochs(20) * 1.1 + 2**22 >= epochs(50)
