@@ -12,5 +12,5 @@ output_dir: null  # null: outputs/DATE/TIME
 ckpt_path: null  # fit: resume from it; test: score it
 monitor: val/loss  # chooses best.ckpt
 patience: null  # stop after this many validations without a better `monitor`
-checkpoint_every: null  # steps between saves of last.ckpt; null: each epoch
+checkpoint_every: null  # steps between saves of last.ckpt, besides one after each epoch
 force: false  # build: even if the dataset is up to date

@@ -173,7 +173,7 @@ class GraphDataModule(L.LightningDataModule):
             self.batch_size,
             self.seed,
             training=True,
-            shuffle=self.shuffle,
+            shuffle=self.shuffle and not getattr(self.trainer, "overfit_batches", 0),
             drop_last=self.drop_last,
         )
         return TrainLoader(plan, self._runtime, self._passes, self._cursor)
@@ -286,6 +286,7 @@ class GraphDataModule(L.LightningDataModule):
             placed=self._place,
             floats=view.floats,
             steps_done=view.steps_done,
+            running=view.running is not None,
             team=view.team,
         )
 

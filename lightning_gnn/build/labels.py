@@ -1,5 +1,7 @@
 """Labels: telling classes from targets, and encoding them as `LabelSchema` describes."""
 
+import logging
+import re
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from lightning_gnn.errors import InputError
 from lightning_gnn.graph.ids import find_ids
 from lightning_gnn.graph.schema import LabelSchema
 
+log = logging.getLogger(__name__)
 MAX_CLASSES = 1 << 20
 _MISSING = ("na", "n/a", "nan", "null", "none", "?", "-")
 
@@ -30,7 +33,7 @@ class LabelEncoder(Encoder):
     ) -> None:
         super().__init__(columns, faults)
         self._kind = kind
-        self._floats = np.dtype(np.float64 if dtype == "float64" else np.float32)
+        self._floats: np.dtype[Any] = np.dtype(np.float64 if dtype == "float64" else np.float32)
         self._number_faults = Faults()  # they count only if the labels turn out to be numbers
         self._numbers = [NumberColumn(c, self._number_faults, may_be_empty=True) for c in columns]
         self._names: set[str] = set()
@@ -47,12 +50,12 @@ class LabelEncoder(Encoder):
             if is_list(array.type):
                 self._lengths.update(pc.list_value_length(array).drop_null().unique().to_pylist())
                 array = array.flatten()
-            if pa.types.is_nested(array.type):
+            if pa.types.is_nested(array.type) or "binary" in str(array.type):
                 raise InputError(
                     f"{chunk.file}: the label column {column.name!r} has the type {array.type}. "
                     "Use numbers, text or a flat list of them."
                 )
-            distinct = _as_names(array).drop_null().unique()
+            distinct = _as_text(array).drop_null().unique()
             values, wrong = parse(distinct)
             floats = (
                 pa.types.is_floating(array.type) or parse(distinct.filter(~wrong))[0].dtype == float
@@ -61,7 +64,7 @@ class LabelEncoder(Encoder):
             self._has_words |= bool((wrong & ~_is_missing(distinct)).any())
             self._is_binary &= bool(np.isin(values, (0, 1)).all())
             if len(self._names) <= MAX_CLASSES:
-                self._names.update(distinct.to_pylist())
+                self._names.update(_as_names(distinct).to_pylist())
 
     def finish(self, place: str) -> None:
         several, lists = len(self.columns) > 1, self._numbers[0].is_list
@@ -89,6 +92,19 @@ class LabelEncoder(Encoder):
 
     def _finish_numbers(self, place: str, kind: str) -> None:
         self._number_faults.check(place)
+        for column in self._numbers:
+            if max(column.high, -column.low) > float(np.finfo(self._floats).max):
+                raise InputError(
+                    f"{place}: the label {column.name!r} has values that overflow {self._floats}. "
+                    "Scale them, or set `dtype: float64`."
+                )
+        if kind == "regression" and not self._kind and all(map(_is_integer, self._names)):
+            log.warning(
+                "%s: the label %r has only whole numbers, but as floats, so it is regressed. "
+                "For classes, write `label: {column: NAME, kind: class}`.",
+                place,
+                self.columns[0],
+            )
         size = sum(column.width or 1 for column in self._numbers)
         lists = any(column.is_list for column in self._numbers)
         self.dtype, self.shape = self._floats, (size,) if lists or size > 1 else ()
@@ -102,21 +118,28 @@ class LabelEncoder(Encoder):
                 "For regression, write `label: {column: NAME, kind: regression}`."
             )
         names = sorted(self._names)
-        marks = [name for name in names if name.lower() in _MISSING]
-        if marks and not self._has_words and not self._kind:
-            raise InputError(
-                f"{place}: the label {self.columns[0]!r} has {marks[0]!r} among numbers. Leave "
-                "unlabelled cells empty, or write `label: {column: NAME, kind: class}`."
-            )
-        integers = all(
-            name.removeprefix("-").isdecimal() and str(int(name)) == name for name in names
-        )
-        classes: list[Any] = sorted(map(int, names)) if integers else names
+        if not self._kind:
+            self._check_guess(place, names)
+        classes: list[Any] = sorted(map(int, names)) if all(map(_is_integer, names)) else names
         self._classes = pa.array([str(name) for name in classes], pa.large_string())
         self.schema = LabelSchema(kind, len(classes), tuple(classes))
         single = kind == "class"
         self.dtype = np.dtype(np.int64) if single else self._floats
         self.shape = () if single else (len(classes),)
+
+    def _check_guess(self, place: str, names: list[str]) -> None:
+        """Numbers with a few words among them are more likely damaged than names of classes."""
+        words = [name for name in names if not re.fullmatch(r"[+-]?[\d.]+(e[+-]?\d+)?", name)]
+        commas = words and all(re.fullmatch(r"-?\d+,\d+", word) for word in words)
+        blanks = len(words) < len(names) and all(word.lower() in _MISSING for word in words)
+        if words and (commas or blanks or 2 * len(words) < len(names)):
+            raise InputError(
+                f"{place}: the label {self.columns[0]!r} has {words[0]!r} among numbers. Write "
+                "numbers with a decimal point and leave unlabelled cells empty, or confirm that "
+                "these are classes with `label: {column: NAME, kind: class}`."
+            )
+        if "-1" in names and "0" in names and "-2" not in names:
+            log.warning("%s: the label -1 is a class. Only an empty cell is unlabelled.", place)
 
     def encode(self, chunk: Chunk) -> np.ndarray:
         out = np.zeros((chunk.size, self.schema.size if self.shape else 1), self.dtype)
@@ -134,8 +157,17 @@ class LabelEncoder(Encoder):
         return out.reshape(chunk.size, *self.shape)
 
 
+def _is_integer(name: str) -> bool:
+    return name.removeprefix("-").isdecimal() and str(int(name)) == name
+
+
 def _as_names(array: Any) -> Any:
-    """Values as text, so that a class is the same in CSV and in Parquet. NaN is no class."""
+    """Values as text, so that 2, 2.0 and "2" are one class."""
+    return pc.replace_substring_regex(_as_text(array), r"^(-?\d+)\.0+$", r"\1")
+
+
+def _as_text(array: Any) -> Any:
+    """NaN becomes null."""
     if pa.types.is_floating(array.type):
         array = pc.if_else(pc.is_nan(array), None, array)
     return array if is_text(array.type) else array.cast(pa.large_string())

@@ -26,12 +26,14 @@ def read_ids(chunk: Chunk, column: str, faults: Faults) -> Any:
     array = chunk.columns[column]
     empty = mask(array.is_null(nan_is_null=True))
     faults.add(chunk, column, empty, "a null id", "Fill them in or remove those rows.")
-    if not is_text(array.type) and not pa.types.is_integer(array.type) and not empty.any():
+    if empty.any():
+        return pa.nulls(len(array), pa.int64())  # the build stops once the nulls are counted
+    if not is_text(array.type) and not pa.types.is_integer(array.type):
         raise InputError(
             f"{chunk.file}: the id column {column!r} has the type {array.type}, for example "
             f"{array[0].as_py()!r}. Store ids as integers or text."
         )
-    return narrow(array) if not empty.any() else array.cast(pa.large_string())
+    return narrow(array)
 
 
 def narrow(ids: Any) -> Any:

@@ -1,5 +1,6 @@
 """Numeric columns: scalars, lists, and numbers written as text."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -47,10 +48,10 @@ def _cast_text(array: Any) -> Any:
     floats = array.cast(pa.float64())
     if not pc.all(pc.match_substring_regex(array, _INTEGER)).as_py():
         return floats
-    largest = pc.max(floats).as_py()
-    if largest >= 2**64 or pc.min(floats).as_py() < (0 if largest > 2**63 else -(2**63)):
-        return floats
-    return pc.utf8_ltrim(array, "+").cast(pa.uint64() if largest > 2**63 else pa.int64())
+    for kind in (pa.int64(), pa.uint64()):
+        with suppress(pa.ArrowInvalid):
+            return pc.utf8_ltrim(array, "+").cast(kind)
+    return floats
 
 
 class NumberColumn:

@@ -8,7 +8,7 @@ from typing import Any
 from lightning_gnn.build.dataset import SpecSource, build_dataset
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.graph.storage import is_dataset
+from lightning_gnn.graph.storage import Build, is_dataset
 
 Source = Graph | SpecSource
 
@@ -25,6 +25,10 @@ def open_source(source: Source, **build_options: Any) -> Graph:
         graph = source
     elif isinstance(source, Mapping) or not is_dataset(Path(source).expanduser()):
         return build_dataset(source, **options)
+    elif (Path(source).expanduser() / "graph.yaml").is_file():
+        # A dataset that was built beside its spec follows it, with the options that it had.
+        built = Build.open(Path(source)).manifest["options"]
+        return build_dataset(source, **{"root": source, **built, **options})
     else:
         graph = Graph.open(source)
     if options:

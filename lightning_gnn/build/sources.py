@@ -163,9 +163,37 @@ def _read_text(table: TableSpec, file: Path, columns: list[str]) -> Iterator[Any
             include_columns=columns, column_types=dict.fromkeys(columns, pa.large_string())
         ),
     }
+    records = skip + (not table.columns)
     with pa_csv.open_csv(file, **options) as reader:
         for batch in reader:
+            records += batch.num_rows
             yield pa.record_batch([pc.utf8_trim_whitespace(c) for c in batch.columns], columns)
+    if records < _count_lines(file):
+        _check_quotes(table, file, delimiter)
+
+
+def _count_lines(file: Path) -> int:
+    lines, last = 0, b"\n"
+    with pa.input_stream(file) as stream:
+        while block := stream.read(CHUNK_BYTES):
+            lines, last = lines + block.count(b"\n"), block[-1:]
+    return lines + (last != b"\n")
+
+
+def _check_quotes(table: TableSpec, file: Path, delimiter: str) -> None:
+    """Arrow lets a stray quote swallow the rows up to the next one, or to the end of the file."""
+    limit, line = csv.field_size_limit(CHUNK_BYTES), 0
+    try:
+        with io.TextIOWrapper(pa.input_stream(file), "utf-8-sig", "replace", newline="") as text:
+            for _ in (reader := csv.reader(text, delimiter=delimiter, strict=True)):
+                line = reader.line_num
+    except csv.Error:
+        raise InputError(
+            f"{table.place}: line {line + 1} of {file} opens a quote that is not closed at the "
+            'end of its cell. Put such a cell in quotes, and write each quote in it as "".'
+        ) from None
+    finally:
+        csv.field_size_limit(limit)
 
 
 def _check_columns(table: TableSpec, file: Path, present: list[str], wanted: list[str]) -> None:

@@ -19,6 +19,7 @@ from yaml import YAMLError
 from lightning_gnn.errors import InputError, check_keys, suggest
 
 _PATHS = ("data.source", "data.root", "output_dir", "ckpt_path")
+BUILD_OPTIONS = ("root", "partitions", "partitioner")
 _GROUPS = ("data", "task", "sampler", "model", "trainer")
 
 
@@ -29,11 +30,13 @@ class Config:
 
     def on_top_of(self, saved: dict[str, Any]) -> dict[str, Any]:
         """`saved`, except for what the command line named."""
-        if "experiment" in self.overridden:
-            return self.values
         merged = {**copy.deepcopy(self.values), **copy.deepcopy(saved)}
+        if "experiment" in self.overridden:  # it stands for all settings but the dataset
+            dataset = {key: saved["data"][key] for key in ("source", *BUILD_OPTIONS)}
+            merged = copy.deepcopy(self.values)
+            merged["data"] |= dataset
         if "data.source" in self.overridden:  # the saved build options belong to the saved source
-            for key in ("root", "partitions", "partitioner"):
+            for key in BUILD_OPTIONS:
                 merged["data"][key] = self.values["data"][key]
         for path in self.overridden:
             section, _, rest = path.partition(".")
@@ -53,6 +56,9 @@ def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> C
                 f"{override.input_line!r} has several values. For a sweep, add --multirun; "
                 "for a list, write [a,b]."
             )
+        if override.key_or_group in _GROUPS and isinstance(override.value(), int | float):
+            group = override.key_or_group
+            raise InputError(f"{override.input_line}: {group} is a group. Write {group}.KEY=VALUE.")
     lines = [_line(override) for override in parsed]
     if config_dir:
         if not Path(config_dir).is_dir():

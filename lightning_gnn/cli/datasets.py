@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 
 from lightning_gnn.build.source import open_source
-from lightning_gnn.cli.config import Config
+from lightning_gnn.cli.config import BUILD_OPTIONS, Config
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import TypeSchema
 from lightning_gnn.graph.storage import Build
-
-BUILD_OPTIONS = ("root", "partitions", "partitioner")
 
 
 def build(config: Config) -> None:

@@ -11,16 +11,13 @@ from lightning.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_gnn.build.demo import demo_graph
+from lightning_gnn.cli.callbacks import CarryConfig, SaveLast
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError, check_choice, check_int, check_keys
 from lightning_gnn.loading.placement import Placement
 from lightning_gnn.sampling.sampler import NeighborSampler
 from lightning_gnn.tasks.node import NodeTask
 from lightning_gnn.training.node import NodePredictor
-
-CONFIG_KEY = "lightning_gnn_config"
-# What a checkpoint passes on. Not the Trainer's arguments: they can name code to run.
-SAVED_SECTIONS = ("data", "task", "sampler", "model", "seed")
 
 
 def make_datamodule(config: dict[str, Any], **options: Any) -> GraphDataModule:
@@ -55,7 +52,7 @@ def make_model(config: dict[str, Any], data: GraphDataModule) -> NodePredictor:
 
 
 def make_trainer(config: dict[str, Any], callbacks: list[Callback]) -> L.Trainer:
-    check_keys("trainer", config["trainer"], inspect.signature(L.Trainer).parameters)
+    _check_trainer(config["trainer"])
     try:
         arguments = instantiate(config["trainer"], _convert_="all")
         extra = arguments.pop("callbacks", None) or []
@@ -67,11 +64,24 @@ def make_trainer(config: dict[str, Any], callbacks: list[Callback]) -> L.Trainer
         raise InputError(f"trainer: {error}") from None
 
 
+def _check_trainer(arguments: dict[str, Any]) -> None:
+    """The Trainer takes some values of the wrong type, and fails on them much later."""
+    parameters = inspect.signature(L.Trainer).parameters
+    check_keys("trainer", arguments, parameters)
+    for key, value in arguments.items():
+        kinds = str(parameters[key].annotation)
+        if isinstance(value, str) and "str" not in kinds and "Literal" not in kinds:
+            raise InputError(f"trainer.{key} cannot be text such as {value!r}. It takes {kinds}.")
+    check_int("trainer.accumulate_grad_batches", arguments.get("accumulate_grad_batches", 1), 1)
+    if isinstance(arguments.get("max_time"), int | float):
+        raise InputError(f"trainer.max_time must be like 00:01:30:00, not {arguments['max_time']}.")
+
+
 def fit_callbacks(config: dict[str, Any], validates: bool) -> list[Callback]:
     """Checkpoints, and early stopping if it was asked for."""
     monitor, folder = str(config["monitor"]), Path(config["output_dir"], "checkpoints")
     mode = "min" if monitor.rpartition("/")[2] in ("loss", "mae", "rmse") else "max"
-    callbacks: list[Callback] = [_SaveConfig(config)]
+    callbacks: list[Callback] = [CarryConfig(config)]
     if config["patience"] is not None:
         if not validates:
             raise InputError("patience needs validation, and there is none. Set patience=null.")
@@ -84,28 +94,6 @@ def fit_callbacks(config: dict[str, Any], validates: bool) -> list[Callback]:
     best = monitor if validates else None
     return [
         *callbacks,
-        _Best(folder, "best", best, mode=mode, enable_version_counter=False),
-        _Last(folder, "last", every_n_train_steps=every, enable_version_counter=False),
+        ModelCheckpoint(folder, "best", best, mode=mode, enable_version_counter=False),
+        SaveLast(folder / "last.ckpt", every),
     ]
-
-
-class _Best(ModelCheckpoint):
-    """Lightning tells two callbacks' states apart by their class."""
-
-
-class _Last(ModelCheckpoint):
-    def on_train_batch_end(self, trainer: L.Trainer, *args: Any, **kwargs: Any) -> None:
-        super().on_train_batch_end(trainer, *args, **kwargs)
-        # Saved any later, a run that stops in mid-epoch would resume at the next epoch.
-        if trainer.global_step == trainer.max_steps and not getattr(trainer, "fast_dev_run", 0):
-            self._save_topk_checkpoint(trainer, self._monitor_candidates(trainer))
-
-
-class _SaveConfig(Callback):
-    def __init__(self, config: dict[str, Any]) -> None:
-        self._saved = {section: config[section] for section in SAVED_SECTIONS}
-        # The placement belongs to this machine.
-        self._saved["data"] = {**config["data"], "placement": {}}
-
-    def on_save_checkpoint(self, trainer: L.Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint[CONFIG_KEY] = {**self._saved, "precision": trainer.precision}

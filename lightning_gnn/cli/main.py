@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _users_mistake(error: Exception) -> str | None:
     if isinstance(error, InputError | OSError):
         return str(error)
-    if type(error).__name__ == "MisconfigurationException":
+    if type(error).__name__ == "MisconfigurationException" or "`val_check_interval`" in str(error):
         return str(error)
     # A spawned rank's error arrives as the text of its traceback.
     _, found, message = str(error).rpartition(f"{InputError.__module__}.InputError: ")

@@ -8,6 +8,7 @@ import json
 import logging
 import math
 import pickle
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ import torch
 import yaml
 
 from lightning_gnn.cli import factory
+from lightning_gnn.cli.callbacks import CONFIG_KEY, SAVED_SECTIONS
 from lightning_gnn.cli.config import Config
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError, check_choice
@@ -30,6 +32,12 @@ log = logging.getLogger(__name__)
 def fit(config: Config) -> None:
     """Build if needed, train, then test the best checkpoint"""
     values, data, model = _prepare(config)
+    named = set(config.overridden)
+    resumed = Path(values["ckpt_path"] or "").parent
+    if resumed.name == "checkpoints" and not named & {"output_dir", "hydra.run.dir"}:
+        values["output_dir"] = str(resumed.parent)  # only there does its best checkpoint compete
+    if "trainer.max_steps" in named and "trainer.max_epochs" not in named:
+        values["trainer"]["max_epochs"] = -1
     data.setup("fit")
     validates = len(data.val_dataloader()) > 0 and values["trainer"].get("limit_val_batches") != 0
     if validates:
@@ -39,6 +47,9 @@ def fit(config: Config) -> None:
     trainer.fit(model, data, ckpt_path=values["ckpt_path"], weights_only=True)
 
     best = getattr(trainer.checkpoint_callback, "best_model_path", None) or None
+    last = Path(values["output_dir"], "checkpoints", "last.ckpt")
+    if not best and trainer.checkpoint_callback and trainer.is_global_zero and last.is_file():
+        shutil.copyfile(last, last.with_name("best.ckpt"))  # no validation has run
     metrics: dict[str, float] = {}
     if validates:
         metrics |= _merged(trainer.validate(model, data, best, verbose=False, weights_only=True))
@@ -63,11 +74,11 @@ def _prepare(config: Config) -> tuple[dict[str, Any], GraphDataModule, NodePredi
     values, checkpoint = config.values, None
     if values["ckpt_path"]:
         checkpoint = _read_checkpoint(Path(values["ckpt_path"]))
-        saved = checkpoint[factory.CONFIG_KEY]
-        values = config.on_top_of({section: saved[section] for section in factory.SAVED_SECTIONS})
+        saved = checkpoint[CONFIG_KEY]
+        values = config.on_top_of({section: saved[section] for section in SAVED_SECTIONS})
         values["trainer"].setdefault("precision", str(saved["precision"]))
     data = factory.make_datamodule(values)
-    torch.manual_seed(values["seed"])
+    torch.manual_seed(values["seed"] % 2**64)
     model = factory.make_model(values, data)
     if checkpoint:
         check_same_meaning(Schema.from_dict(checkpoint["hyper_parameters"]["schema"]), data.schema)
@@ -88,7 +99,7 @@ def _read_checkpoint(path: Path) -> dict[str, Any]:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError):
         checkpoint = None
-    if not isinstance(checkpoint, dict) or factory.CONFIG_KEY not in checkpoint:
+    if not isinstance(checkpoint, dict) or CONFIG_KEY not in checkpoint:
         raise InputError(
             f"ckpt_path: {path} is damaged, or was not written by `lightning-gnn fit`. "
             "Load a checkpoint of your own Trainer from Python."

@@ -163,7 +163,7 @@ class CooperativeDDPStrategy(DDPStrategy):
         except (RuntimeError, IndexError, ValueError, AssertionError) as error:
             # Without an exchange, the first sign is often a mismatch of shapes.
             problem = next(filter(None, (visit.skipped() for visit in visits)), None)
-            if problem and not isinstance(error, InputError):
+            if problem and not isinstance(error, InputError) and "gloo" not in str(error):
                 _append(error, f"If this is about shapes or indices: {problem}")
             raise
         for visit in visits:

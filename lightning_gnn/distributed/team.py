@@ -1,6 +1,6 @@
 """The ranks of one cooperative run, and their process groups.
 
-`docs/distributed.md` has the argument that their collectives cannot deadlock. Each group has one
+`docs/cooperative.md` has the argument that their collectives cannot deadlock. Each group has one
 user: routing belongs to the lane, heartbeats to the watchdog, and the control and default groups
 to the training thread and the backward passes that it waits for.
 """

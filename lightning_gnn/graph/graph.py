@@ -84,7 +84,7 @@ class Graph:
     def __reduce__(self) -> tuple[Any, ...]:
         if self._build:
             return Graph.open, (self._build.folder,)
-        return Graph, (self.schema, self.node_stores, self.edge_stores)
+        return _restore, (self.schema, self.schema.id_maps, self.node_stores, self.edge_stores)
 
     @property
     def path(self) -> Path | None:
@@ -195,3 +195,7 @@ class Graph:
         nodes = {name: node.count for name, node in self.schema.nodes.items()}
         edges = {name: edge.count for name, edge in self.schema.edges.items()}
         return f"Graph(nodes={nodes}, edges={edges})"
+
+
+def _restore(schema: Schema, id_maps: Any, nodes: Any, edges: Any) -> Graph:
+    return Graph(Schema(schema.nodes, schema.edges, id_maps), nodes, edges)

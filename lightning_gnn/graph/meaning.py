@@ -27,7 +27,9 @@ def check_same_meaning(old: Schema, new: Schema) -> None:
     pairs += [(str(name), edge, new.edges.get(name)) for name, edge in old.edges.items()]
     for name, was, now in pairs:
         if now is None:
-            raise _changed(f"the type {name}", "it", "no such type")
+            raise InputError(
+                f"The model was made for a graph with {name}, which this dataset lacks."
+            )
         # A graph without labels can still be predicted on.
         if was.label and now.label and was.label != now.label:
             raise _changed(f"the label of {name}", was.label, now.label)

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
+import torch
+
 from lightning_gnn.errors import InputError, suggest
 from lightning_gnn.graph.ids import IdMap
 
@@ -60,14 +62,35 @@ class TypeSchema:
         return cls(plain["count"], features, label, dict(plain["splits"]), plain["reverse"])
 
 
-@dataclass(frozen=True)
 class Schema:
-    """Node types and relations, with their sizes, features and labels."""
+    """Node types and relations, with their sizes, features and labels.
 
-    nodes: dict[str, TypeSchema]
-    edges: dict[Relation, TypeSchema]
-    # Empty in a schema that was read back from a checkpoint.
-    id_maps: dict[str, IdMap] = field(default_factory=dict, compare=False, repr=False)
+    It may be a hyperparameter: it pickles as plain data, and loads with `weights_only=True`.
+    """
+
+    # Not a dataclass, which Lightning would try to rebuild when it logs hyperparameters.
+
+    def __init__(
+        self,
+        nodes: dict[str, TypeSchema],
+        edges: dict[Relation, TypeSchema],
+        id_maps: dict[str, IdMap] | None = None,
+    ) -> None:
+        self.nodes = nodes
+        self.edges = edges
+        self.id_maps = id_maps or {}  # left out of pickles, where they could be huge
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schema) and (self.nodes, self.edges) == (other.nodes, other.edges)
+
+    def __repr__(self) -> str:
+        return f"Schema(nodes={self.nodes}, edges={self.edges})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore_schema, (self.to_dict(),)
+
+    def __deepcopy__(self, _: Any) -> Schema:
+        return self
 
     @property
     def node_types(self) -> list[str]:
@@ -143,3 +166,11 @@ class Schema:
             {node["name"]: TypeSchema.from_dict(node) for node in plain["nodes"]},
             {tuple(edge["name"]): TypeSchema.from_dict(edge) for edge in plain["edges"]},
         )
+
+
+def restore_schema(plain: Mapping[str, Any]) -> Schema:
+    """Checkpoints refer to this function by its module and name."""
+    return Schema.from_dict(plain)
+
+
+torch.serialization.add_safe_globals([restore_schema])

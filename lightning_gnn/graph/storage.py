@@ -9,7 +9,6 @@ import math
 import mmap
 import sys
 import weakref
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -115,7 +114,7 @@ class Build:
             raise InputError(
                 f"{self.folder / MANIFEST} is damaged at the entry {error}. {_REBUILD}"
             ) from None
-        return replace(schema, id_maps=id_maps), nodes, edges
+        return Schema(schema.nodes, schema.edges, id_maps), nodes, edges
 
     def verify(self) -> None:
         """Read every file and compare it with its checksum."""

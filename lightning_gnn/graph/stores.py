@@ -65,7 +65,10 @@ def split_ids(place: str, values: Any, count: int) -> Tensor:
         if tuple(values.shape) != (count,):
             raise InputError(f"{place}: the mask has shape {tuple(values.shape)}, not ({count},).")
         values = torch.as_tensor(values).nonzero()
-    return torch.from_numpy(as_ids(place, values, count))
+    ids = as_ids(place, values, count)
+    if len(ids) == count > 2 and ids.max() <= 1:
+        raise InputError(f"{place} has a 0 or 1 for each node. Give such a mask as booleans.")
+    return torch.from_numpy(ids)
 
 
 def check_range(place: str, ids: np.ndarray, count: int) -> None:

@@ -6,7 +6,11 @@ from lightning_gnn.errors import InputError
 
 
 class Cursor:
-    """The epoch, and how many of its batches were handed out (not prefetched)."""
+    """The epoch, and how many of its batches were used (not prefetched).
+
+    A Trainer counts those itself, so other passes, such as a callback's, cannot move the position.
+    Without one, the latest pass advances `step`.
+    """
 
     def __init__(self) -> None:
         self.epoch = 0
@@ -14,35 +18,43 @@ class Cursor:
         self._order: dict[str, Any] = {}  # the settings that gave the steps their seeds
         self._announced = True  # whether `epoch` is that of the next pass
         self._resuming = False
+        self._trainer_counts = False
 
     def set_epoch(self, epoch: int) -> None:
         """Lightning calls this before each epoch's first batch, a resumed epoch's included."""
         if epoch != self.epoch or not self._resuming:
             self.epoch, self.step, self._resuming = epoch, 0, False
-        self._announced = True
+        self._announced, self._trainer_counts = True, False
 
-    def begin(self, order: dict[str, Any], num_steps: int) -> None:
-        """Start a pass: of the epoch that was announced or restored, or else of the next."""
-        finished = self._resuming and not self._announced and self.step >= num_steps
-        if finished or not (self._announced or self._resuming):
-            self.set_epoch(self.epoch + 1)
+    def begin(self, order: dict[str, Any], num_steps: int, steps_done: int | None) -> "Cursor":
+        """The position of a new pass, for it to advance. `steps_done` is a running fit's count."""
+        self._trainer_counts = steps_done is not None
+        if self._trainer_counts:
+            position = Cursor()
+            position.epoch = self.epoch
+            position.step = self.step if self._resuming and self.step == steps_done else 0
+        else:
+            finished = self._resuming and not self._announced and self.step >= num_steps
+            if finished or not (self._announced or self._resuming):
+                self.set_epoch(self.epoch + 1)
+            position, self._resuming = self, False
         for name, value in order.items():
-            if self.step and self._order[name] != value:
+            if position.step and self._order[name] != value:
                 raise InputError(
                     f"The checkpoint is {self.step} batches into epoch {self.epoch} with {name} "
                     f"{self._order[name]!r}, but this run has {value!r}, so seeds would repeat "
                     "or be lost. Restore that setting, or resume from the end of an epoch."
                 )
-        self._order, self._announced, self._resuming = order, False, False
+        self._order, self._announced = order, False
+        return position
 
     def state_dict(self, steps_done: int | None) -> dict[str, Any]:
-        # A checkpoint written on an exception comes after a batch was handed out but not used.
-        step = self.step if steps_done is None else min(self.step, steps_done)
+        step = steps_done if self._trainer_counts and steps_done is not None else self.step
         return {"epoch": self.epoch, "step": step, "order": dict(self._order)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epoch, self.step, self._order = state["epoch"], state["step"], state["order"]
-        self._announced, self._resuming = False, True
+        self._announced, self._resuming, self._trainer_counts = False, True, False
 
     def forget_resume(self) -> None:
         """A restored position must not outlive the run that it was restored for."""

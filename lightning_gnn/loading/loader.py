@@ -83,8 +83,7 @@ class TrainLoader(Loader):
             "drop_last": self.plan.drop_last,
             "training seeds": self._digest,
         }
-        self.sampler.begin(order, len(self))
-        return self.sampler
+        return self.sampler.begin(order, len(self), runtime.steps_done if runtime.running else None)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. A Trainer does this by itself."""

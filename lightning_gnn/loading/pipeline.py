@@ -55,6 +55,7 @@ class Runtime:
     placed: Callable[[], Placed]  # places the graph at the first call
     floats: torch.dtype | None = None  # None: as stored
     steps_done: int | None = None  # in this epoch, by the Trainer's count
+    running: bool = False  # whether a Trainer is
     team: Team | None = None  # in cooperative mode
 
 

@@ -60,7 +60,9 @@ class NodeEmbedding(SchemaBound):
         super()._load_from_state_dict(state, prefix, *args)
 
     def _replace_weight(self, rows: Tensor) -> None:
-        self.weight = nn.Parameter(rows, self.weight.requires_grad)
+        # The same Parameter, which an optimiser may hold already, and never an inference tensor.
+        with torch.inference_mode(False):
+            self.weight.data, self.weight.grad = rows.clone(), None
 
     def _remap(self, rows: Tensor, old: IdMap, new: IdMap) -> Tensor:
         original = new.original(np.arange(new.count))

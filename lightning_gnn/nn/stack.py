@@ -1,6 +1,7 @@
 """A whole model, for any schema."""
 
 import json
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -61,6 +62,7 @@ class GNN(SchemaBound):
             if not isinstance(rate, int | float) or not 0 <= rate < 1:
                 raise InputError(f"{option} must be at least 0 and below 1, not {rate!r}.")
         self.schema = Schema(schema.nodes, schema.edges)
+        self._bound: Schema | None = None
         self.num_layers = check_int("num_layers", num_layers, 0)
         check_int("hidden_size", hidden_size, 1)
         self.out_size = hidden_size if out_size is None else check_int("out_size", out_size, 1)
@@ -71,7 +73,13 @@ class GNN(SchemaBound):
 
         self.inputs = nn.ModuleList()
         sizes = {}
-        for name in schema.nodes:
+        for name, node in schema.nodes.items():
+            if node.features and "x" not in node.features:
+                warnings.warn(
+                    f"The model reads only the feature named 'x', so it ignores those of {name!r}: "
+                    f"{list(node.features)}. Name its input 'x', as `features: [COLUMNS]` does.",
+                    stacklevel=2,
+                )
             learned = not schema.feature_size(name) and featureless == "embedding"
             self.inputs.append(
                 NodeEmbedding(schema, hidden_size, name) if learned else nn.Identity()
@@ -99,6 +107,8 @@ class GNN(SchemaBound):
                 f"The sampler has {len(batch.blocks)} fan-out(s), but the model has "
                 f"{self.num_layers} layer(s). Give one fan-out for each layer."
             )
+        if batch.graph.schema is not self._bound:  # a batch that came without its DataModule
+            self.bind(batch.graph.schema)
         names = self.schema.node_types
         h: dict[str, Any] = {
             name: self._input(name, batch.sources[name], module)
@@ -115,6 +125,10 @@ class GNN(SchemaBound):
 
     def bind(self, schema: Schema) -> None:
         check_same_meaning(self.schema, schema)
+        for module in self.inputs:
+            if isinstance(module, NodeEmbedding):
+                module.bind(schema)
+        self._bound = schema
 
     def get_extra_state(self) -> Tensor:
         """What the weights mean, so that loading them for other features or classes is refused."""

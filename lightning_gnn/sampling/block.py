@@ -143,6 +143,11 @@ def take_rows(
 
 def typed_rows(caller: str, h: Any, counts: Mapping[str, int]) -> dict[str, Any]:
     """A model's rows as a dict by node type, checked against the row counts that are due."""
+    if h is None:
+        raise InputError(
+            f"{caller} got None: the nodes have no feature 'x'. "
+            "Give them inputs, such as `NodeEmbedding(schema, size)(batch.input_ids)`."
+        )
     if not isinstance(h, Mapping):
         if len(counts) > 1:
             raise InputError(f"{caller} takes a dict by node type, with keys from {list(counts)}.")

@@ -109,3 +109,9 @@ def test_training_on_a_build_loads_no_heavy_extra(tmp_path):
     )
     run(sys.executable, "-c", code)
     assert list(tmp_path.glob("lightning_logs/*/checkpoints/*.ckpt"))
+
+
+def test_a_dataset_beside_its_spec_follows_it(tmp_path):
+    lg.build_dataset(shop_spec(tmp_path), tmp_path, partitions=2)
+    shop_spec(tmp_path, items=44)
+    assert lg.GraphDataModule(tmp_path).graph.partitions("n")[2] == 44

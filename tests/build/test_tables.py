@@ -151,6 +151,7 @@ NAN = float("nan")
         (["b", "a", "1.5"], None, ("1.5", "a", "b"), [2, 1, 0]),
         ([True, False, None], None, ("false", "true"), [1, 0, -1]),
         ([1.0, NAN, 0.0], "class", (0, 1), [1, -1, 0]),
+        (["2", "2.0", "1.0"], "class", (1, 2), [1, 1, 0]),
         ([0.5, None, 2.0], None, (), [0.5, NAN, 2]),
         (["0.5", "", "2"], None, (), [0.5, NAN, 2]),
         ([10, 3, 2], "regression", (), [10, 3, 2]),
@@ -165,6 +166,20 @@ def test_labels(tmp_path, values, kind, classes, expected):
     graph = build(tmp_path, {"label": label}, nodes_parquet={"id": [1, 2, 3], "y": values})
     assert graph.schema.label().classes == classes
     np.testing.assert_array_equal(graph.labels().numpy(), expected)
+
+
+@pytest.mark.parametrize(
+    ("cells", "warning"), [(("0.0", "1.0"), "only whole numbers"), (("-1", "0"), "-1 is a class")]
+)
+def test_a_doubtful_label_is_pointed_out(tmp_path, caplog, cells, warning):
+    build(tmp_path, {"label": "y"}, nodes_csv="id,y\n1,{}\n2,{}\n".format(*cells))
+    assert warning in caplog.text
+
+
+def test_the_largest_integers_in_text(tmp_path):
+    files = {"nodes_csv": f"id,p,q\n1,{2**63 - 1},{2**63}\n"}
+    frame = build(tmp_path, {"features": {"p": "p", "q": "q"}}, **files).node_features()
+    assert (frame["p"].item(), frame["q"].item()) == (2**63 - 1, 2**63)
 
 
 def test_several_label_columns(tmp_path):
@@ -283,6 +298,13 @@ def test_names_stay_text(tmp_path):
             r"1 row\(s\) with a ragged list.*row 1 .*\[1\]",
         ),
         ({"label": "f"}, {}, {"nodes_csv": "id,f\n1,1\n2,NA\n"}, "'NA' among numbers"),
+        ({"label": "f"}, {}, {"nodes_csv": "id,f\n1,0.5\n2,1.7\n3,2.1x\n"}, "'2.1x' among numbers"),
+        ({"label": "f"}, {}, {"nodes_csv": "id;f\n1;0,5\n2;1,7\n"}, "'0,5' among numbers"),
+        ({"label": "f"}, {}, {"nodes_csv": "id,f\n1,1e39\n"}, "overflow float32"),
+        ({"label": "f"}, {}, {"nodes_parquet": {"id": [1], "f": [b"\xff"]}}, "has the type binary"),
+        ({}, {}, {"nodes_parquet": {"id": [[1], None]}}, "a null id"),
+        ({}, {}, {"edges_csv": 'a,b,t\n1,2,ok\n1,2,"oh\n2,1,no\n'}, "line 3 of .* opens a quote"),
+        ({}, {}, {"nodes_csv": 'id,t,f\n1,"a,1\n2,b,2\n3,"c,3'}, "line 2 of .* opens a quote"),
         ({"time": "f"}, {}, {"nodes_csv": "id,f\n1,01/02/2024\n"}, "unreadable time"),
     ],
 )

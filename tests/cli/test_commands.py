@@ -3,6 +3,7 @@ import logging
 import pickle
 from pathlib import Path
 
+import lightning as L
 import pytest
 import torch
 import yaml
@@ -19,6 +20,13 @@ def _restore_logging():
     yield
     log = logging.getLogger("lightning_gnn")
     log.handlers, log.propagate = [], True
+
+
+class Stop(L.Callback):
+    """As `max_time` does."""
+
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop = trainer.global_step == 7
 
 
 def metrics(folder):
@@ -57,18 +65,36 @@ def test_a_checkpoint_carries_its_configuration(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "stop", ["trainer.max_steps=7", "trainer.max_steps=5", "trainer.max_epochs=1"]
+    "stop",
+    [
+        "trainer.max_steps=7",
+        "trainer.max_steps=5",
+        f"trainer.callbacks=[{{_target_:{__name__}.Stop}}]",
+        "trainer.max_epochs=1",
+    ],
 )
 def test_a_stopped_fit_resumes_exactly(tmp_path, stop):
     common = [f"data.source={shop_spec(tmp_path)}", "data.batch_size=4", "model.dropout=0", *QUIET]
     main(["fit", *common, "trainer.max_epochs=3", "output_dir=whole"])
     main(["fit", *common, stop, "output_dir=parts"])
-    resume = ["ckpt_path=parts/checkpoints/last.ckpt", "trainer.max_epochs=3", "output_dir=parts"]
+    resume = ["ckpt_path=parts/checkpoints/last.ckpt", "trainer.max_epochs=3"]
     main(["fit", *resume, *QUIET])
     torch.testing.assert_close(
         *(weights(f"{run}/checkpoints/last.ckpt") for run in ("whole", "parts"))
     )
     assert metrics("parts") == metrics("whole")
+
+
+def test_checkpoints_are_written_without_validation_and_take_overrides(tmp_path):
+    rare = ["trainer.check_val_every_n_epoch=99", "trainer.max_steps=12", "output_dir=out"]
+    main(["fit", f"data.source={shop_spec(tmp_path)}", *rare, *QUIET])
+    best, last = (torch.load(f"out/checkpoints/{name}.ckpt") for name in ("best", "last"))
+    assert best["global_step"] == last["global_step"] == 12
+    main(
+        ["fit", "ckpt_path=out/checkpoints/last.ckpt", "model.lr=0", "trainer.max_steps=14", *QUIET]
+    )
+    assert torch.load("out/checkpoints/last.ckpt")["global_step"] == 14
+    torch.testing.assert_close(weights("out/checkpoints/last.ckpt"), last["state_dict"])
 
 
 def test_build_and_inspect(tmp_path, capsys):
@@ -104,6 +130,9 @@ def test_own_config_groups(tmp_path, capsys):
         ("fit model.dropout=2", "dropout must be"),
         ("fit trainer.max_epoch=1", "Did you mean 'max_epochs'"),
         ("fit trainer.strategy=dpp", "dpp"),
+        ("fit trainer.max_epochs=abc", "cannot be text"),
+        ("fit trainer.max_time=10", "must be like"),
+        ("fit trainer=5", "is a group"),
         ("fit trainer.precision=7", "trainer: "),
         ("fit task.target=nod", "Did you mean 'node'"),
         ("fit monitor=val/acuracy", "Did you mean 'val/accuracy'"),

@@ -35,6 +35,7 @@ def test_a_hub_is_sorted_too():
     [
         ({"num_nodes": 2}, r"Destinations in edge_index.*1 id\(s\) out of range, for example 2"),
         ({"train": [0, 7, -1]}, r"train of node type.*2 id\(s\) out of range, for example 7"),
+        ({"train": [0, 1, 1]}, "mask as booleans"),
         ({"train": [0.5]}, "must be integers"),
         ({"train": torch.ones(2, dtype=torch.bool)}, "the mask has shape"),
         ({"x": torch.tensor([[0.0], [torch.nan], [1]])}, r"NaN.* 1 row\(s\), for example row 1"),

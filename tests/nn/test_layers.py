@@ -166,3 +166,8 @@ def test_wrong_uses_are_refused():
         lg.nn.HeteroConv({WRITES: pyg.GATConv((3, 5), 4)})
     with pytest.raises(IndexError, match="outside the rows"):
         lg.nn.SAGEConv(2, 2)((torch.zeros(3, 2), torch.zeros(1, 2)), torch.tensor([[3], [0]]))
+
+
+def test_features_that_a_stack_ignores_are_pointed_out():
+    with pytest.warns(UserWarning, match=r"ignores those of 'node': \['words'\]"):
+        lg.nn.GNN(homogeneous(x=None, features={"words": torch.zeros(200, 2)}).schema)

@@ -171,3 +171,40 @@ def test_a_users_own_model_is_guarded_too(tmp_path):
         predict(shop(tmp_path / "renumbered", partitions=4))
     with pytest.raises(lg.InputError, match="the label of n"):
         predict(shop(tmp_path / "relabelled", labels=("dear", "free")))
+
+
+def test_batches_without_their_datamodule_are_checked_too(tmp_path):
+    first, second = shop(tmp_path / "a"), shop(tmp_path / "b", partitions=4)
+    save(model := predictor(first), first)
+    loaded = lg.NodePredictor.load_from_checkpoint("saved.ckpt")
+    assert_close(scores(loaded, second.predict_dataloader()), scores(model, first))
+    with pytest.raises(lg.InputError, match="the label of n"):
+        loaded(next(iter(shop(tmp_path / "c", labels=("x", "y")).val_dataloader())))
+
+
+class WithSchema(PlainTable):
+    def __init__(self, schema):
+        super().__init__()
+        self.save_hyperparameters()
+        self.table = lg.nn.NodeEmbedding(schema, 2, "shop")
+
+
+def test_a_schema_can_be_a_hyperparameter(tmp_path):
+    data, run = shop(tmp_path), trainer(logger=True)
+    run.fit(model := WithSchema(data.schema), data)
+    run.save_checkpoint("saved.ckpt")
+    loaded = WithSchema.load_from_checkpoint("saved.ckpt", weights_only=True)
+    assert loaded.hparams.schema == data.schema
+    assert_close(loaded.state_dict(), model.state_dict())
+
+
+def test_a_callbacks_own_pass_moves_nothing():
+    class Peek(L.Callback):
+        def on_train_epoch_start(self, trainer, *_):
+            next(iter(trainer.datamodule.train_dataloader()))
+
+        on_train_batch_end = on_train_epoch_start
+
+    batches, _ = fit(callbacks=[Peek(), saver(every_n_train_steps=1)])
+    assert batches == fit()[0]
+    assert fit(ckpt_path="step=8.ckpt", callbacks=[Peek()])[0] == batches[8:]

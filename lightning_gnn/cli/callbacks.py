@@ -1,0 +1,63 @@
+"""The callbacks of `fit`."""
+
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.callbacks import Checkpoint
+
+CONFIG_KEY = "lightning_gnn_config"
+# What a checkpoint passes on. Not the Trainer's arguments: they can name code to run.
+SAVED_SECTIONS = ("data", "task", "sampler", "model", "seed")
+
+
+class CarryConfig(L.Callback):
+    """Puts the configuration into checkpoints, and its overrides onto a restored optimiser."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self._saved = {section: config[section] for section in SAVED_SECTIONS}
+        # The placement belongs to this machine.
+        self._saved["data"] = {**config["data"], "placement": {}}
+
+    def on_save_checkpoint(self, trainer: L.Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint[CONFIG_KEY] = {**self._saved, "precision": trainer.precision}
+
+    def on_train_start(self, trainer: L.Trainer, _: Any) -> None:
+        for group in trainer.optimizers[0].param_groups:
+            group.update({key: self._saved["model"][key] for key in ("lr", "weight_decay")})
+
+
+class SaveLast(Checkpoint):
+    """Saves after each epoch, every so many steps, and at the very step at which a run stops.
+
+    Saved any later, a run that stops in mid-epoch would resume at the next epoch.
+    """
+
+    def __init__(self, path: Path, every: int | None) -> None:
+        self._path = str(path)
+        self._every = every
+        self._step = 0
+        self._stopped = False
+
+    def setup(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
+        self._stopped = False
+
+    def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
+        stepped, self._step = trainer.global_step != self._step, trainer.global_step
+        self._stopped = trainer.should_stop or trainer.global_step == trainer.max_steps
+        if self._stopped or (self._every and stepped and trainer.global_step % self._every == 0):
+            self._save(trainer)
+
+    def on_validation_end(self, trainer: L.Trainer, _: Any) -> None:
+        stopping = self._stopped or trainer.should_stop
+        if stopping and trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._stopped = True
+            self._save(trainer)
+
+    def on_train_epoch_end(self, trainer: L.Trainer, _: Any) -> None:
+        if not self._stopped:
+            self._save(trainer)
+
+    def _save(self, trainer: L.Trainer) -> None:
+        if not getattr(trainer, "fast_dev_run", False):
+            trainer.save_checkpoint(self._path)
