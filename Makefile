@@ -8,8 +8,9 @@ READY := $(VENV)/.ready
 run: $(READY)
 	$(BIN)/lightning-gnn fit $(ARGS)
 
+# Without the GPU, so that the tests on Triton's interpreter run everywhere.
 test: lint
-	$(BIN)/pytest $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest $(ARGS)
 
 # With the Python at hand, since a GPU machine has its own torch. It needs neither Hydra nor pyarrow.
 test-gpu:

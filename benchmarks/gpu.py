@@ -5,6 +5,7 @@ It needs neither Hydra nor pyarrow. From a checkout: PYTHONPATH=. python benchma
 
 import argparse
 import itertools
+import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -78,7 +79,11 @@ class Bench:
     def bandwidths(self) -> tuple[float, float]:
         """GB/s of one copy from pinned memory, and of gathering as many rows from it at random."""
         store = DeviceStore(gpu := open_device(self.device))
-        store.pin([self.x], self.graph.file_of)
+        try:
+            store.pin([self.x], self.graph.file_of)
+        except OSError as error:
+            print(f"The driver refused to pin the features: {error}")
+            return math.nan, math.nan
         index = torch.randperm(len(self.x), device=self.device)[: len(self.x) // 4]
         rows = gpu.pinned((len(index), FEATURES), self.x.dtype)
         copy = self.ms(itertools.repeat(rows), gpu.upload)
@@ -92,6 +97,8 @@ class Bench:
             data = self.data(placement, node_features=names, **options)
             row.append(self.ms(forever(data.train_dataloader()), step))
             data.teardown()
+        if data.placement_summary.count(" pinned") < repr(placement).count("pinned"):
+            return [None] * 4  # staged copies took over, and must not pass for pinned reads
         return [*row, data.cache_hit_rate]
 
     def plain_torch(self) -> list[Any]:

@@ -102,6 +102,7 @@ class GraphDataModule(L.LightningDataModule):
         self.device = torch.device(device)
         self._placed: tuple[torch.device, Placed] | None = None
         self._hit_rate: float | None = None
+        self._summary: str | None = None
         self.num_threads = _optional_int("num_threads", num_threads)
         self._node_features, self._edge_features = node_features, edge_features
         self._source = source
@@ -131,8 +132,8 @@ class GraphDataModule(L.LightningDataModule):
 
     @property
     def placement_summary(self) -> str:
-        """Where sampling runs and the arrays live. Asking places the graph, if need be."""
-        return self._place().summary
+        """Where sampling runs and the arrays live, in the current or last run, or else now."""
+        return self._summary or self._place().summary
 
     @property
     def cache_hit_rate(self) -> float | None:
@@ -305,7 +306,7 @@ class GraphDataModule(L.LightningDataModule):
                 processes=view.local_processes,
                 owner=view.world if view.team else None,
             )
-            self._placed = (device, placed)
+            self._placed, self._summary = (device, placed), placed.summary
         return self._placed[1]
 
     def _unplace(self) -> None:

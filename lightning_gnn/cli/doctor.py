@@ -26,7 +26,8 @@ def doctor(config: Config) -> None:
     """Report what this installation can do, and test it"""
     print(f"lightning_gnn {__version__}, Python {platform.python_version()}, {platform.platform()}")
     print(", ".join(f"{name} {_version(name)}" for name in _PACKAGES))
-    gpus = torch.cuda.device_count()
+    # The count alone is above 0 also under a driver that is too old. torch warns with the reason.
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     print(f"CPUs: {os.cpu_count()}")
     for i in range(gpus):
         card = torch.cuda.get_device_properties(i)
@@ -42,7 +43,7 @@ def doctor(config: Config) -> None:
     else:
         print("Triton check: not run, as it needs a GPU")
     data = make_datamodule(config.values, device=target)
-    built_for = "sees no GPU" if torch.version.cuda else "was built without CUDA"
+    built_for = "cannot use any GPU" if torch.version.cuda else "was built without CUDA"
     reason = (problem or "from sizes and free memory") if gpus else f"this torch {built_for}"
     print(f"Path for {config.values['data']['source'] or 'the generated graph'}: ", end="")
     print(f"{data.placement_summary} ({reason})", flush=True)

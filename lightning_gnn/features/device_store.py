@@ -59,6 +59,7 @@ class DeviceStore:
                     pin = pinning.pin(self.gpu, array, file_of(array))
                     done[_key(array)] = (array, pin.tensor)
                     private += 0 if pin.shared else array.nbytes
+                    self._probe(array, pin.tensor)
         except OSError:
             _unpin_all(self.gpu, done)
             raise
@@ -120,6 +121,16 @@ class DeviceStore:
         """Free and unpin everything. Later reads are staged."""
         self._release()
         self._counters = None
+
+    def _probe(self, array: Tensor, pinned: Tensor) -> None:
+        """A driver can accept memory that kernels then cannot read at its host address."""
+        ends = torch.tensor([0, len(array) - 1])
+        try:
+            rows = self._launch(pinned, self.gpu.upload(ends), True, None, None)
+        except ValueError as error:  # Triton's launcher, on a pointer that it cannot map
+            raise OSError(error) from error
+        if not torch.equal(self.gpu.download(rows), array[ends]):
+            raise OSError("kernels read other values from it")
 
     def _copy(self, array: Tensor) -> Tensor:
         # Not `upload`, whose pinned staging block would be as large as the array, and be kept.

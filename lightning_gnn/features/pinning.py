@@ -12,8 +12,9 @@ from torch import Tensor
 
 from lightning_gnn.kernels.device import Device
 
-# Smaller arrays come from malloc's heap, where two may share a page. They are copied.
-_IN_PLACE_BYTES = 1 << 20
+# Smaller arrays may come from malloc's heap, where two can share a page. They are copied.
+_IN_PLACE_BYTES = 1 << 25
+_COMPARED_BYTES = 1 << 26
 
 
 @dataclass
@@ -56,10 +57,13 @@ def _register(device: Device, tensor: Tensor, file: Path | None) -> Pin:
             warnings.simplefilter("ignore")  # that torch has no read-only tensors
             data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
             whole = torch.frombuffer(data, dtype=torch.uint8)
-        with suppress(OSError):
-            device.register(whole.data_ptr(), len(whole), read_only=True)
-            rows = whole[-tensor.nbytes :].view(tensor.dtype).view(tensor.shape)
-            return Pin(rows, whole.data_ptr(), shared=True)
+        stored, ours = whole[-tensor.nbytes :], tensor.view(-1).view(torch.uint8)
+        # The file lacks any edit that the user has made in this process.
+        if all(map(torch.equal, stored.split(_COMPARED_BYTES), ours.split(_COMPARED_BYTES))):
+            with suppress(OSError):
+                device.register(whole.data_ptr(), len(whole), read_only=True)
+                rows = stored.view(tensor.dtype).view(tensor.shape)
+                return Pin(rows, whole.data_ptr(), shared=True)
     elif device.is_pinned(tensor):
         return Pin(tensor, None, shared=False)
     elif tensor.nbytes < _IN_PLACE_BYTES:

@@ -44,7 +44,21 @@ def _compare(device: Device) -> str | None:
     for (name, ours), (_, expected) in zip(*results):
         if not np.array_equal(triton.to_host(ours), expected.numpy()):
             return f"Triton's {name} kernel disagrees with the CPU's"
-    return _compare_sums(device, triton, indptr, indices, x)
+    return _compare_cached(device, x) or _compare_sums(device, triton, indptr, indices, x)
+
+
+def _compare_cached(device: Device, x: np.ndarray) -> str | None:
+    from lightning_gnn.kernels.cuda.gather import Cached, gather_rows
+
+    rows, index = torch.from_numpy(x), torch.arange(_NODES - 1, -1, -3)
+    slots = torch.where(torch.arange(_NODES) < 9, torch.arange(_NODES), -1).int()
+    cache, slots, counters = map(device.upload, (rows[:9], slots, torch.zeros(2).long()))
+    pinned = device.pinned(rows.shape, rows.dtype).copy_(rows)
+    cached = Cached(cache, slots, False, counters)
+    found = device.download(gather_rows(device, pinned, device.upload(index), True, cached))
+    if not torch.equal(found, rows[index]):
+        return "Triton's gather from pinned memory disagrees with the CPU's"
+    return None
 
 
 def _run(

@@ -84,7 +84,8 @@ def place(
     if device is None:
         if wish.needs_triton:
             raise InputError(
-                f"{wish} needs a CUDA device, and the model is on {target}. Leave it at auto."
+                f"{wish} needs a CUDA device, and batches go to {target}. Leave it at auto, "
+                'train on a GPU, or give the DataModule device="cuda" to load without a Trainer.'
             )
         return Placed()
     # Ordinary tensors, even if a sanity check's inference mode is the first to ask for them.
@@ -124,7 +125,11 @@ def _fill(
 
     # The model needs the other half of the device, and the system the other half of the host.
     free = device.free_bytes()
-    room = {"device": free // 2 - (wish.cache_bytes or 0), "pinned": host_bytes() // 2 // processes}
+    # More than every node's features and their index can never be used.
+    stores = graph.node_stores.values()
+    cacheable = sum(a.nbytes + 4 * len(a) for nodes in stores for a in nodes.features.values())
+    budget = wish.cache_bytes and min(wish.cache_bytes, cacheable)
+    room = {"device": free // 2 - (budget or 0), "pinned": host_bytes() // 2 // processes}
     parts: list[str] = []
     refusals: list[str] = []
     for name, where in places.items():
@@ -153,7 +158,6 @@ def _fill(
 
         _check_topology(graph)
         placed.kernels = TritonKernels(device, store.locate)
-    budget = wish.cache_bytes
     if budget is None and wish.features == "auto" and placed.triton:
         budget = max(room["device"], 0) // 2
     if budget and places["features"] != "device":

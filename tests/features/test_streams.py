@@ -96,6 +96,8 @@ def test_the_host_waits_once_for_each_hop_and_not_on_the_training_thread(graph, 
     data = datamodule(graph(), fanouts, 4, task=lg.NodeTask(val=range(8)), placement=placement)
     with mock.patch.object(placing, "open_device", lambda _: model), model.use(None):
         assert triton_problem(InterpretedDevice(torch.device("cpu"))) is None
+        assert data.placement_summary.startswith("GPU sampling")
+        model.host_waits.clear()
         list(itertools.chain(*map(checks.every_tensor, data.val_dataloader())))
         data.teardown()
     assert len(model.host_waits) == 2 * len(fanouts)

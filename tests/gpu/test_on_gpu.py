@@ -1,5 +1,6 @@
 """On a real GPU: `make test-gpu`."""
 
+import gc
 import itertools
 import random
 import time
@@ -10,6 +11,7 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy
 
 import lightning_gnn as lg
+from lightning_gnn.distributed.team import Team
 from lightning_gnn.features import pinning
 from lightning_gnn.kernels.device import open_device
 from lightning_gnn.kernels.selftest import triton_problem
@@ -20,6 +22,7 @@ from tests.processes import run_ranks
 
 pytestmark = [
     pytest.mark.gpu,
+    pytest.mark.filterwarnings("error:Could not pin"),
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
 ]
 placements = pytest.mark.parametrize("placement", checks.PLACEMENTS, ids=repr)
@@ -75,6 +78,7 @@ def test_batches_equal_the_cpus(kind, placement):
 @pytest.mark.parametrize("places", [("device", "pinned", 10**6), ("mapped", "mapped")])
 def test_a_thousand_overlapped_batches_equal_synchronous_ones(places, monkeypatch):
     x = torch.arange(40_000.0)[:, None].repeat(1, 16)
+    monkeypatch.setattr(pinning, "_IN_PLACE_BYTES", x.nbytes)  # so that x is pinned in place
     graph, fetch = homogeneous(40_000, 400_000, train=32_000, x=x), Pipeline.fetch
 
     def delayed(self, step, *sampled):
@@ -128,13 +132,25 @@ def test_a_mapped_file_is_pinned(gpu, tmp_path):
     pinning.unpin(gpu, x)
 
 
+class AlwaysCooperative(lg.CooperativeDDPStrategy):
+    """Runs every collective even on one rank, which would otherwise take the plain path."""
+
+    def setup_distributed(self):
+        super().setup_distributed()
+        self.team = self.team or Team(self._timeout)
+
+
 def nccl(size, folder):
-    strategies = (DDPStrategy(process_group_backend="nccl"), lg.CooperativeDDPStrategy())
-    return [checks.fit(heterogeneous(), "sage", accelerator="gpu", strategy=s) for s in strategies]
+    options = {"batch_size": 30 // size, "accelerator": "gpu", "devices": size}
+    strategies = (DDPStrategy(), AlwaysCooperative())
+    return [checks.fit(heterogeneous(), "sage", strategy=s, **options) for s in strategies]
 
 
-def test_nccl_with_one_rank(tmp_path):
-    for found in run_ranks(nccl, 1, tmp_path)[0]:
+@pytest.mark.parametrize("size", [1, 2])
+def test_nccl(tmp_path, size):
+    if torch.cuda.device_count() < size:
+        pytest.skip(f"needs {size} GPUs")
+    for found in itertools.chain(*run_ranks(nccl, size, tmp_path)):
         checks.assert_same_fit(found, checks.fit(heterogeneous(), "sage"))
 
 
@@ -162,6 +178,9 @@ def test_memory_is_flat():
         for epoch in range(count):
             for _ in itertools.islice(loader, 3 if epoch % 3 == 0 else None):
                 torch.cuda.synchronize()
-        return torch.cuda.memory_reserved()
+        return torch.cuda.memory_reserved(), torch.cuda.memory_allocated()
 
-    assert epochs(20) * 1.1 + 2**22 >= epochs(50)
+    gc.collect()
+    torch.cuda.empty_cache()
+    before, after = epochs(20), epochs(50)
+    assert after[0] <= before[0] * 1.1 + 2**22 and after[1] <= before[1] + 2**21

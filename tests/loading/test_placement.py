@@ -110,6 +110,14 @@ def test_a_dataset_is_pinned_once_and_unpinned_on_close(driver, tmp_path, shared
     assert torch.equal(rows, graph.node_features("n")["x"][batch.blocks[1].src_ids["n"]])
 
 
+def test_an_edited_dataset_is_pinned_with_its_edits(driver, tmp_path):
+    graph = lg.build_dataset(shop_spec(tmp_path))
+    graph.node_features("n")["x"].add_(100)
+    data = check(graph, lg.Placement("mapped", "pinned", "1TB"))
+    data.teardown()
+    assert "own copy" in data.placement_summary
+
+
 def test_staged_copies_take_over_when_pinning_fails(driver, tmp_path):
     driver.accepts, before = set(), dict(pinning._pins)
     with pytest.warns(UserWarning, match="Could not pin the topology .* or the features") as caught:
