@@ -10,7 +10,7 @@ run: $(READY)
 
 # Without the GPU, so that the tests on Triton's interpreter run everywhere.
 test: lint
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 # With the Python at hand, since a GPU machine has its own torch. It needs neither Hydra nor pyarrow.
 test-gpu:

@@ -39,7 +39,7 @@ def survivors(session):
     return found
 
 
-def run(*command, timeout=150, check=True, env=None):
+def run(*command, timeout=280, check=True, env=None):
     """Returns the exit code and the output, once every process that it started has ended."""
     log = Path(f"output-{time.monotonic_ns()}.log")
     with log.open("w") as output:
@@ -65,7 +65,7 @@ def run(*command, timeout=150, check=True, env=None):
     return process.returncode, log.read_text()
 
 
-def run_ranks(function, size, folder, timeout=280, **variables):
+def run_ranks(function, size, folder, timeout=500, **variables):
     """Call `function(size, folder)` on each of `size` ranks. Returns their results, by rank."""
     import torch
 

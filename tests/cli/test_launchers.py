@@ -10,6 +10,7 @@ import yaml
 from tests.helpers import shop_spec
 from tests.processes import run
 
+pytestmark = pytest.mark.xdist_group("launchers")  # one worker, which runs the reference once
 MODULE = [sys.executable, "-m", "lightning_gnn"]
 SCRIPT = [Path(sys.executable).with_name("lightning-gnn")]
 TORCHRUN = [

@@ -13,6 +13,8 @@ from lightning_gnn.sampling.ownership import owner_bounds
 from tests.distributed import cooperative, scenarios
 from tests.helpers import simple_spec, write_spec
 
+pytestmark = pytest.mark.xdist_group("ranks")  # one worker, which launches them once
+
 
 @pytest.fixture(params=[2, 3, 4])
 def ranks(request, launch):

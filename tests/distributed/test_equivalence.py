@@ -7,6 +7,7 @@ from tests.distributed import cooperative, scenarios
 from tests.distributed.scenarios import TIGHT
 from tests.helpers import heterogeneous, predictor
 
+pytestmark = pytest.mark.xdist_group("ranks")  # one worker, which launches them once
 LAUNCHES = [
     (f, size) for f in (scenarios.plain_ddp, cooperative.cooperative_ddp) for size in (2, 3, 4)
 ]

@@ -24,7 +24,7 @@ SCRIPT = Path(__file__).with_name("failing.py")
     ],
 )
 def test_the_job_ends_within_a_minute_and_shows_the_first_error(fault, rank, strategy):
-    code, output = run(sys.executable, SCRIPT, fault, rank, strategy, 2, check=False, timeout=100)
+    code, output = run(sys.executable, SCRIPT, fault, rank, strategy, 2, check=False, timeout=150)
     assert time.time() - float(Path("failed-at").read_text()) < 60
     assert code != 0 and "finished" not in output
     if fault == "kill":
