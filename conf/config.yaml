@@ -1,10 +1,10 @@
 defaults:
   - _self_
   - data: default
-  - task: node
   - sampler: neighbor
   - model: sage
   - trainer: default
+  - task: node  # late, as a task may change the defaults above
   - experiment: null
 
 seed: 0

@@ -11,21 +11,41 @@ from lightning_gnn.loading.batch import Batch
 from lightning_gnn.loading.placement import Placement
 from lightning_gnn.sampling.block import Block
 from lightning_gnn.sampling.sampler import NeighborSampler
+from lightning_gnn.tasks.anchor import AnchorTask
+from lightning_gnn.tasks.edge import EdgeTask
+from lightning_gnn.tasks.graph import GraphTask
+from lightning_gnn.tasks.link import LinkTask
+from lightning_gnn.tasks.negatives import GivenNegatives, NegativeSampler, RandomNegatives
 from lightning_gnn.tasks.node import NodeTask
-from lightning_gnn.training.node import NodePredictor
+from lightning_gnn.training.anchor import AnchorPredictor
+from lightning_gnn.training.labelled import EdgePredictor, GraphPredictor, NodePredictor
+from lightning_gnn.training.link import LinkPredictor
+from lightning_gnn.training.ranks import RankMetrics
 
 __version__ = "0.1.0"
 __all__ = [
+    "AnchorPredictor",
+    "AnchorTask",
     "Batch",
     "Block",
     "CooperativeDDPStrategy",
+    "EdgePredictor",
+    "EdgeTask",
+    "GivenNegatives",
     "Graph",
     "GraphDataModule",
+    "GraphPredictor",
+    "GraphTask",
     "InputError",
+    "LinkPredictor",
+    "LinkTask",
+    "NegativeSampler",
     "NeighborSampler",
     "NodePredictor",
     "NodeTask",
     "Placement",
+    "RandomNegatives",
+    "RankMetrics",
     "Schema",
     "build_dataset",
     "nn",

@@ -1,7 +1,7 @@
 """The LightningDataModule."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import lightning as L
@@ -14,12 +14,13 @@ from lightning_gnn.errors import InputError, check_choice, check_int
 from lightning_gnn.features.fetcher import Fetcher, Selection
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.meaning import SchemaBound, check_rows_follow_ids, check_same_meaning
-from lightning_gnn.graph.schema import Schema
+from lightning_gnn.graph.schema import SPLITS, Schema
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.loading.cursor import Cursor
 from lightning_gnn.loading.loader import Loader, Passes, TrainLoader
 from lightning_gnn.loading.pipeline import Plan, Runtime
-from lightning_gnn.loading.placement import Placed, Placement, log, place
+from lightning_gnn.loading.placement import Placed, Placement
+from lightning_gnn.loading.placer import Placer
 from lightning_gnn.loading.trainer_view import TrainerView
 from lightning_gnn.sampling.sampler import NeighborSampler, Sampler
 from lightning_gnn.tasks.node import NodeTask
@@ -100,9 +101,6 @@ class GraphDataModule(L.LightningDataModule):
             "placement", placement or Placement(), Placement, "Placement()"
         )
         self.device = torch.device(device)
-        self._placed: tuple[torch.device, Placed] | None = None
-        self._hit_rate: float | None = None
-        self._summary: str | None = None
         self.num_threads = _optional_int("num_threads", num_threads)
         self._node_features, self._edge_features = node_features, edge_features
         self._source = source
@@ -110,6 +108,8 @@ class GraphDataModule(L.LightningDataModule):
         self._graph: Graph | None = None
         self._seeds: dict[str, SeedSet] = {}
         self._cursor, self._passes, self._pool = Cursor(), Passes(), BufferPool()
+        self._placer = Placer(self._passes.close)
+        self._make_seeds: Callable[[str], SeedSet] | None = None
         if not isinstance(source, str | os.PathLike | Mapping):
             self.prepare_data()  # nothing to build, so every option can be checked now
 
@@ -118,7 +118,7 @@ class GraphDataModule(L.LightningDataModule):
         """The graph, built first if need be."""
         if self._graph is None:
             graph = open_source(self._source, **self._build_options)
-            self.task.targets(graph)
+            self._make_seeds = self.task.bind(graph)
             self.sampler.bind(graph)
             self.eval_sampler.bind(graph)
             self._fetchers = self._select_features(graph.schema)
@@ -133,16 +133,20 @@ class GraphDataModule(L.LightningDataModule):
     @property
     def placement_summary(self) -> str:
         """Where sampling runs and the arrays live, in the current or last run, or else now."""
-        return self._summary or self._place().summary
+        return self._placer.summary or self._place().summary
 
     @property
     def cache_hit_rate(self) -> float | None:
         """This rank's share of feature rows from the GPU cache, in the current or last run."""
-        store = self._placed and self._placed[1].store
-        return store.hit_rate() if store else self._hit_rate
+        return self._placer.hit_rate
+
+    def num_seeds(self, split: str) -> int:
+        """Over all ranks, in "train", "val", "test" or "predict"."""
+        check_choice("split", split, (*SPLITS, "predict"))
+        return len(self._split(split, may_be_empty=True))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_placed": None}
+        return {**vars(self), "_seeds": {}, "_make_seeds": None}  # cheaper to make than to send
 
     def prepare_data(self) -> None:
         _ = self.graph
@@ -191,12 +195,7 @@ class GraphDataModule(L.LightningDataModule):
     def teardown(self, stage: str | None = None) -> None:
         """End all passes and their threads, free the buffers and the device, and unpin."""
         self._passes.close()
-        if self._placed:
-            self._unplace()
-            if self._hit_rate is not None:
-                log.info(
-                    "lightning_gnn: %.1f%% of rows came from the GPU cache", 100 * self._hit_rate
-                )
+        self._placer.release()
         self._pool.clear()
         self._cursor.forget_resume()
 
@@ -242,15 +241,17 @@ class GraphDataModule(L.LightningDataModule):
         )
         return Loader(plan, self._runtime, self._passes)
 
-    def _split(self, split: str) -> SeedSet:
+    def _split(self, split: str, may_be_empty: bool = False) -> SeedSet:
+        graph = self.graph
         if split not in self._seeds:
-            seeds = self.task.seeds(self.graph, split)
-            if not len(seeds) and split != "val":  # training may go without validation
-                raise InputError(
-                    f"The {split} split of {self.task.targets(self.graph)} is empty: 0 seeds. Set "
-                    f"`split` in the spec, or give `{split}=` to the task or to `from_tensors`."
-                )
-            self._seeds[split] = seeds
+            self._make_seeds = self._make_seeds or self.task.bind(graph)
+            self._seeds[split] = self._make_seeds(split)
+        # Training may go without validation.
+        if not len(self._seeds[split]) and split != "val" and not may_be_empty:
+            raise InputError(
+                f"The {split} split of {self.task.targets(graph)} is empty: 0 seeds. Set `split` "
+                f"in the spec or on the task, or give `{split}=` to the task or to `from_tensors`."
+            )
         return self._seeds[split]
 
     def _select_features(self, schema: Schema) -> tuple[Fetcher[Any], Fetcher[Any]]:
@@ -266,6 +267,7 @@ class GraphDataModule(L.LightningDataModule):
         names = ("seed", "batch_size", "eval_batch_size", "shuffle", "drop_last", "prefetch")
         return {
             "the dataset": self.graph.fingerprint[:12],
+            "the task": f"{type(self.task).__name__} {self.task.settings()}",
             "the sampler": repr(self.sampler),
             "the evaluation sampler": repr(self.eval_sampler),
             **{name: getattr(self, name) for name in names},
@@ -292,30 +294,9 @@ class GraphDataModule(L.LightningDataModule):
         )
 
     def _place(self) -> Placed:
-        """One placement serves all loaders, until `teardown`."""
-        view = TrainerView(self.trainer)
+        view, samplers = TrainerView(self.trainer), (self.sampler, self.eval_sampler)
         device = view.device or self.device
-        if self._placed is None or self._placed[0] != device:
-            self._unplace()
-            placed = place(
-                self.graph,
-                self.placement,
-                (self.sampler, self.eval_sampler),
-                device,
-                num_streams=self.prefetch,
-                processes=view.local_processes,
-                owner=view.world if view.team else None,
-            )
-            self._placed, self._summary = (device, placed), placed.summary
-        return self._placed[1]
-
-    def _unplace(self) -> None:
-        if self._placed:
-            self._passes.close()
-            self._hit_rate = self.cache_hit_rate
-            if store := self._placed[1].store:
-                store.close()
-            self._placed = None
+        return self._placer.place(self.graph, self.placement, samplers, device, self.prefetch, view)
 
 
 def _check_type(option: str, value: Any, kind: type, example: str) -> Any:

@@ -4,22 +4,24 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from lightning_gnn.build import staging
+from lightning_gnn.build import foreign, staging
 from lightning_gnn.build.spec import Spec, load_spec
 from lightning_gnn.errors import InputError, check_choice, check_int
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.storage import FORMAT_VERSION, POINTER, checksum, read_record
 
 log = logging.getLogger(__name__)
-SpecSource = str | os.PathLike[str] | Mapping[str, Any]
+SpecSource = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any]
 PARTITIONERS = ("hash", "range")
+# Hashed only where set: a checkpoint resumes only on the fingerprint that it was trained on.
+_OPTIONAL = ("graph", "graphs", "label_edges")
 
 
 def build_dataset(
@@ -38,6 +40,7 @@ def build_dataset(
 
     Args:
         spec: A YAML file, a folder that holds `graph.yaml`, or the same content as a mapping.
+            Or a collection of small graphs: a folder in the TU layout, or a sequence of PyG graphs.
         root: Where the dataset goes. Defaults to a folder under `~/.cache/lightning_gnn`.
         partitions: How many contiguous id ranges each node type is cut into.
         partitioner: "hash" of the original ids, or "range" over the sorted ids.
@@ -45,6 +48,10 @@ def build_dataset(
         progress: Log the steps, and show a bar for those that take long.
     """
     options = check_options(partitions, partitioner)
+    if foreign.is_foreign(spec):
+        with foreign.as_tables(spec) as (tables, home):
+            root = _cache_root([("", home)], options) if root is None else root
+            return build_dataset(tables, root, force=force, progress=progress, **options)
     parsed = load_spec(spec)
     root = Path(root).expanduser() if root is not None else _default_root(parsed, options)
     stamp = _digest(parsed, options, _file_stamp)
@@ -108,13 +115,15 @@ def _current(root: Path) -> tuple[Graph | None, str | None]:
 
 def _digest(spec: Spec, options: dict[str, Any], describe: Callable[[Path], Any]) -> str:
     """A hash of the spec and options, in which `describe` stands for each file."""
-    plain = asdict(spec)
-    for table in (*plain["nodes"].values(), *plain["edges"].values()):
-        del table["place"]
-        try:
-            table["files"] = [describe(file) for file in table["files"]]
-        except OSError as error:
-            raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+    def entries(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+        kept = {k: v for k, v in fields if k != "place" and (v or k not in _OPTIONAL)}
+        return kept | ({"files": [describe(f) for f in kept["files"]]} if "files" in kept else {})
+
+    try:
+        plain = asdict(spec, dict_factory=entries)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
     return hashlib.sha256(json.dumps([FORMAT_VERSION, plain, options]).encode()).hexdigest()
 
 
@@ -125,9 +134,13 @@ def _file_stamp(path: Path) -> tuple[int, ...]:
 
 
 def _default_root(spec: Spec, options: dict[str, Any]) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     # Not by file: a glob that gains a shard should replace its dataset, not add another.
     tables = [*spec.nodes.items(), *spec.edges.items()]
     homes = [(name, str(table.files[0].resolve().parent)) for name, table in tables if table.files]
+    return _cache_root(homes, options)
+
+
+def _cache_root(homes: list[tuple[str, str]], options: dict[str, Any]) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     key = hashlib.sha256(json.dumps([homes, options]).encode()).hexdigest()
     return cache / "lightning_gnn" / f"{Path(homes[0][1]).name}-{key[:12]}"

@@ -10,12 +10,13 @@ from lightning_gnn.build.node_ids import join, read_ids
 from lightning_gnn.build.nodes import NodeBuilder
 from lightning_gnn.build.sources import Chunk
 from lightning_gnn.build.spec import EdgeSpec
-from lightning_gnn.build.splits import pair_hashes
 from lightning_gnn.build.staging import Folder
 from lightning_gnn.build.table import Layout, Table
 from lightning_gnn.graph.ids import find_ids
+from lightning_gnn.graph.lists import Lists, check_inside_graphs
 from lightning_gnn.graph.schema import Relation, TypeSchema
 from lightning_gnn.kernels.cpu.csc import fill_csc, index_dtype
+from lightning_gnn.kernels.cpu.draws import mix
 
 log = logging.getLogger(__name__)
 _ROWS_AT_ONCE = 1 << 22
@@ -38,18 +39,25 @@ class EdgeBuilder:
                 ids = read_ids(chunk, end.column, self._table.faults)
                 if spec.unknown == "create" or not builder.spec.files:
                     builder.add(ids)
+        self._label_edges = {
+            kind: EdgeBuilder(f"{kind} of {name}", table, nodes, progress)
+            for kind, table in spec.label_edges.items()
+        }
 
     def write(
-        self, folders: Mapping[Relation, Folder], scratch: Folder
+        self,
+        folders: Mapping[Relation, Folder],
+        scratch: Folder,
+        graph_of: Mapping[str, np.ndarray],
     ) -> dict[Relation, TypeSchema]:
+        """`graph_of` has each node's small graph, by type, if the dataset is a collection."""
         spec, name = self._spec, self.relations[0][1]
-        sizes = [len(builder.numbering.ids) for _, builder in self._ends]
-        ends = self._map_ends(sizes, scratch)
-        kept = (ends[0] >= 0) & (ends[1] >= 0)
-        if not kept.all():
-            dropped = len(kept) - np.count_nonzero(kept)
-            log.warning("%s: dropped %d edge(s) with an unknown endpoint.", spec.place, dropped)
+        sizes, ends, kept = self._join(scratch)
         src, dst, rows = self._directed(ends, kept, sizes, scratch)
+        if graph_of:
+            check_inside_graphs(
+                spec.place, graph_of[spec.src.type][src], graph_of[spec.dst.type][dst]
+            )
         layouts = [_write_csc(folders[self.relations[0]], src, dst, rows, *sizes)]
         if spec.reverse:
             layouts.append(_write_csc(folders[self.relations[1]], dst, src, rows, *sizes[::-1]))
@@ -57,11 +65,31 @@ class EdgeBuilder:
         def hashes() -> np.ndarray:
             # The extra entry stands in for dropped ends, which are -1.
             by_node = [np.append(b.numbering.hashes, np.uint64(0)) for _, b in self._ends]
-            return pair_hashes(by_node[0][ends[0]], by_node[1][ends[1]])
+            return mix(by_node[0][ends[0]] + by_node[1][ends[1]])  # as `pair_hashes`
 
         schema = self._table.write(layouts, kept, hashes, scratch)
-        reverses = [name if spec.undirected else spec.reverse, name]
-        return {r: replace(schema, reverse=reverse) for r, reverse in zip(self.relations, reverses)}
+        pairs = {
+            kind: table._write_lists(folders[self.relations[0]] / kind, scratch / kind)
+            for kind, table in self._label_edges.items()
+        }
+        own = replace(schema, reverse=name if spec.undirected else spec.reverse, label_edges=pairs)
+        return dict(zip(self.relations, [own, replace(schema, reverse=name, derived=True)]))
+
+    def _write_lists(self, folder: Folder, scratch: Folder) -> int:
+        sizes, ends, kept = self._join(scratch)
+        lists = Lists.of(ends[0][kept], ends[1][kept], sizes[0])
+        folder.save_lists(lists)
+        return len(lists.indices)
+
+    def _join(self, scratch: Folder) -> tuple[list[int], list[np.ndarray], np.ndarray]:
+        """The node counts of both ends, each row's ends, and whether both are known."""
+        sizes = [len(builder.numbering.ids) for _, builder in self._ends]
+        ends = self._map_ends(sizes, scratch)
+        kept = (ends[0] >= 0) & (ends[1] >= 0)
+        if dropped := len(kept) - np.count_nonzero(kept):
+            place = self._spec.place
+            log.warning("%s: dropped %d edge(s) with an unknown endpoint.", place, dropped)
+        return sizes, ends, kept
 
     def _map_ends(self, sizes: list[int], scratch: Folder) -> list[np.ndarray]:
         """Each row's endpoints as internal ids, -1 where unknown."""

@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 from lightning_gnn.build.numbers import NumberColumn, parse
 from lightning_gnn.build.sources import Chunk, Faults, is_text
 from lightning_gnn.errors import InputError
-from lightning_gnn.graph.schema import SPLITS, FeatureSchema
+from lightning_gnn.graph.schema import FeatureSchema
+from lightning_gnn.graph.splits import NO_SPLIT
 
-NO_SPLIT = len(SPLITS)
 _SPLIT_CODES = {
     **dict.fromkeys(("train", "training"), 0),
     **dict.fromkeys(("val", "valid", "validation"), 1),

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from lightning_gnn.build.numbers import mask
 from lightning_gnn.build.sources import Chunk, Faults, is_text
 from lightning_gnn.errors import InputError
-from lightning_gnn.kernels.cpu.draws import hash_strings
+from lightning_gnn.graph.ids import stable_hash
 
 
 @dataclass(frozen=True)
@@ -54,16 +54,6 @@ def join(parts: Sequence[Any]) -> Any:
     if len({part.type for part in parts}) > 1:
         return narrow(pa.concat_arrays([part.cast(pa.large_string()) for part in parts]))
     return pa.concat_arrays(parts) if parts else pa.array([], pa.int64())
-
-
-def stable_hash(ids: Any) -> np.ndarray:
-    """Of the ids as text, so that 7 hashes alike in an integer column and among text ids."""
-    text = ids.cast(pa.large_string())
-    if not len(text):
-        return np.empty(0, np.uint64)
-    _, offsets, data = text.buffers()
-    bounds = np.frombuffer(offsets, np.int64)[text.offset : text.offset + len(text) + 1]
-    return hash_strings(bounds, np.frombuffer(data, np.uint8))
 
 
 def number_nodes(ids: Any, partitions: int, partitioner: str) -> Numbering:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_gnn.build.dataset import SpecSource, build_dataset
+from lightning_gnn.build.foreign import is_foreign
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.storage import Build, is_dataset
@@ -16,14 +17,14 @@ Source = Graph | SpecSource
 def open_source(source: Source, **build_options: Any) -> Graph:
     """The graph that `source` stands for, built first if need be. Options of None are unset."""
     options = {name: value for name, value in build_options.items() if value is not None}
-    if not isinstance(source, Graph | Mapping | str | PathLike):
+    if not isinstance(source, Graph | Mapping | str | PathLike) and not is_foreign(source):
         raise InputError(
-            f"The source must be a Graph, or the path of a spec or of a built dataset, not "
-            f"{type(source).__name__}. For tensors, use `Graph.from_tensors`."
+            "The source must be a Graph, the path of a spec or of a built dataset, or a sequence "
+            f"of PyG graphs, not {type(source).__name__}. For tensors, use `Graph.from_tensors`."
         )
     if isinstance(source, Graph):
         graph = source
-    elif isinstance(source, Mapping) or not is_dataset(Path(source).expanduser()):
+    elif not isinstance(source, str | PathLike) or not is_dataset(Path(source).expanduser()):
         return build_dataset(source, **options)
     elif (Path(source).expanduser() / "graph.yaml").is_file():
         # A dataset that was built beside its spec follows it, with the options that it had.

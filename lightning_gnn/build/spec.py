@@ -12,20 +12,21 @@ from typing import Any
 import yaml
 
 from lightning_gnn.errors import InputError, check_choice, check_keys
-from lightning_gnn.graph.schema import LABEL_KINDS
+from lightning_gnn.graph.schema import LABEL_EDGES, LABEL_KINDS
+from lightning_gnn.graph.splits import SplitRule
 
 _TABLE_KEYS = ("files", "columns", "features", "label", "split", "time", "dtype")
 _NODE_KEYS = (*_TABLE_KEYS, "id")
-_EDGE_KEYS = (*_TABLE_KEYS, "src", "dst", "undirected", "reverse", "weight", "unknown")
-
-
-@dataclass(frozen=True)
-class SplitRule:
-    """Fractions (floats) or counts (integers) to hold out."""
-
-    val: float | int
-    test: float | int
-    by: str
+_EDGE_KEYS = (
+    *_TABLE_KEYS,
+    "src",
+    "dst",
+    "undirected",
+    "reverse",
+    "weight",
+    "unknown",
+    *LABEL_EDGES,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,7 @@ class TableSpec:
 @dataclass(frozen=True, kw_only=True)
 class NodeSpec(TableSpec):
     id: str = ""
+    graph: str | None = None
 
 
 @dataclass(frozen=True)
@@ -57,19 +59,17 @@ class Endpoint:
 class EdgeSpec(TableSpec):
     src: Endpoint
     dst: Endpoint
-    undirected: bool
-    reverse: str | None
+    undirected: bool = False
+    reverse: str | None = None
     unknown: str
+    label_edges: dict[str, EdgeSpec] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Spec:
     nodes: dict[str, NodeSpec]
     edges: dict[str, EdgeSpec]
-
-    @property
-    def files(self) -> list[Path]:
-        return [f for table in (*self.nodes.values(), *self.edges.values()) for f in table.files]
+    graphs: NodeSpec | None = None  # of a collection of small graphs
 
 
 class _Loader(yaml.SafeLoader):
@@ -86,7 +86,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def load_spec(source: str | os.PathLike[str] | Mapping[str, Any]) -> Spec:
+def load_spec(source: Any) -> Spec:
     """Paths are relative to the spec's file; for a mapping, to the working directory."""
     if isinstance(source, Mapping):
         return _parse(source, "spec", Path.cwd())
@@ -106,7 +106,7 @@ def load_spec(source: str | os.PathLike[str] | Mapping[str, Any]) -> Spec:
 
 
 def _parse(plain: Mapping[str, Any], place: str, base: Path) -> Spec:
-    check_keys(place, plain, ("nodes", "edges", "direction"))
+    check_keys(place, plain, ("nodes", "edges", "graphs", "direction"))
     if plain.get("direction", "in") != "in":
         raise InputError(
             f"{place}: direction {plain['direction']!r} is not supported. "
@@ -134,14 +134,24 @@ def _parse(plain: Mapping[str, Any], place: str, base: Path) -> Spec:
     for name, node in nodes.items():
         if not node.files and name not in linked:
             raise InputError(f"{node.place} has no `files` and is in no relation. Remove it.")
-    return Spec(nodes, edges)
+    if plain.get("graphs") is None and not any(node.graph for node in nodes.values()):
+        return Spec(nodes, edges)
+    for node in nodes.values():
+        if not node.graph:
+            raise InputError(
+                f"{node.place}.graph is missing. In a collection of small graphs, every node type "
+                "needs a table with a column that names each node's graph."
+            )
+    check_keys(f"{place}: graphs", plain.get("graphs") or {}, _NODE_KEYS)
+    return Spec(nodes, edges, _node(plain.get("graphs") or {}, f"{place}: graphs", base))
 
 
 def _node(plain: Mapping[str, Any], place: str, base: Path) -> NodeSpec:
-    check_keys(place, plain, _NODE_KEYS)
+    check_keys(place, plain, (*_NODE_KEYS, "graph"))
     if not plain:
         return NodeSpec(place=place)
-    return NodeSpec(**_table(plain, place, base), id=_name(f"{place}.id", plain.get("id")))
+    table, graph = _table(plain, place, base), _optional(plain, "graph", place)
+    return NodeSpec(**table, id=_name(f"{place}.id", plain.get("id")), graph=graph)
 
 
 def _edge(plain: Mapping[str, Any], place: str, base: Path, nodes: Mapping[str, Any]) -> EdgeSpec:
@@ -157,7 +167,7 @@ def _edge(plain: Mapping[str, Any], place: str, base: Path, nodes: Mapping[str, 
             f"{place} joins {src.type!r} to {dst.type!r}, so it cannot be `undirected`. "
             "Use `reverse: NAME` to add the opposite edges."
         )
-    return EdgeSpec(
+    edge = EdgeSpec(
         **_table(plain, place, base),
         src=src,
         dst=dst,
@@ -165,6 +175,20 @@ def _edge(plain: Mapping[str, Any], place: str, base: Path, nodes: Mapping[str, 
         reverse=reverse,
         unknown=plain.get("unknown", "error"),
     )
+    for name in filter(plain.get, LABEL_EDGES):
+        edge.label_edges[name] = _label_edges(plain[name], f"{place}.{name}", base, edge)
+    return edge
+
+
+def _label_edges(plain: Any, place: str, base: Path, edge: EdgeSpec) -> EdgeSpec:
+    """`src` and `dst` are columns, by default the relation's own, or `{type, column}`."""
+    check_keys(place, plain, ("files", "columns", "src", "dst"))
+    ends = []
+    for key, end in (("src", edge.src), ("dst", edge.dst)):
+        given = plain.get(key, end.column)
+        given = given if isinstance(given, Mapping) else {"column": given}
+        ends.append(_endpoint({"type": end.type, **given}, f"{place}.{key}", {end.type: None}))
+    return EdgeSpec(**_table(plain, place, base), src=ends[0], dst=ends[1], unknown=edge.unknown)
 
 
 def _endpoint(plain: Any, place: str, nodes: Mapping[str, Any]) -> Endpoint:
@@ -205,18 +229,9 @@ def _split(table: Mapping[str, Any], place: str) -> str | SplitRule | None:
     plain = table.get("split")
     if not isinstance(plain, Mapping):
         return None if plain is None else _name(place, plain)
-    check_keys(place, plain, ("val", "test", "by"))
-    rule = SplitRule(plain.get("val", 0), plain.get("test", 0), plain.get("by", "hash"))
-    check_choice(f"{place}.by", rule.by, ("hash", "time"))
+    rule = SplitRule.parse(place, plain)
     if rule.by == "time" and table.get("time") is None:
         raise InputError(f"{place} is by time. Name the table's `time` column too.")
-    sizes = (rule.val, rule.test)
-    valid = all(type(size) in (int, float) and size >= 0 for size in sizes)
-    if not valid or sum(size for size in sizes if isinstance(size, float)) >= 1:
-        raise InputError(
-            f"{place}: val={rule.val!r}, test={rule.test!r}. Give counts, or fractions that add "
-            "up to less than 1."
-        )
     return rule
 
 

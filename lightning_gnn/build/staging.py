@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from lightning_gnn.graph.lists import Lists
 from lightning_gnn.graph.storage import BUILDS, FORMAT, FORMAT_VERSION, MANIFEST, POINTER, checksum
 from lightning_gnn.kernels.buffers import prefer_huge_pages
 
@@ -51,6 +52,10 @@ class Folder:
 
     def save(self, name: str, array: np.ndarray) -> None:
         self.create(name, array.shape, array.dtype)[...] = array
+
+    def save_lists(self, lists: Lists) -> None:
+        self.save("indptr", lists.indptr)
+        self.save("indices", lists.indices)
 
 
 @contextmanager

@@ -15,10 +15,10 @@ from lightning_gnn.build.encoders import (
 )
 from lightning_gnn.build.labels import LabelEncoder
 from lightning_gnn.build.sources import Chunk, Faults, read_chunks
-from lightning_gnn.build.spec import SplitRule, TableSpec
-from lightning_gnn.build.splits import assign_splits
+from lightning_gnn.build.spec import TableSpec
 from lightning_gnn.build.staging import Folder
 from lightning_gnn.graph.schema import SPLITS, TypeSchema
+from lightning_gnn.graph.splits import SplitRule, assign_splits
 from lightning_gnn.graph.stores import is_labelled
 
 _ROWS_AT_ONCE = 1 << 18

@@ -50,6 +50,9 @@ def _describe(graph: Graph) -> Iterator[str]:
                 f"  in-degree: mean {degree.mean():.1f}, largest {degree.max():,}, "
                 f"zero for {np.count_nonzero(degree == 0):,} nodes"
             )
+    if graphs := graph.schema.graphs:
+        yield f"small graphs: {graphs.count:,}"
+        yield from _attributes(graphs)
 
 
 def _attributes(schema: TypeSchema) -> Iterator[str]:
@@ -58,5 +61,7 @@ def _attributes(schema: TypeSchema) -> Iterator[str]:
     if label := schema.label:
         names = ", ".join(map(str, label.classes[:10])) + (", ..." if label.size > 10 else "")
         yield f"  label: {label.kind}, size {label.size}" + (f" ({names})" if label.classes else "")
+    for name, count in schema.label_edges.items():
+        yield f"  {name}: {count:,} pairs"
     if schema.splits:
         yield "  splits: " + ", ".join(f"{name} {n:,}" for name, n in schema.splits.items())

@@ -12,24 +12,23 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lightning_gnn.build.demo import demo_graph
 from lightning_gnn.cli.callbacks import CarryConfig, SaveLast
+from lightning_gnn.cli.tasks import make_predictor, make_task
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError, check_choice, check_int, check_keys
 from lightning_gnn.loading.placement import Placement
 from lightning_gnn.sampling.sampler import NeighborSampler
-from lightning_gnn.tasks.node import NodeTask
-from lightning_gnn.training.node import NodePredictor
+from lightning_gnn.training.base import Predictor
 
 
 def make_datamodule(config: dict[str, Any], **options: Any) -> GraphDataModule:
     data, sampler = dict(config["data"]), config["sampler"]
-    check_choice("task.name", config["task"]["name"], ("node",))
     check_choice("sampler.name", sampler["name"], ("neighbor",))
     evaluation = sampler["fanouts"] if sampler["eval_fanouts"] is None else sampler["eval_fanouts"]
     placement = data.pop("placement", {})
     check_keys("data.placement", placement, inspect.signature(Placement).parameters)
     return GraphDataModule(
         data.pop("source") or demo_graph(),
-        NodeTask(config["task"]["target"]),
+        make_task(config["task"]),
         NeighborSampler(sampler["fanouts"], replace=sampler["replace"]),
         eval_sampler=NeighborSampler(evaluation, replace=sampler["replace"]),
         seed=config["seed"],
@@ -39,7 +38,7 @@ def make_datamodule(config: dict[str, Any], **options: Any) -> GraphDataModule:
     )
 
 
-def make_model(config: dict[str, Any], data: GraphDataModule) -> NodePredictor:
+def make_model(config: dict[str, Any], data: GraphDataModule) -> Predictor:
     options = dict(config["model"])
     hops = data.sampler.num_hops
     if options.pop("num_layers") not in (None, hops):
@@ -47,8 +46,7 @@ def make_model(config: dict[str, Any], data: GraphDataModule) -> NodePredictor:
             f"model.num_layers is {config['model']['num_layers']!r}, but sampler.fanouts has {hops}"
             f" fan-out(s): {config['sampler']['fanouts']}. Give one for each layer."
         )
-    targets = data.task.targets(data.graph)
-    return NodePredictor(data.schema, target=targets, num_layers=hops, **options)
+    return make_predictor(config["task"], data, num_layers=hops, **options)
 
 
 def make_trainer(config: dict[str, Any], callbacks: list[Callback]) -> L.Trainer:

@@ -24,7 +24,7 @@ from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.graph.meaning import check_same_meaning
 from lightning_gnn.graph.schema import Schema
-from lightning_gnn.training.node import NodePredictor
+from lightning_gnn.training.base import Predictor
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def fit(config: Config) -> None:
     metrics: dict[str, float] = {}
     if validates:
         metrics |= _merged(trainer.validate(model, data, best, verbose=False, weights_only=True))
-    if len(data.task.seeds(data.graph, "test")):
+    if data.num_seeds("test"):
         metrics |= _merged(trainer.test(model, data, best, weights_only=True))
     elif trainer.is_global_zero:
         log.warning("The test split is empty, so there is no test score.")
@@ -70,7 +70,7 @@ def test(config: Config) -> None:
     _write_metrics(trainer, values, _merged(results))
 
 
-def _prepare(config: Config) -> tuple[dict[str, Any], GraphDataModule, NodePredictor]:
+def _prepare(config: Config) -> tuple[dict[str, Any], GraphDataModule, Predictor]:
     values, checkpoint = config.values, None
     if values["ckpt_path"]:
         checkpoint = _read_checkpoint(Path(values["ckpt_path"]))

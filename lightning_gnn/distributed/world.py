@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from lightning_gnn.errors import InputError
 
@@ -29,10 +30,22 @@ class World:
         first = start + self.rank * each + min(self.rank, extra)
         return first, first + each + (self.rank < extra)
 
+    def gather(self, value: Any) -> list[Any]:
+        """Collective. Every rank's value, which must be on the host, by rank."""
+        everyone = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(everyone, value)
+        return everyone
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Collective, and in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
     def check_agreement(self, settings: Mapping[str, Any]) -> None:
         """Collective. Raise on every rank unless all have the same settings."""
-        everyone: list[Any] = [None] * self.size
-        dist.all_gather_object(everyone, dict(settings))
+        everyone = self.gather(dict(settings))
         for name, first in everyone[0].items():
             for rank, other in enumerate(everyone):
                 if other[name] != first:

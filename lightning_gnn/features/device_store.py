@@ -36,6 +36,7 @@ class DeviceStore:
         self._resident: dict[_Key, Tensor] = {}
         self._pinned: dict[_Key, tuple[Tensor, Tensor]] = {}  # the array, and its pinned form
         self._caches: dict[_Key, _Cache] = {}
+        self._adopted: list[Tensor] = []
         self._counters: Tensor | None = None
         # Also for a store that is dropped unclosed: pinned memory must not be freed as it is.
         held = (self._pinned, self._resident, self._caches)
@@ -46,6 +47,14 @@ class DeviceStore:
         """Copy arrays to the device."""
         for array in arrays:
             self._resident[_key(array)] = self._copy(array)
+
+    def adopt(self, arrays: Sequence[Tensor]) -> None:
+        """Copy those that are not on the device yet. This may follow `ready`."""
+        if new := [array for array in arrays if _key(array) not in self._resident]:
+            with torch.inference_mode(False), self.gpu.use(None):
+                self.load(new)
+                self._adopted += new  # or another array could take an address that is a key here
+                self.ready()
 
     def pin(self, arrays: Sequence[Tensor], file_of: Callable[[Tensor], Path | None]) -> None:
         """Pin all of the arrays, or raise OSError and pin none."""

@@ -17,8 +17,9 @@ from lightning_gnn.features.frame import Column, Frame
 from lightning_gnn.graph import tensors
 from lightning_gnn.graph.schema import SPLITS, Relation, Schema
 from lightning_gnn.graph.storage import Build
-from lightning_gnn.graph.stores import EdgeStore, NodeStore, as_ids
-from lightning_gnn.kernels.cpu.csc import contains
+from lightning_gnn.graph.stores import EdgeStore, GraphStore, NodeStore, as_ids
+from lightning_gnn.kernels.cpu.pairs import are_edges
+from lightning_gnn.kernels.interface import OPEN
 
 
 class Graph:
@@ -33,11 +34,13 @@ class Graph:
         schema: Schema,
         nodes: dict[str, NodeStore],
         edges: dict[Relation, EdgeStore],
+        graphs: GraphStore | None = None,
         build: Build | None = None,
     ) -> None:
         self.schema = schema
         self.node_stores = nodes
         self.edge_stores = edges
+        self.graph_store = graphs
         self._build = build  # holding it keeps a rebuild from removing the files
 
     @classmethod
@@ -62,6 +65,11 @@ class Graph:
         edge_weight: Any = None,
         edge_time: Any = None,
         node_time: Any = None,
+        edge_y: Any = None,
+        positives: Any = None,
+        negatives: Any = None,
+        graph_index: Any = None,
+        graph_y: Any = None,
     ) -> Graph:
         """A graph in memory that keeps the caller's node and edge numbering.
 
@@ -75,16 +83,23 @@ class Graph:
             train, val, test: Node ids or boolean masks.
             features: More node features, by name.
             edge_features: Edge features by name, or one tensor, which is named "x".
+            edge_y: Edge labels, of the same kinds as `y`.
+            positives, negatives: Label edges for anchor tasks: anchors over targets, [2, pairs].
+            graph_index, graph_y: Which small graph each node is in, and those graphs' labels.
         """
         by_node = {"x": x, "y": y, "features": features, "node_time": node_time}
         by_node |= {"num_nodes": num_nodes, "train": train, "val": val, "test": test}
         by_edge = {"edge_features": edge_features, "edge_weight": edge_weight}
-        return cls(*tensors.assemble(edge_index, by_node, by_edge | {"edge_time": edge_time}))
+        by_edge |= {"edge_time": edge_time, "edge_y": edge_y}
+        by_edge |= {"positives": positives, "negatives": negatives}
+        by_node |= {"graph_index": graph_index}
+        return cls(*tensors.assemble(edge_index, by_node, by_edge, graph_y))
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._build:
             return Graph.open, (self._build.folder,)
-        return _restore, (self.schema, self.schema.id_maps, self.node_stores, self.edge_stores)
+        stores = (self.node_stores, self.edge_stores, self.graph_store)
+        return _restore, (self.schema, self.schema.id_maps, *stores)
 
     @property
     def path(self) -> Path | None:
@@ -96,7 +111,9 @@ class Graph:
         """Equal for two graphs that were made from the same contents with the same options."""
         if self._build:
             return self._build.manifest["fingerprint"]
-        return tensors.fingerprint(self.schema, self.node_stores, self.edge_stores)
+        return tensors.fingerprint(
+            self.schema, [*self.node_stores.values(), *self.edge_stores.values(), self.graph_store]
+        )
 
     def file_of(self, array: Tensor) -> Path | None:
         """The file that one of the graph's arrays is mapped from, and is the end of."""
@@ -121,6 +138,10 @@ class Graph:
     def labels(self, node_type: str | None = None) -> Tensor | None:
         """Every node's label, encoded as `schema.label` says; None if the type has none."""
         return self._nodes(node_type).label
+
+    def edge_labels(self, relation: str | Relation | None = None) -> Tensor | None:
+        """Every edge's label, in the order of edge ids; None if the relation has none."""
+        return self._edges(relation).label
 
     def split(self, name: str, node_type: str | None = None) -> Tensor:
         """The node ids in "train", "val" or "test"."""
@@ -161,14 +182,18 @@ class Graph:
         rows = self._edges(relation).rows
         return edges if rows is None else rows[edges].long()
 
+    def original_graph_ids(self, ids: Any) -> np.ndarray:
+        """The user's ids for those of a collection's small graphs."""
+        if not self.graph_store:
+            raise InputError("The dataset has no small graphs. Set `graph` on its node tables.")
+        known = self.graph_store.ids
+        return known.original(as_ids("original_graph_ids", ids, known.count))
+
     def find_edges(self, ids: Any, relation: str | Relation | None = None) -> tuple[Tensor, Tensor]:
         """The sources and the destinations of edges."""
         store = self._edges(relation)
-        positions = as_ids("find_edges", ids, self.num_edges(relation))
-        if store.ids is not None:
-            positions = self._positions[self.schema.relation(relation)][positions]
-        dst = np.searchsorted(store.indptr, positions.astype(store.indptr.dtype), side="right") - 1
-        return torch.from_numpy(store.indices[positions]).long(), torch.from_numpy(dst)
+        src, dst = store.ends(store.positions_of(as_ids("find_edges", ids, len(store.indices))))
+        return torch.from_numpy(src), torch.from_numpy(dst)
 
     def has_edges(self, src: Any, dst: Any, relation: str | Relation | None = None) -> Tensor:
         """For each pair, whether an edge leads from `src` to `dst`."""
@@ -178,12 +203,7 @@ class Graph:
         if len(src) != len(dst):
             raise InputError(f"has_edges takes pairs, not {len(src)} src and {len(dst)} dst ids.")
         store = self._edges(relation)
-        return torch.from_numpy(contains(store.indptr, store.indices, src, dst))
-
-    @cached_property
-    def _positions(self) -> dict[Relation, np.ndarray]:
-        stores = self.edge_stores.items()
-        return {r: np.argsort(store.ids.numpy()) for r, store in stores if store.ids is not None}
+        return torch.from_numpy(are_edges(store.indptr, store.indices, OPEN.kept, src, dst))
 
     def _nodes(self, node_type: str | None) -> NodeStore:
         return self.node_stores[self.schema.node_type(node_type)]
@@ -197,5 +217,5 @@ class Graph:
         return f"Graph(nodes={nodes}, edges={edges})"
 
 
-def _restore(schema: Schema, id_maps: Any, nodes: Any, edges: Any) -> Graph:
-    return Graph(Schema(schema.nodes, schema.edges, id_maps), nodes, edges)
+def _restore(schema: Schema, id_maps: Any, *stores: Any) -> Graph:
+    return Graph(schema.with_ids(id_maps), *stores)

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from lightning_gnn.kernels.cpu.draws import hash_numbers, hash_strings
+
 
 class IdMap:
     """Original ids by internal id, held as the bytes of a Parquet file and decoded on demand.
@@ -26,6 +28,11 @@ class IdMap:
     def digest(self) -> str:
         """Equal digests mean the same ids in the same order."""
         return f"{self.count}:{hashlib.sha256(self.parquet.data).hexdigest()}"
+
+    @cached_property
+    def hashes(self) -> np.ndarray:
+        """The stable hash of each original id."""
+        return stable_hash(self._values) if len(self.parquet) else hash_numbers(self.count)
 
     def original(self, internal: np.ndarray) -> np.ndarray:
         """Integers, or `str` objects. `internal` must be in range."""
@@ -49,6 +56,18 @@ class IdMap:
         if not len(self.parquet):
             return pa.array(np.arange(self.count))
         return pq.ParquetFile(pa.BufferReader(self.parquet.data)).read()["id"].combine_chunks()
+
+
+def stable_hash(ids: Any) -> np.ndarray:
+    """Of the ids as text, so that 7 hashes alike in an integer column and among text ids."""
+    import pyarrow as pa
+
+    text = ids.cast(pa.large_string())
+    if not len(text):
+        return np.empty(0, np.uint64)
+    _, offsets, data = text.buffers()
+    bounds = np.frombuffer(offsets, np.int64)[text.offset : text.offset + len(text) + 1]
+    return hash_strings(bounds, np.frombuffer(data, np.uint8))
 
 
 def find_ids(wanted: Any, known: Any) -> np.ndarray:

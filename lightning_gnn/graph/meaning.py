@@ -25,6 +25,7 @@ def check_same_meaning(old: Schema, new: Schema) -> None:
     """Raise unless every type, feature and label that the weights know is unchanged."""
     pairs = [(name, node, new.nodes.get(name)) for name, node in old.nodes.items()]
     pairs += [(str(name), edge, new.edges.get(name)) for name, edge in old.edges.items()]
+    pairs += [("small graphs", old.graphs, new.graphs)] if old.graphs and new.graphs else []
     for name, was, now in pairs:
         if now is None:
             raise InputError(

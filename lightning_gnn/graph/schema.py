@@ -16,6 +16,7 @@ from lightning_gnn.graph.ids import IdMap
 Relation = tuple[str, str, str]
 SPLITS = ("train", "val", "test")
 LABEL_KINDS = ("class", "multilabel", "regression")
+LABEL_EDGES = ("positives", "negatives")
 K = TypeVar("K")
 
 
@@ -43,13 +44,20 @@ class LabelSchema:
 
 @dataclass(frozen=True)
 class TypeSchema:
-    """One node type or one relation."""
+    """One node type, one relation, or the small graphs of a collection."""
 
     count: int
     features: dict[str, FeatureSchema] = field(default_factory=dict)
     label: LabelSchema | None = None
     splits: dict[str, int] = field(default_factory=dict)
     reverse: str | None = None  # the relation with the opposite edges: itself if undirected
+    derived: bool = False  # whether the build made this relation from its reverse
+    label_edges: dict[str, int] = field(default_factory=dict)  # pairs, by LABEL_EDGES
+
+    def to_dict(self) -> dict[str, Any]:
+        # Left out where unset, since fingerprints hash this.
+        optional = ("derived", "label_edges")
+        return {key: value for key, value in asdict(self).items() if value or key not in optional}
 
     @classmethod
     def from_dict(cls, plain: Mapping[str, Any]) -> TypeSchema:
@@ -59,7 +67,10 @@ class TypeSchema:
         }
         label = plain["label"]
         label = label and LabelSchema(label["kind"], label["size"], tuple(label["classes"]))
-        return cls(plain["count"], features, label, dict(plain["splits"]), plain["reverse"])
+        optional = (plain.get("derived", False), dict(plain.get("label_edges", {})))
+        return cls(
+            plain["count"], features, label, dict(plain["splits"]), plain["reverse"], *optional
+        )
 
 
 class Schema:
@@ -75,13 +86,15 @@ class Schema:
         nodes: dict[str, TypeSchema],
         edges: dict[Relation, TypeSchema],
         id_maps: dict[str, IdMap] | None = None,
+        graphs: TypeSchema | None = None,
     ) -> None:
         self.nodes = nodes
         self.edges = edges
+        self.graphs = graphs
         self.id_maps = id_maps or {}  # left out of pickles, where they could be huge
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Schema) and (self.nodes, self.edges) == (other.nodes, other.edges)
+        return isinstance(other, Schema) and self.to_dict() == other.to_dict()
 
     def __repr__(self) -> str:
         return f"Schema(nodes={self.nodes}, edges={self.edges})"
@@ -146,6 +159,18 @@ class Schema:
             )
         return labels[node_type]
 
+    def edge_label(self, relation: str | Relation | None = None) -> LabelSchema:
+        """A relation's label."""
+        relation = self.relation(relation)
+        return _required(self.edges[relation], f"The relation {relation} has", "edge_y")
+
+    def graph_label(self) -> LabelSchema:
+        """The label of a collection's small graphs."""
+        return _required(self.graphs, "The dataset has no small graphs, or they have", "graph_y")
+
+    def with_ids(self, id_maps: dict[str, IdMap] | None) -> Schema:
+        return Schema(self.nodes, self.edges, id_maps, self.graphs)
+
     def num_classes(self, node_type: str | None = None) -> int:
         """The outputs that a model needs: classes, labels or regression targets."""
         return self.label(node_type).size
@@ -156,16 +181,24 @@ class Schema:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain types only, for manifests and checkpoints."""
-        nodes = [{"name": name, **asdict(node)} for name, node in self.nodes.items()]
-        edges = [{"name": name, **asdict(edge)} for name, edge in self.edges.items()]
-        return json.loads(json.dumps({"nodes": nodes, "edges": edges}))
+        nodes = [{"name": name, **node.to_dict()} for name, node in self.nodes.items()]
+        edges = [{"name": name, **edge.to_dict()} for name, edge in self.edges.items()]
+        graphs = {"graphs": self.graphs.to_dict()} if self.graphs else {}
+        return json.loads(json.dumps({"nodes": nodes, "edges": edges, **graphs}))
 
     @classmethod
     def from_dict(cls, plain: Mapping[str, Any]) -> Schema:
         return cls(
             {node["name"]: TypeSchema.from_dict(node) for node in plain["nodes"]},
             {tuple(edge["name"]): TypeSchema.from_dict(edge) for edge in plain["edges"]},
+            graphs=TypeSchema.from_dict(plain["graphs"]) if "graphs" in plain else None,
         )
+
+
+def _required(owner: TypeSchema | None, who: str, argument: str) -> LabelSchema:
+    if owner and owner.label:
+        return owner.label
+    raise InputError(f"{who} no labels. Set `label` in the spec, or give `{argument}=`.")
 
 
 def restore_schema(plain: Mapping[str, Any]) -> Schema:

@@ -17,8 +17,9 @@ import torch
 
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.ids import IdMap
+from lightning_gnn.graph.lists import Lists
 from lightning_gnn.graph.schema import Relation, Schema, TypeSchema
-from lightning_gnn.graph.stores import EdgeStore, NodeStore
+from lightning_gnn.graph.stores import EdgeStore, GraphStore, NodeStore
 from lightning_gnn.kernels.buffers import prefer_huge_pages
 
 FORMAT = "lightning_gnn"
@@ -90,7 +91,9 @@ class Build:
                 tried = folder
         raise InputError(f"{folder / MANIFEST} is missing. {_REBUILD}")
 
-    def load(self) -> tuple[Schema, dict[str, NodeStore], dict[Relation, EdgeStore]]:
+    def load(
+        self,
+    ) -> tuple[Schema, dict[str, NodeStore], dict[Relation, EdgeStore], GraphStore | None]:
         """Map every file, checking sizes and shapes but reading no data."""
         try:
             schema = Schema.from_dict(self.manifest["schema"])
@@ -98,8 +101,9 @@ class Build:
             for i, (name, node) in enumerate(schema.nodes.items()):
                 bounds = tuple(self.manifest["partitions"][name])
                 nodes[name] = NodeStore(**self._columns(f"nodes/{i}", node), partitions=bounds)
-                ids = np.frombuffer(self._map(f"nodes/{i}/ids.parquet"), np.uint8)
-                id_maps[name] = IdMap(node.count, ids)
+                id_maps[name] = self._ids(f"nodes/{i}", node)
+                if small := schema.graphs:
+                    nodes[name].members = self._lists(f"nodes/{i}/members", small.count, node.count)
             for i, (relation, edge) in enumerate(schema.edges.items()):
                 num_src, num_dst = schema.nodes[relation[0]].count, schema.nodes[relation[2]].count
                 edges[relation] = EdgeStore(
@@ -109,12 +113,21 @@ class Build:
                     out_degree=self._tensor(f"edges/{i}/out-degree", num_src),
                     rows=self._tensor(f"edges/{i}/rows", edge.count),
                     weight=self._optional(f"edges/{i}/weight", edge.count),
+                    label_edges={
+                        name: self._lists(f"edges/{i}/{name}", num_src, count)
+                        for name, count in edge.label_edges.items()
+                    },
+                )
+            graphs = None
+            if small := schema.graphs:
+                graphs = GraphStore(
+                    **self._columns("graphs", small), ids=self._ids("graphs", small)
                 )
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{self.folder / MANIFEST} is damaged at the entry {error}. {_REBUILD}"
             ) from None
-        return Schema(schema.nodes, schema.edges, id_maps), nodes, edges
+        return schema.with_ids(id_maps), nodes, edges, graphs
 
     def verify(self) -> None:
         """Read every file and compare it with its checksum."""
@@ -132,6 +145,14 @@ class Build:
             "label": self._optional(f"{folder}/label", schema.count),
             "time": self._optional(f"{folder}/time", schema.count),
         }
+
+    def _ids(self, folder: str, schema: TypeSchema) -> IdMap:
+        return IdMap(schema.count, np.frombuffer(self._map(f"{folder}/ids.parquet"), np.uint8))
+
+    def _lists(self, folder: str, owners: int, count: int) -> Lists:
+        return Lists(
+            self._array(f"{folder}/indptr", owners + 1), self._array(f"{folder}/indices", count)
+        )
 
     def _optional(self, name: str, rows: int) -> torch.Tensor | None:
         return self._tensor(name, rows) if f"{name}.npy" in self.manifest["files"] else None

@@ -1,6 +1,7 @@
 """The arrays of one node type or one relation."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,9 @@ import torch
 from torch import Tensor
 
 from lightning_gnn.errors import InputError
+from lightning_gnn.graph.ids import IdMap
+from lightning_gnn.graph.lists import Lists
+from lightning_gnn.kernels.cpu.pairs import destinations
 
 
 @dataclass(kw_only=True)
@@ -23,6 +27,14 @@ class Store:
 @dataclass(kw_only=True)
 class NodeStore(Store):
     partitions: tuple[int, ...]  # partition p is the ids [partitions[p], partitions[p + 1])
+    members: Lists | None = None  # the nodes of each small graph
+
+
+@dataclass(kw_only=True)
+class GraphStore(Store):
+    """A collection's small graphs."""
+
+    ids: IdMap
 
 
 @dataclass(kw_only=True)
@@ -35,6 +47,21 @@ class EdgeStore(Store):
     weight: Tensor | None = None
     ids: Tensor | None = None  # the edge id at each CSC position; None if they are equal
     rows: Tensor | None = None  # each edge's row in the user's table; None if it is the id
+    label_edges: dict[str, Lists] = field(default_factory=dict)  # by source; never sampled
+
+    def ends(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Sources and destinations, as int64."""
+        return self.indices[positions].astype(np.int64), destinations(self.indptr, positions)
+
+    def ids_at(self, positions: np.ndarray) -> np.ndarray:
+        return positions if self.ids is None else self.ids.numpy()[positions].astype(np.int64)
+
+    def positions_of(self, ids: np.ndarray) -> np.ndarray:
+        return ids if self.ids is None else self._positions[ids]
+
+    @cached_property
+    def _positions(self) -> np.ndarray:
+        return np.argsort(self.ids_at(np.arange(len(self.indices))))
 
 
 def as_integers(place: str, values: Any) -> np.ndarray:
@@ -67,7 +94,7 @@ def split_ids(place: str, values: Any, count: int) -> Tensor:
         values = torch.as_tensor(values).nonzero()
     ids = as_ids(place, values, count)
     if len(ids) == count > 2 and ids.max() <= 1:
-        raise InputError(f"{place} has a 0 or 1 for each node. Give such a mask as booleans.")
+        raise InputError(f"{place} has a 0 or 1 for each id. Give such a mask as booleans.")
     return torch.from_numpy(ids)
 
 

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,9 @@ from torch import Tensor
 
 from lightning_gnn.errors import InputError, check_int, suggest
 from lightning_gnn.graph.ids import IdMap
+from lightning_gnn.graph.lists import Lists, check_inside_graphs
 from lightning_gnn.graph.schema import (
+    LABEL_EDGES,
     SPLITS,
     FeatureSchema,
     LabelSchema,
@@ -21,6 +24,7 @@ from lightning_gnn.graph.schema import (
 )
 from lightning_gnn.graph.stores import (
     EdgeStore,
+    GraphStore,
     NodeStore,
     Store,
     as_integers,
@@ -35,8 +39,8 @@ _MAX_CLASSES = 1 << 24
 
 
 def assemble(
-    edge_index: Any, by_node: dict[str, Any], by_edge: dict[str, Any]
-) -> tuple[Schema, dict[str, NodeStore], dict[Relation, EdgeStore]]:
+    edge_index: Any, by_node: dict[str, Any], by_edge: dict[str, Any], graph_y: Any
+) -> tuple[Schema, dict[str, NodeStore], dict[Relation, EdgeStore], GraphStore | None]:
     """The parts of a Graph from the arguments of `Graph.from_tensors`, by name."""
     by_node = {name: value for name, value in by_node.items() if value is not None}
     by_edge = {name: value for name, value in by_edge.items() if value is not None}
@@ -62,23 +66,28 @@ def assemble(
     nodes = {name: _nodes(name, _pick(by_node, name), pairs) for name in sorted(types)}
     counts = {name: store.partitions[-1] for name, store in nodes.items()}
     edges = {r: _edges(r, pairs[r], _pick(by_edge, r), counts) for r in sorted(pairs)}
+    graphs = _graphs(by_node.get("graph_index"), graph_y, nodes, edges)
     schema = Schema(
         {name: _describe(store, counts[name]) for name, store in nodes.items()},
         {relation: _describe(store, len(store.indices)) for relation, store in edges.items()},
         {name: IdMap(count) for name, count in counts.items()},
+        _describe(graphs, graphs.ids.count) if graphs else None,
     )
-    return schema, nodes, edges
+    return schema, nodes, edges, graphs
 
 
-def fingerprint(
-    schema: Schema, nodes: dict[str, NodeStore], edges: dict[Relation, EdgeStore]
-) -> str:
+def fingerprint(schema: Schema, stores: Iterable[Store | None]) -> str:
     digest = hashlib.sha256(json.dumps(schema.to_dict()).encode())
-    for store in (*nodes.values(), *edges.values()):
-        for value in vars(store).values():
-            for array in value.values() if isinstance(value, dict) else [value]:
-                if isinstance(array, Tensor | np.ndarray) and len(array):
-                    digest.update(torch.as_tensor(array).view(-1).view(torch.uint8).numpy().data)
+
+    def add(value: Any) -> None:
+        if isinstance(value, dict | tuple):
+            for part in value.values() if isinstance(value, dict) else value:
+                add(part)
+        elif isinstance(value, Tensor | np.ndarray) and len(value):
+            digest.update(torch.as_tensor(value).view(-1).view(torch.uint8).numpy().data)
+
+    for store in filter(None, stores):
+        add({field.name: getattr(store, field.name) for field in fields(store)})
     return digest.hexdigest()
 
 
@@ -86,16 +95,14 @@ def _pick(arguments: dict[str, Any], key: Any) -> dict[str, Any]:
     return {name: value[key] for name, value in arguments.items() if value.get(key) is not None}
 
 
-def _pairs(relation: Any, value: Any) -> np.ndarray:
+def _pairs(relation: Any, value: Any, name: str = "edge_index") -> np.ndarray:
     if not isinstance(relation, tuple) or [type(part) for part in relation] != [str] * 3:
         raise InputError(
             f"edge_index has the key {relation!r}. Use (source type, relation, destination type)."
         )
-    pairs = as_integers(f"edge_index of {relation}", value)
+    pairs = as_integers(f"{name} of {relation}", value)
     if pairs.ndim != 2 or len(pairs) != 2:
-        raise InputError(
-            f"edge_index of {relation} has shape {pairs.shape}. Give it as [2, edges]."
-        )
+        raise InputError(f"{name} of {relation} has shape {pairs.shape}. Give it as [2, edges].")
     return pairs
 
 
@@ -132,18 +139,49 @@ def _edges(
     fill_csc(src, dst, indptr, indices, order, out_degree)
     features = given.get("edge_features", {})
     features = features if isinstance(features, Mapping) else {"x": features}
-    weight = given.get("edge_weight")
+    weight, label_edges = given.get("edge_weight"), {}
+    for name in filter(given.__contains__, LABEL_EDGES):
+        anchors, targets = _pairs(relation, given[name], name)
+        check_range(f"Anchors in {name} of {relation}", anchors, num_src)
+        check_range(f"Targets in {name} of {relation}", targets, num_dst)
+        label_edges[name] = Lists.of(anchors, targets, num_src)
     return EdgeStore(
         features={
             k: _finite(f"Feature {k!r} of {relation}", v, count) for k, v in features.items()
         },
         time=_time(f"edge_time of {relation}", given.get("edge_time"), count),
         weight=None if weight is None else _finite(f"edge_weight of {relation}", weight, count),
+        label=_label(f"edge_y of {relation}", given["edge_y"], count)
+        if "edge_y" in given
+        else None,
+        label_edges=label_edges,
         indptr=indptr,
         indices=indices,
         out_degree=torch.from_numpy(out_degree),
         ids=torch.from_numpy(order),
     )
+
+
+def _graphs(
+    index: Any, y: Any, nodes: dict[str, NodeStore], edges: dict[Relation, EdgeStore]
+) -> GraphStore | None:
+    """Also gives each node store its members."""
+    if index is None and y is None:
+        return None
+    graph_of = {}
+    for name, store in nodes.items():
+        place = f"graph_index of node type {name!r}"
+        if name not in (index or ()):
+            raise InputError(f"{place} is missing. Give the small graph of every node.")
+        graph_of[name] = _rows(place, as_integers(place, index[name]), store.partitions[-1]).numpy()
+    count = 1 + max(int(ids.max(initial=0)) for ids in graph_of.values()) if y is None else len(y)
+    for name, ids in graph_of.items():
+        check_range(f"graph_index of node type {name!r}", ids, count)
+        nodes[name].members = Lists.of(ids, np.arange(len(ids)), count)
+    for r, csc in edges.items():
+        src, dst = csc.ends(np.arange(len(csc.indices)))
+        check_inside_graphs(f"edge_index of {r}", graph_of[r[0]][src], graph_of[r[2]][dst])
+    return GraphStore(label=None if y is None else _label("graph_y", y, count), ids=IdMap(count))
 
 
 def _rows(place: str, value: Any, count: int) -> Tensor:
@@ -181,7 +219,7 @@ def _label(place: str, value: Any, count: int) -> Tensor:
     """Encode labels as `LabelSchema` describes."""
     label = _rows(place, value, count)
     if label.dim() > 2:
-        raise InputError(f"{place} has shape {tuple(label.shape)}. Give [nodes] or [nodes, k].")
+        raise InputError(f"{place} has shape {tuple(label.shape)}. Give [rows] or [rows, k].")
     if label.is_floating_point():
         return label
     if label.dim() == 1 or label.shape[1] == 1:
@@ -210,7 +248,10 @@ def _describe(store: Store, count: int) -> TypeSchema:
         for name, rows in store.features.items()
     }
     label = None if store.label is None else _describe_label(store.label)
-    return TypeSchema(count, features, label, {name: len(v) for name, v in store.splits.items()})
+    splits = {name: len(ids) for name, ids in store.splits.items()}
+    lists = store.label_edges if isinstance(store, EdgeStore) else {}
+    pairs = {name: len(each.indices) for name, each in lists.items()}
+    return TypeSchema(count, features, label, splits, label_edges=pairs)
 
 
 def _describe_label(label: Tensor) -> LabelSchema:

@@ -36,13 +36,27 @@ class Ids(Sized):
         return self.padded[: len(self)]
 
 
+class Screen(NamedTuple):
+    """The edges of one relation that may be drawn. A draw is as if the others did not exist."""
+
+    kept: np.ndarray = np.empty(0, np.int64)  # a BitSet's table of positions; empty: all of them
+    hidden: np.ndarray = np.empty(0, np.int64)  # less these, as ascending ranks among the kept
+
+    @property
+    def is_open(self) -> bool:
+        return not len(self.kept) and not len(self.hidden)
+
+
+OPEN = Screen()
+
+
 class Drawn(NamedTuple):
     """The edges drawn for a frontier, grouped by destination."""
 
     indptr: Tensor  # int32 [frontier + 1]
     positions: Tensor  # [edges], into the graph's CSC
     neighbors: Tensor  # [edges], source ids in the graph
-    degrees: Tensor  # int64 [frontier], in the whole graph
+    degrees: Tensor  # int64 [frontier], of all edges that might have been drawn
 
 
 @dataclass
@@ -64,6 +78,7 @@ class Kernels(ABC):
         fanout: int,
         replace: bool,
         key: np.uint64,
+        screen: Screen = OPEN,
     ) -> Counted:
         """Draw `fanout` in-edges (-1: all) of each node, as a function of `key` and its id."""
 

@@ -9,9 +9,10 @@ from torch import Tensor
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu import aggregate
 from lightning_gnn.kernels.cpu.backend import CpuKernels
+from lightning_gnn.kernels.cpu.bits import BitSet
 from lightning_gnn.kernels.cpu.draws import derive_key
 from lightning_gnn.kernels.device import Device
-from lightning_gnn.kernels.interface import Ids, Kernels
+from lightning_gnn.kernels.interface import OPEN, Ids, Kernels, Screen
 
 # How far sums in float32 may differ, relative to the sum of their terms' magnitudes.
 AGGREGATION_TOLERANCE = 1e-5
@@ -65,9 +66,12 @@ def _run(
     kernels: Kernels, indptr: np.ndarray, indices: np.ndarray, x: np.ndarray
 ) -> Iterator[tuple[str, Tensor]]:
     frontier = Ids.of(kernels.from_host(np.arange(_NODES - 1, 0, -13)))
-    for hop, (fanout, replace) in enumerate([(5, False), (3, True), (-1, False)]):
+    kept = BitSet.of([np.flatnonzero(indices % 3)], len(indices))
+    screened = Screen(kept.table, np.arange(0, len(kept), 7))
+    draws = [(5, False, OPEN), (3, True, OPEN), (2, False, screened), (-1, False, OPEN)]
+    for hop, (fanout, replace, screen) in enumerate(draws):
         counted = kernels.sample_neighbors(
-            indptr, indices, frontier, fanout, replace, derive_key(hop)
+            indptr, indices, frontier, fanout, replace, derive_key(hop), screen
         )
         kernels.resolve([frontier, counted])
         drawn = counted.finish(len(counted))

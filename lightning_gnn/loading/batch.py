@@ -17,9 +17,10 @@ from lightning_gnn.errors import InputError
 from lightning_gnn.features.frame import Move
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.loading.pyg import merge_blocks
+from lightning_gnn.loading.segments import reduce_rows
 from lightning_gnn.sampling.block import Block, Nodes, like, take_rows, typed_rows
 from lightning_gnn.sampling.loop import Subgraph
-from lightning_gnn.tasks.task import Seeds
+from lightning_gnn.tasks.seeds import GRAPHS, Candidates, Seeds
 
 
 class Batch(Visitor):
@@ -39,9 +40,7 @@ class Batch(Visitor):
         self.graph = graph
         self._subgraph = subgraph
         self._ranks = ranks
-        self._seeds = seeds.ids
-        self._labels = seeds.labels
-        self._output_ids = {name: torch.from_numpy(ids) for name, ids in seeds.outputs.items()}
+        self._seeds = seeds
         self._visit = None
         if subgraph.output_route:
             rows = sum(len(nodes.ids) for nodes in subgraph.inputs.values() if nodes.features)
@@ -60,21 +59,53 @@ class Batch(Visitor):
 
     @property
     def seeds(self) -> Any:
-        return self.graph.schema.unwrap(self._seeds)
+        return self._by_target(self._seeds.ids)
 
     @property
     def y(self) -> Any:
         """The seeds' labels; None if the target has none."""
-        return self.graph.schema.unwrap(self._labels) if self._labels else None
+        return self._by_target(self._seeds.labels) if self._seeds.labels else None
+
+    @property
+    def seed_features(self) -> Any:
+        """In an edge, link or graph task: the seeds' own features, by name."""
+        return self._by_target(self._part("features", "an edge, link or graph task"))
+
+    @property
+    def pairs(self) -> Any:
+        """Rows of `outputs`, sources over destinations: int64 [2, pairs], by target relation."""
+        return self._of_pairs("rows")
+
+    @property
+    def pair_labels(self) -> Any:
+        """An edge task's labels. Otherwise 1.0 for the positives, which lead, and then 0.0."""
+        return self._of_pairs("labels")
+
+    @property
+    def pair_seed(self) -> Any:
+        """For each pair, the position of its seed in `seeds`."""
+        return self._of_pairs("seed")
+
+    @property
+    def candidates(self) -> Candidates:
+        """In an anchor task: the `anchors`' rows of `outputs`, the candidates' `rows`, and which
+        of those are `negative` for each anchor.
+        """
+        return self._part("candidates", "an anchor task")
+
+    @property
+    def graph_index(self) -> Any:
+        """In a graph task: for each row of `outputs`, the position of its graph in `seeds`."""
+        return self.graph.schema.unwrap(self._part("graph_index", "a graph task"))
 
     @property
     def batch_size(self) -> int:
         """This rank's seeds, which may be none. `global_batch_size` counts those of all ranks."""
-        return sum(len(ids) for ids in self._seeds.values())
+        return sum(len(ids) for ids in self._seeds.ids.values())
 
     @property
     def output_ids(self) -> Any:
-        return self.graph.schema.unwrap(self._output_ids)
+        return self.graph.schema.unwrap(self._seeds.outputs)
 
     @property
     def input_ids(self) -> Any:
@@ -114,6 +145,29 @@ class Batch(Visitor):
             if name in rows:
                 rows[name] = rows[name][positions]
         return like(h, _tie(rows))
+
+    def pool(self, rows: Any, reduce: str = "mean") -> Any:
+        """In a graph task: from the rows of `outputs`, their "mean", "sum" or "max" by graph."""
+        index = self._part("graph_index", "a graph task")
+        typed = typed_rows("batch.pool", rows, {name: len(each) for name, each in index.items()})
+        size = self.batch_size
+        return like(rows, {t: reduce_rows(v, index[t], size, reduce) for t, v in typed.items()})
+
+    def by_seed(self, values: Any, reduce: str = "mean") -> Any:
+        """From a leading row per pair, one per seed, as `mean` takes. By relation, like `pairs`."""
+        pairs = self._part("pairs", "an edge, link or anchor task")
+        typed = values if isinstance(values, Mapping) else dict.fromkeys(pairs, values)
+        reduced = {}
+        for relation, rows in typed.items():
+            if relation not in pairs or rows.shape[:1] != pairs[relation].seed.shape:
+                due = {r: len(each.seed) for r, each in pairs.items()}
+                raise InputError(
+                    f"batch.by_seed takes a row for each pair, {due}, not the shape "
+                    f"{tuple(rows.shape)} for {relation}."
+                )
+            size = len(self._seeds.ids[relation if relation in self._seeds.ids else relation[0]])
+            reduced[relation] = reduce_rows(rows, pairs[relation].seed, size, reduce)
+        return like(values, reduced)
 
     def mean(self, losses: Tensor | Mapping[Any, Tensor]) -> Tensor:
         """This rank's term of the mean over all ranks' seeds, from one leading row per seed.
@@ -156,9 +210,6 @@ class Batch(Visitor):
         return batch
 
     def moved(self, move: Move) -> Batch:
-        def send(tensors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
-            return {key: move.send(tensor) for key, tensor in tensors.items()}
-
         batch, old = copy.copy(self), self._subgraph
         inputs = {name: nodes.moved(move) for name, nodes in old.inputs.items()}
         blocks = [b.moved(move, inputs if b.sources is old.inputs else None) for b in old.blocks]
@@ -166,12 +217,23 @@ class Batch(Visitor):
             old,
             blocks=blocks,
             inputs=inputs,
-            output_rows=send(old.output_rows),
+            output_rows={name: move.send(rows) for name, rows in old.output_rows.items()},
             output_route=old.output_route and old.output_route.moved(move),
         )
-        batch._seeds, batch._labels = send(self._seeds), send(self._labels)
-        batch._output_ids, batch.device = send(self._output_ids), move.device
+        batch._seeds, batch.device = self._seeds.moved(move), move.device
         return batch
+
+    def _by_target(self, values: Mapping[Any, Any]) -> Any:
+        return values[GRAPHS] if GRAPHS in values else self.graph.schema.unwrap(values)
+
+    def _part(self, name: str, task: str) -> Any:
+        if not (part := getattr(self._seeds, name)):
+            raise InputError(f"This batch has no {name}: those come with {task}. Set `task`.")
+        return part
+
+    def _of_pairs(self, field: str) -> Any:
+        pairs = self._part("pairs", "an edge, link or anchor task")
+        return self.graph.schema.unwrap({r: getattr(each, field) for r, each in pairs.items()})
 
     def _neighbourhood(self) -> Subgraph:
         if self._visit:
@@ -189,17 +251,7 @@ class Batch(Visitor):
 
 
 _OWN_FIELDS = frozenset(
-    (
-        "global_batch_size",
-        "device",
-        "graph",
-        "_subgraph",
-        "_ranks",
-        "_seeds",
-        "_labels",
-        "_output_ids",
-        "_visit",
-    )
+    ("global_batch_size", "device", "graph", "_subgraph", "_ranks", "_seeds", "_visit")
 )
 
 

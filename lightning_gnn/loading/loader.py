@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from lightning_gnn.errors import InputError
@@ -14,6 +15,7 @@ from lightning_gnn.loading.batch import Batch
 from lightning_gnn.loading.cursor import Cursor
 from lightning_gnn.loading.pipeline import Pipeline, Plan, Runtime
 from lightning_gnn.loading.prefetch import Prefetcher
+from lightning_gnn.tasks.task import SeedSet
 
 
 class Passes:
@@ -49,6 +51,10 @@ class Loader:
         iterator = Pass(self)
         self._passes.open.add(iterator)
         return iterator
+
+    def over(self, seeds: SeedSet) -> Loader:
+        """An evaluation loader with the same settings, for other seeds."""
+        return Loader(replace(self.plan, seeds=seeds), self.runtime, self._passes)
 
     def begin(self, runtime: Runtime) -> Cursor:
         """The position of a pass that starts now, which the pass then advances."""

@@ -21,7 +21,8 @@ from lightning_gnn.loading.placement import Placed
 from lightning_gnn.sampling.loop import BlockSampler, Subgraph
 from lightning_gnn.sampling.ownership import owner_bounds
 from lightning_gnn.sampling.sampler import Sampler
-from lightning_gnn.tasks.task import Seeds, SeedSet
+from lightning_gnn.tasks.seeds import Seeds
+from lightning_gnn.tasks.task import SeedSet, Step
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,12 @@ class Pipeline:
             counts = {name: node.count for name, node in graph.schema.nodes.items()}
             bounds = owner_bounds(graph, runtime.world.size)
             router = TeamRouter(runtime.team, counts, bounds, kernels, pool)
+        if placed.store and placed.kernels:
+            placed.store.adopt(plan.seeds.messages.arrays)
         self._transfer = placed.transfer
         self._sampler = BlockSampler(
             graph,
+            plan.seeds.messages,
             plan.sampler.bind(graph),
             plan.sampler.num_hops,
             kernels,
@@ -94,13 +98,11 @@ class Pipeline:
         return lambda: self.fetch(step, *sample())
 
     def sample(self, step: int) -> tuple[Seeds, Subgraph, int]:
-        plan = self._plan
-        positions, global_size = self._positions(step)
-        seeds = plan.seeds.take(positions)
-        # Evaluation leaves out epoch and step, so a score depends on no batch size.
-        position = ("train", self._epoch, step) if plan.training else ("evaluate",)
+        place = self._step(step)
+        seeds = self._plan.seeds.take(place)
         with self._transfer.stream(step):
-            return seeds, self._sampler.sample(seeds.outputs, (plan.seed, *position)), global_size
+            subgraph = self._sampler.sample(seeds.outputs, place.position, seeds.hidden)
+        return seeds, subgraph, len(place.positions)
 
     def fetch(
         self, step: int, seeds: Seeds, subgraph: Subgraph, global_size: int
@@ -117,13 +119,15 @@ class Pipeline:
             batch = Batch(self._plan.graph, seeds, subgraph, global_size, runtime.world.size)
             return self._transfer.send(batch)
 
-    def _positions(self, step: int) -> tuple[np.ndarray, int]:
-        """This rank's part of the step's global batch, and the size of the whole."""
-        plan, world = self._plan, self._runtime.world
-        first = step * plan.batch_size * world.size
-        last = min(first + plan.batch_size * world.size, len(plan.seeds))
-        start, stop = world.share(first, last)
-        if not plan.shuffle:
-            return np.arange(start, stop), last - first
-        key = derive_key(plan.seed, "shuffle", self._epoch)
-        return shuffled_range(start, stop, len(plan.seeds), key), last - first
+    def _step(self, step: int) -> Step:
+        plan, runtime = self._plan, self._runtime
+        first = step * plan.batch_size * runtime.world.size
+        last = min(first + plan.batch_size * runtime.world.size, len(plan.seeds))
+        positions = np.arange(first, last)
+        if plan.shuffle:
+            key = derive_key(plan.seed, "shuffle", self._epoch)
+            positions = shuffled_range(first, last, len(plan.seeds), key)
+        # Evaluation leaves out epoch and step, so a score depends on no batch size.
+        when = ("train", self._epoch, step) if plan.training else ("evaluate",)
+        mine = slice(*runtime.world.share(0, last - first))
+        return Step(positions, mine, (plan.seed, *when), bool(runtime.team), runtime.floats)

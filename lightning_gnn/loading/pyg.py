@@ -9,13 +9,12 @@ from lightning_gnn.features.frame import Column
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.sampling.loop import Subgraph
+from lightning_gnn.tasks.seeds import GRAPHS, Seeds
 
 _PYG_NAMES = {"x": "edge_attr"}
 
 
-def merge_blocks(
-    graph: Graph, subgraph: Subgraph, seeds: dict[str, Tensor], global_batch_size: int
-) -> Any:
+def merge_blocks(graph: Graph, subgraph: Subgraph, seeds: Seeds, global_batch_size: int) -> Any:
     """Each node keeps the edges of the hop that first expanded it, since PyG expands it once."""
     try:
         from torch_geometric.data import Data, HeteroData
@@ -45,8 +44,13 @@ def merge_blocks(
         store.num_sampled_nodes = [b - a for a, b in zip(bounds[name], bounds[name][1:])]
         if (label := graph.labels(name)) is not None:
             store.y = Column(label, store.n_id.cpu(), device=local.device).read()
-        if name in seeds:
-            store.batch_size, store.global_batch_size = len(seeds[name]), global_batch_size
+        if name in seeds.ids:
+            store.batch_size, store.global_batch_size = len(seeds.ids[name]), global_batch_size
+        if name in seeds.graph_index:
+            store.batch = seeds.graph_index[name]
+    if GRAPHS in seeds.ids:
+        data.y, data.global_batch_size = seeds.labels.get(GRAPHS), global_batch_size
+        data.num_graphs = len(seeds.ids[GRAPHS])
 
     for relation in graph.schema.edges:
         src_type, _, dst_type = relation
@@ -61,6 +65,8 @@ def merge_blocks(
         for key in parts[0] if parts else ():
             store[key] = torch.cat([part[key] for part in parts], dim=int(key == "edge_index"))
         store.edge_index[0] = first_row[src_type][store.edge_index[0]]
+        if relation in seeds.pairs:
+            store.edge_label_index, store.edge_label, store.pair_seed = seeds.pairs[relation]
     return data
 
 

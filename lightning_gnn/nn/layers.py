@@ -53,7 +53,7 @@ class GCNConv(nn.Module):
 
     def forward(self, h: Pair, edges: Tensor | Adjacency) -> Tensor:
         src, dst, adjacency = _unpack(h, edges)
-        if adjacency.src_degree is None or adjacency.dst_degree is None:
+        if (degrees := adjacency.degrees()) is None:
             raise InputError(
                 "GCNConv needs the whole graph's degrees, which a copied or edited edge_index has "
                 "lost. Pass `block.edge_index` or `block.adjacency` as it is."
@@ -61,8 +61,7 @@ class GCNConv(nn.Module):
         if not adjacency.same_type and not self.bipartite:
             raise InputError("Between two node types, give GCNConv in_size=(source, destination).")
         counts, loop = _counts(adjacency, src), int(not self.bipartite)
-        out_degree = adjacency.src_degree.read().to(counts.dtype) + loop
-        in_degree = adjacency.dst_degree.read().to(counts.dtype)
+        out_degree, in_degree = degrees[0].to(counts.dtype) + loop, degrees[1].to(counts.dtype)
         norm = (in_degree + loop).clamp(min=1).rsqrt()
         scale = norm * in_degree / counts.clamp(min=1)
         weights = out_degree.rsqrt()[adjacency.indices]

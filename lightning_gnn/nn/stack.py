@@ -61,7 +61,7 @@ class GNN(SchemaBound):
         for option, rate in (("dropout", dropout), ("input_dropout", input_dropout)):
             if not isinstance(rate, int | float) or not 0 <= rate < 1:
                 raise InputError(f"{option} must be at least 0 and below 1, not {rate!r}.")
-        self.schema = Schema(schema.nodes, schema.edges)
+        self.schema = schema.with_ids(None)
         self._bound: Schema | None = None
         self.num_layers = check_int("num_layers", num_layers, 0)
         check_int("hidden_size", hidden_size, 1)

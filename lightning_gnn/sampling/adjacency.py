@@ -20,10 +20,12 @@ class Adjacency:
     indices: Tensor  # int32 [edges]
     num_src: int
     same_type: bool = True  # then destination d is also source d
-    # In the whole graph; None for edges that did not come from a sampler.
+    # In the whole message graph; None for edges that did not come from a sampler.
     src_degree: Column | None = None
     dst_degree: Column | None = None
     triton: Device | None = None  # where the Triton kernels have passed their check
+    # The sources' ids, and the sorted sources of hidden edges, which `src_degree` still counts.
+    hidden: tuple[Tensor, Tensor] | None = None
 
     @property
     def num_dst(self) -> int:
@@ -32,6 +34,17 @@ class Adjacency:
     def counts(self) -> Tensor:
         """The edges of each destination."""
         return self.indptr.diff()
+
+    def degrees(self) -> tuple[Tensor, Tensor] | None:
+        """The sources' out-degrees and the destinations' in-degrees, of edges that may be drawn."""
+        if self.src_degree is None or self.dst_degree is None:
+            return None
+        out_degree = self.src_degree.read()
+        if self.hidden:
+            ids, lost = self.hidden
+            out_degree = out_degree - torch.searchsorted(lost, ids, right=True)
+            out_degree += torch.searchsorted(lost, ids)
+        return out_degree, self.dst_degree.read()
 
     def destinations(self) -> Tensor:
         """Each edge's destination, int64."""
@@ -63,4 +76,5 @@ class Adjacency:
             indices=move.send(self.indices),
             src_degree=None if self.src_degree is None else self.src_degree.moved(move),
             dst_degree=None if self.dst_degree is None else self.dst_degree.moved(move),
+            hidden=self.hidden and (move.send(self.hidden[0]), move.send(self.hidden[1])),
         )

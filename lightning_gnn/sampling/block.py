@@ -35,9 +35,11 @@ class Edges:
     adjacency: Adjacency
     ids: Column  # int64, in the graph
     features: Frame
+    labels: Column | None
 
     def moved(self, move: Move) -> Edges:
-        return Edges(self.adjacency.moved(move), self.ids.moved(move), self.features.moved(move))
+        labels = None if self.labels is None else self.labels.moved(move)
+        return Edges(self.adjacency.moved(move), self.ids.moved(move), self.features.moved(move), labels)
 
 
 class Block:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,12 +14,11 @@ from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.compact import compact
 from lightning_gnn.kernels.cpu.draws import derive_key
 from lightning_gnn.kernels.device import Device
-from lightning_gnn.kernels.interface import Drawn, Ids, Kernels
+from lightning_gnn.kernels.interface import Drawn, Ids, Kernels, Screen
 from lightning_gnn.sampling.adjacency import Adjacency
 from lightning_gnn.sampling.block import Block, Edges, Nodes
-from lightning_gnn.sampling.sampler import Draw
-
-Position = tuple[int | str, ...]
+from lightning_gnn.sampling.messages import Messages, Positions
+from lightning_gnn.sampling.sampler import Draw, Position, Request
 
 
 @dataclass(frozen=True)
@@ -46,6 +44,7 @@ class BlockSampler:
     """Runs a sampler over a graph. Holds no state, so threads can share it."""
 
     graph: Graph
+    messages: Messages
     draw: Draw
     num_hops: int
     kernels: Kernels
@@ -55,14 +54,14 @@ class BlockSampler:
     reader: Reader | None  # of rows onto a device
     triton: Device | None  # for the layers
 
-    def sample(self, outputs: dict[str, np.ndarray], position: Position) -> Subgraph:
-        """`outputs` has every node type. `position` names the place in the run, and no rank.
+    def sample(self, outputs: dict[str, Tensor], position: Position, hidden: Positions) -> Subgraph:
+        """`outputs` has every node type, on the host.
 
         In cooperative mode this is collective, and the frontier is what this rank owns.
         """
         distinct, rows = {}, {}
         for name, ids in outputs.items():
-            unique, (rows[name],) = compact([ids], self.graph.num_nodes(name), self.pool)
+            unique, (rows[name],) = compact([ids.numpy()], self.graph.num_nodes(name), self.pool)
             distinct[name] = Ids.of(self.kernels.from_host(unique), unique)
         last = self.router.route(distinct, _tag(*position))
         output_rows = {
@@ -71,20 +70,27 @@ class BlockSampler:
             if last.places or len(distinct[name]) < len(outputs[name])
         }
 
+        screens, lost = self.messages.without(hidden)
         hops, frontier = [], last.owned
         for hop in range(self.num_hops):
-            hops.append(self._expand(frontier, hop, position))
+            hops.append(self._expand(frontier, hop, position, screens))
             frontier = hops[-1].sources.owned
         self.kernels.resolve(frontier.values())
 
-        blocks = [self._block(hop) for hop in reversed(hops)]
+        blocks = [self._block(hop, lost) for hop in reversed(hops)]
         inputs = blocks[0].sources if blocks and not last.route else self._nodes(frontier)
         return Subgraph(blocks, inputs, _counts(last.owned), last.route, output_rows)
 
-    def _expand(self, frontier: dict[str, Ids], hop: int, position: Position) -> _Hop:
+    def _expand(
+        self,
+        frontier: dict[str, Ids],
+        hop: int,
+        position: Position,
+        screens: dict[Relation, Screen],
+    ) -> _Hop:
         counted = {
-            r: self.draw(hop, r, frontier[r[2]], derive_key(*position, hop, *r), self.kernels)
-            for r in self.graph.schema.edges
+            r: self.draw(Request(position, hop, r, store, screens[r], frontier[r[2]], self.kernels))
+            for r, store in self.graph.edge_stores.items()
         }
         # The hop's one wait for a device: the last hop's node counts, and this one's edge counts.
         self.kernels.resolve([*frontier.values(), *counted.values()])
@@ -104,10 +110,11 @@ class BlockSampler:
     def _reorder(self, positions: Tensor, places: Tensor | None) -> Tensor:
         return positions if places is None else self.kernels.take(places, positions)
 
-    def _block(self, hop: _Hop) -> Block:
+    def _block(self, hop: _Hop, lost: dict[Relation, Tensor]) -> Block:
         nodes = self._nodes(hop.sources.wanted)
         edges = {
-            r: self._edges(r, hop.drawn[r], hop.indices[r], nodes[r[0]].ids) for r in hop.drawn
+            r: self._edges(r, hop.drawn[r], hop.indices[r], nodes[r[0]].ids, lost.get(r))
+            for r in hop.drawn
         }
         return Block(self.graph.schema, nodes, _counts(hop.frontier), edges, hop.sources.route)
 
@@ -120,16 +127,24 @@ class BlockSampler:
             )
         return nodes
 
-    def _edges(self, relation: Relation, drawn: Drawn, indices: Tensor, sources: Tensor) -> Edges:
+    def _edges(
+        self,
+        relation: Relation,
+        drawn: Drawn,
+        indices: Tensor,
+        sources: Tensor,
+        lost: Tensor | None,
+    ) -> Edges:
         store = self.graph.edge_stores[relation]
         adjacency = Adjacency(
             drawn.indptr,
             indices,
             num_src=len(sources),
             same_type=relation[0] == relation[2],
-            src_degree=Column(store.out_degree, sources, reader=self.reader),
+            src_degree=Column(self.messages.out_degree[relation], sources, reader=self.reader),
             dst_degree=Column(drawn.degrees),
             triton=self.triton,
+            hidden=None if lost is None else (sources, lost),
         )
         if store.ids is None:
             ids = Column(drawn.positions, dtype=torch.int64)
@@ -138,7 +153,9 @@ class BlockSampler:
             on_device = self.reader and self.reader.holds(drawn.positions)
             reader = self.reader if on_device else None
             ids = Column(store.ids, drawn.positions, torch.int64, reader=reader)
-        return Edges(adjacency, ids, Frame.select(store.features, ids, self.floats, self.reader))
+        labels = None if store.label is None else Column(store.label, ids, reader=self.reader)
+        features = Frame.select(store.features, ids, self.floats, self.reader)
+        return Edges(adjacency, ids, features, labels)
 
 
 def _counts(ids: dict[str, Ids]) -> dict[str, int]:

@@ -1,11 +1,14 @@
 """Which rank owns which nodes in cooperative mode."""
 
+from weakref import WeakKeyDictionary
+
 import numpy as np
 
 from lightning_gnn.graph.graph import Graph
 
 _TOLERANCE = 1.05
 _BY_HASH = np.empty(0, np.int64)
+_known: WeakKeyDictionary[Graph, dict[int, dict[str, np.ndarray]]] = WeakKeyDictionary()
 
 
 def owner_bounds(graph: Graph, ranks: int) -> dict[str, np.ndarray]:
@@ -13,7 +16,10 @@ def owner_bounds(graph: Graph, ranks: int) -> dict[str, np.ndarray]:
 
     Partitions are followed only if they balance the nodes, their edges and the training seeds.
     """
-    return {name: _bounds(graph, name, ranks) for name in graph.schema.nodes}
+    known = _known.setdefault(graph, {})
+    if ranks not in known:
+        known[ranks] = {name: _bounds(graph, name, ranks) for name in graph.schema.nodes}
+    return known[ranks]
 
 
 def _bounds(graph: Graph, name: str, ranks: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,34 @@ import numpy as np
 from lightning_gnn.errors import InputError, check_choice, check_int
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation, Schema
-from lightning_gnn.kernels.interface import Counted, Ids, Kernels
+from lightning_gnn.graph.stores import EdgeStore
+from lightning_gnn.kernels.cpu.draws import derive_key
+from lightning_gnn.kernels.interface import Counted, Ids, Kernels, Screen
 
-# (hop, relation, frontier, key, kernels). A node's edges must depend on the key and its id alone.
-Draw = Callable[[int, Relation, Ids, np.uint64, Kernels], Counted]
+Position = tuple[int | str, ...]  # names a place in the run, and no rank
 _OTHERS = "*"
 _MAX_FANOUT = 2**31 - 1
 _MAX_GPU_FANOUT = 1024  # the kernel keeps a node's choices in registers
+
+
+@dataclass(frozen=True)
+class Request:
+    """One relation in one hop. A node's edges must depend on the position and its id alone."""
+
+    position: Position
+    hop: int
+    relation: Relation
+    store: EdgeStore
+    screen: Screen
+    frontier: Ids
+    kernels: Kernels
+
+    @property
+    def key(self) -> np.uint64:
+        return derive_key(*self.position, self.hop, *self.relation)
+
+
+Draw = Callable[[Request], Counted]
 
 
 class Sampler(ABC):
@@ -62,12 +84,10 @@ class NeighborSampler(Sampler):
     def bind(self, graph: Graph) -> Draw:
         fanouts = [_by_relation(i, entry, graph.schema) for i, entry in enumerate(self.fanouts)]
 
-        def draw(
-            hop: int, relation: Relation, frontier: Ids, key: np.uint64, kernels: Kernels
-        ) -> Counted:
-            store, fanout = graph.edge_stores[relation], fanouts[hop][relation]
-            return kernels.sample_neighbors(
-                store.indptr, store.indices, frontier, fanout, self.replace, key
+        def draw(ask: Request) -> Counted:
+            store, fanout = ask.store, fanouts[ask.hop][ask.relation]
+            return ask.kernels.sample_neighbors(
+                store.indptr, store.indices, ask.frontier, fanout, self.replace, ask.key, ask.screen
             )
 
         return draw

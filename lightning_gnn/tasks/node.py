@@ -1,18 +1,20 @@
 """Seeds that are nodes."""
 
-import hashlib
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from lightning_gnn.errors import InputError
-from lightning_gnn.features.frame import Column
+from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.graph.stores import is_labelled, split_ids
-from lightning_gnn.tasks.task import Seeds, SeedSet, Task
+from lightning_gnn.graph.schema import Relation
+from lightning_gnn.kernels.cpu.bits import BitSet, chunks
+from lightning_gnn.sampling.messages import Messages
+from lightning_gnn.tasks.seeds import Seeds, labels_of
+from lightning_gnn.tasks.splitting import Splitting, labelled_only, split_items, stored_split
+from lightning_gnn.tasks.task import SeedSet, Step, Task, by_target, digest_of
 
 
 class NodeTask(Task):
@@ -21,29 +23,37 @@ class NodeTask(Task):
     Args:
         target: The node type, or several, whose seeds are then mixed in each batch. Defaults to
             the one type that has labels.
+        inductive: Train on the graph without its validation and test nodes.
         train, val, test, predict: Ids in the graph, or a boolean mask, in place of the dataset's
             split; a dict by type for several targets. `predict` defaults to every target node.
+        split: `{"val": ..., "test": ..., "by": ...}` as in a spec, in place of the dataset's.
+        fold: `(i, k)`: of k folds, test on fold i and validate on the next.
     """
 
     def __init__(
         self,
         target: str | Sequence[str] | None = None,
         *,
+        inductive: bool = False,
         train: Any = None,
         val: Any = None,
         test: Any = None,
         predict: Any = None,
+        split: Mapping[str, Any] | None = None,
+        fold: Sequence[int] | None = None,
     ) -> None:
-        self.target = target
-        self._given = {"train": train, "val": val, "test": test, "predict": predict}
+        check_choice("inductive", inductive, (True, False))
+        self.target, self.inductive = target, bool(inductive)
+        given = {"train": train, "val": val, "test": test, "predict": predict}
+        self._splitting = Splitting(given, split, fold)
 
     def targets(self, graph: Graph) -> list[str]:
         schema = graph.schema
         if self.target is not None:
             names: Any = self.target if isinstance(self.target, list | tuple) else [self.target]
             return sorted({schema.node_type(name) for name in names})
-        if named := {t for ids in self._given.values() if isinstance(ids, Mapping) for t in ids}:
-            return sorted(schema.node_type(name) for name in named)
+        if named := self._splitting.named:
+            return sorted({schema.node_type(name) for name in named})
         labelled = [name for name, node in schema.nodes.items() if node.label]
         candidates = labelled or [name for name, node in schema.nodes.items() if node.splits]
         candidates = candidates or schema.node_types
@@ -54,64 +64,66 @@ class NodeTask(Task):
             )
         return candidates
 
-    def seeds(self, graph: Graph, split: str) -> SeedSet:
-        targets, given = self.targets(graph), self._given[split]
-        if given is not None and not isinstance(given, Mapping):
-            if len(targets) > 1:
-                raise InputError(f"The task has the targets {targets}, so {split} must be a dict.")
-            given = {targets[0]: given}
-        for name in set(given or ()) - set(targets):
-            raise InputError(f"{split} has seeds of type {name!r}, but the targets are {targets}.")
-        ids = {}
-        for name in targets:
-            count, label = graph.num_nodes(name), graph.labels(name)
-            if given is not None:
-                seeds = split_ids(f"The {split} seeds of type {name!r}", given.get(name, []), count)
-            else:
-                seeds = torch.arange(count) if split == "predict" else graph.split(split, name)
-            if label is not None and split != "predict":
-                seeds = _labelled_only(graph, name, split, seeds, is_labelled(label[seeds]))
-            ids[name] = seeds.numpy()
-        return _NodeSeeds(graph, ids)
+    def bind(self, graph: Graph) -> Callable[[str], SeedSet]:
+        counts = {name: graph.num_nodes(name) for name in self.targets(graph)}
+        rule = self._splitting.rule or self._splitting.fold
 
+        @cache
+        def of_type(name: str, split: str) -> np.ndarray:
+            store = graph.node_stores[name]
+            if split == "predict":
+                return np.arange(counts[name])
+            if not rule:
+                return stored_split(store, split)
+            return split_items(repr(name), rule, graph.schema.id_maps[name].hashes, store)[split]
 
-def _labelled_only(
-    graph: Graph, name: str, split: str, seeds: torch.Tensor, labelled: torch.Tensor
-) -> torch.Tensor:
-    if labelled.all():
+        def members(split: str) -> dict[str, np.ndarray]:
+            given = self._splitting.ids(split, counts, graph.schema.node_type)
+            return given or {name: of_type(name, split) for name in counts}
+
+        def seeds(split: str) -> SeedSet:
+            ids, held_out = members(split), {}
+            for name, store in ((name, graph.node_stores[name]) for name in ids):
+                original = partial(graph.original_ids, node_type=name)
+                what = f"node(s) of type {name!r}"
+                ids[name] = labelled_only(store, split, ids[name], what, original)
+            if self.inductive and split == "train":
+                held_out = _edges_at(graph, [members("val"), members("test")])
+            return NodeSeeds(graph, ids, Messages(graph, held_out))
+
         return seeds
-    example = graph.original_ids(seeds[~labelled][:1], name).tolist()[0]
-    warnings.warn(
-        f"{int((~labelled).sum()):,} {split} node(s) of type {name!r} have no label, for example "
-        f"{example!r}. They are left out of the {split} seeds; `predict` covers them.",
-        stacklevel=4,
-    )
-    return seeds[labelled]
 
 
-class _NodeSeeds(SeedSet):
-    def __init__(self, graph: Graph, ids: dict[str, np.ndarray]) -> None:
+def _edges_at(graph: Graph, groups: list[dict[str, np.ndarray]]) -> dict[Relation, BitSet]:
+    """The edges that start or end at any of these nodes."""
+    marked = {name: np.zeros(node.count, bool) for name, node in graph.schema.nodes.items()}
+    for group in groups:
+        for name, ids in group.items():
+            marked[name][ids] = True
+    edges = {}
+    for (src, name, dst), store in graph.edge_stores.items():
+        if marked[src].any() or marked[dst].any():
+            size = len(store.indices)
+            marks = (marked[src][a] | marked[dst][b] for a, b in map(store.ends, chunks(size)))
+            edges[src, name, dst] = BitSet.of_marks(marks, size)
+    return edges
+
+
+class NodeSeeds(SeedSet):
+    def __init__(self, graph: Graph, ids: dict[str, np.ndarray], messages: Messages) -> None:
         self._graph = graph
         self._ids = ids
+        self.messages = messages
 
     def __len__(self) -> int:
         return sum(len(ids) for ids in self._ids.values())
 
-    def take(self, positions: np.ndarray) -> Seeds:
-        outputs = {name: np.empty(0, np.int64) for name in self._graph.schema.nodes}
-        seeds, labels, start = {}, {}, 0
-        for name, ids in self._ids.items():
-            mine = positions[(positions >= start) & (positions < start + len(ids))]
-            outputs[name] = ids[mine - start]
-            seeds[name] = torch.from_numpy(outputs[name])
-            if (label := self._graph.labels(name)) is not None:
-                labels[name] = Column(label, seeds[name]).read()
-            start += len(ids)
-        return Seeds(seeds, labels, outputs)
+    def take(self, step: Step) -> Seeds:
+        chosen = by_target(self._ids, step.positions[step.mine])
+        ids = {name: torch.from_numpy(self._ids[name][places]) for name, _, places in chosen}
+        none = torch.from_numpy(np.empty(0, np.int64))
+        outputs = {name: ids.get(name, none) for name in self._graph.schema.nodes}
+        return Seeds(ids, labels_of(self._graph.node_stores, ids), outputs)
 
     def digest(self) -> str:
-        digest = hashlib.sha256()
-        for name, ids in self._ids.items():
-            digest.update(name.encode())
-            digest.update(ids.data)
-        return digest.hexdigest()[:16]
+        return digest_of(self._ids)

@@ -1,32 +1,47 @@
 """What the loader asks of a task."""
 
+import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from torch import Tensor
+import torch
 
 from lightning_gnn.graph.graph import Graph
+from lightning_gnn.kernels.cpu.draws import derive_key
+from lightning_gnn.sampling.messages import Messages
+from lightning_gnn.sampling.sampler import Position
+from lightning_gnn.tasks.seeds import Seeds
+
+K = TypeVar("K")
 
 
 @dataclass(frozen=True)
-class Seeds:
-    """One rank's seeds for one step, by target."""
+class Step:
+    """One step, as a rank sees it. Every rank can work out the whole global batch by itself."""
 
-    ids: dict[Any, Tensor]
-    labels: dict[Any, Tensor]
-    outputs: dict[str, np.ndarray]  # by node type, all present: the nodes that need a row
+    positions: np.ndarray  # of the global batch's seeds, in their SeedSet
+    mine: slice  # this rank's part of those
+    position: Position  # in the run
+    cooperative: bool
+    floats: torch.dtype | None  # that floating features are cast to
+
+    def key(self, *purpose: int | str) -> np.uint64:
+        return derive_key(*self.position, *purpose)
 
 
 class SeedSet(ABC):
-    """The seeds of one split, in a fixed order."""
+    """The seeds of one split, in a fixed order, and the edges that carry messages to them."""
+
+    messages: Messages
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def take(self, positions: np.ndarray) -> Seeds:
+    def take(self, step: Step) -> Seeds:
         """Called from several threads."""
 
     @abstractmethod
@@ -38,9 +53,36 @@ class Task(ABC):
     """Settings only, so that one task can serve any graph."""
 
     @abstractmethod
-    def seeds(self, graph: Graph, split: str) -> SeedSet:
-        """The seeds of "train", "val", "test" or "predict"."""
-
-    @abstractmethod
     def targets(self, graph: Graph) -> list[Any]:
         """The types that seeds are drawn from."""
+
+    @abstractmethod
+    def bind(self, graph: Graph) -> Callable[[str], SeedSet]:
+        """Check the settings. The result gives the seeds of "train", "val", "test" or "predict"."""
+
+    def seeds(self, graph: Graph, split: str) -> SeedSet:
+        return self.bind(graph)(split)
+
+    def settings(self) -> str:
+        """What ranks must agree on, beyond the seeds."""
+        plain = (bool, int, float, str)
+        return str({k: v for k, v in vars(self).items() if isinstance(v, plain)})
+
+
+def by_target(
+    groups: Mapping[K, Sized], positions: np.ndarray
+) -> Iterator[tuple[K, np.ndarray, np.ndarray]]:
+    """For groups laid end to end: which of `positions` fall into each, and where in it."""
+    start = 0
+    for key, group in groups.items():
+        places = np.flatnonzero((positions >= start) & (positions < start + len(group)))
+        yield key, places, positions[places] - start
+        start += len(group)
+
+
+def digest_of(arrays: Mapping[Any, np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for name, array in arrays.items():
+        digest.update(str(name).encode())
+        digest.update(array.data)
+    return digest.hexdigest()[:16]

@@ -1,6 +1,9 @@
-"""The loss and the metrics for each kind of label."""
+"""The loss and the metrics for each kind of label and task."""
 
 import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,11 +11,12 @@ import torchmetrics as tm
 from torch import Tensor, nn
 
 from lightning_gnn.graph.schema import LabelSchema
+from lightning_gnn.training.ranks import RankMetrics, RetrievalMetrics
 
 
 def losses(label: LabelSchema, logits: Tensor, y: Tensor) -> Tensor:
     """One leading row for each seed."""
-    logits = _widen(logits)
+    logits = widen(logits)
     if label.kind == "class":
         return F.cross_entropy(logits, y, reduction="none")
     y = y.reshape(logits.shape).to(logits.dtype)
@@ -23,51 +27,83 @@ def losses(label: LabelSchema, logits: Tensor, y: Tensor) -> Tensor:
 
 def predictions(label: LabelSchema, logits: Tensor) -> Tensor:
     """Probabilities, or the values of a regression: [seeds, label.size]."""
-    logits = _widen(logits)
+    logits = widen(logits)
     if label.kind == "regression":
         return logits
     return logits.softmax(1) if label.kind == "class" else logits.sigmoid()
 
 
 class Scores(nn.Module):
-    """The metrics of one label, over all ranks' seeds, however few a rank has."""
+    """The metrics of one target, over all ranks' seeds, however few a rank has.
 
-    def __init__(self, label: LabelSchema) -> None:
+    `arguments` turns those of `update` into each metric's.
+    """
+
+    def __init__(self, metrics: dict[str, tm.Metric], arguments: Callable[..., Any]) -> None:
         super().__init__()
-        self._label = label
-        self._binary = label.kind == "class" and label.size == 2
-        self.metrics = nn.ModuleDict(_metrics(label))
+        self.metrics = nn.ModuleDict(metrics)
+        self.names = [name for k, m in metrics.items() for name in getattr(m, "names", [k])]
+        self._each, self._arguments = metrics, arguments
 
-    def update(self, predicted: Tensor, y: Tensor) -> None:
+    def update(self, *values: Tensor) -> None:
         """Call it for empty batches too."""
-        if self._binary:
-            predicted = predicted[:, 1]
-        elif self._label.kind == "class":
-            predicted = predicted.argmax(1)
-        else:
-            y = y.reshape(predicted.shape)
-            y = y.long() if self._label.kind == "multilabel" else y.to(predicted.dtype)
-            predicted, y = predicted.flatten(), y.flatten()
-        for metric in self._each().values():
+        for name, metric in self._each.items():
             # Counting metrics reject an empty batch. Those that keep lists need it, to give this
             # rank's lists the dtype of the others'.
-            if len(y) or isinstance(metric, tm.classification.BinaryPrecisionRecallCurve):
-                metric.update(predicted, y)
+            if len(values[0]) or isinstance(metric, tm.classification.BinaryPrecisionRecallCurve):
+                metric.update(*self._arguments(name, *values))
 
     def finish(self) -> dict[str, Tensor]:
         """Collective. The scores since the last call."""
+        scores: dict[str, Tensor] = {}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*called before the ``update``")  # on an empty rank
-            scores = {name: metric.compute() for name, metric in self._each().items()}
+            for name, metric in self._each.items():
+                value = metric.compute()
+                scores |= value if isinstance(value, dict) else {name: value}
         self.reset()
         return scores
 
     def reset(self) -> None:
-        for metric in self._each().values():
+        for metric in self._each.values():
             metric.reset()
 
-    def _each(self) -> dict[str, tm.Metric]:
-        return {name: m for name, m in self.metrics.items() if isinstance(m, tm.Metric)}
+
+def label_scores(label: LabelSchema) -> Scores:
+    """They take `predictions` and labels."""
+    return Scores(_metrics(label), partial(_label_arguments, label))
+
+
+def link_scores(ks: Sequence[int]) -> Scores:
+    """They take what `RankMetrics` does, with logits as the scores."""
+    curves = {"auroc": tm.classification.BinaryAUROC(validate_args=False)}
+    precision = tm.classification.BinaryAveragePrecision(validate_args=False)
+    metrics = {**curves, "average_precision": precision, "ranks": RankMetrics(ks)}
+    return Scores(metrics, _link_arguments)
+
+
+def retrieval_scores(ks: Sequence[int]) -> Scores:
+    return Scores({"ranks": RetrievalMetrics(ks)}, _as_given)
+
+
+def _as_given(_: str, *values: Tensor) -> tuple[Tensor, ...]:
+    return values
+
+
+def _link_arguments(name: str, logits: Tensor, y: Tensor, seed: Tensor) -> tuple[Tensor, ...]:
+    # Into (0, 1) in the same order. A sigmoid would round all large logits to one tie.
+    return (
+        (logits, y, seed) if name == "ranks" else (F.softsign(logits.double()) / 2 + 0.5, y.long())
+    )
+
+
+def _label_arguments(
+    label: LabelSchema, _: str, predicted: Tensor, y: Tensor
+) -> tuple[Tensor, ...]:
+    if label.kind == "class":
+        return predicted[:, 1] if label.size == 2 else predicted.argmax(1), y
+    y = y.long() if label.kind == "multilabel" else y.to(predicted.dtype)
+    return predicted.flatten(), y.flatten()
 
 
 def _metrics(label: LabelSchema) -> dict[str, tm.Metric]:
@@ -88,5 +124,5 @@ def _metrics(label: LabelSchema) -> dict[str, tm.Metric]:
     }
 
 
-def _widen(logits: Tensor) -> Tensor:
+def widen(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))

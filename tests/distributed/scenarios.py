@@ -21,6 +21,7 @@ from tests.helpers import (
 )
 
 GLOBAL_BATCH = 12
+TASK_RANKS = 3  # the launches of this size also run the other tasks
 TIGHT = {"rtol": 0, "atol": 1e-9}
 LAYERS = ("sage", "gcn", "gat", "gin")
 
@@ -193,6 +194,10 @@ def run_all(size, strategy, folder):
     results["whole"] = train(size, strategy, **case, callbacks=[saver], enable_checkpointing=True)
     results["resumed"] = train(size, strategy, **case, ckpt_path=folder / "step=6.ckpt")
     results["checkpoint"] = folder / "step=6.ckpt"
+    if size == TASK_RANKS:
+        from tests.distributed import tasks  # which imports this module
+
+        results["tasks"] = tasks.run_all(size, strategy, folder)
     if size > 1:
         last = int(torch.distributed.get_rank() == size - 1)
         results["refusals"] = [

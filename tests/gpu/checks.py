@@ -13,8 +13,9 @@ import lightning_gnn as lg
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu import aggregate
 from lightning_gnn.kernels.cpu.backend import CpuKernels
+from lightning_gnn.kernels.cpu.bits import BitSet
 from lightning_gnn.kernels.cpu.draws import derive_key
-from lightning_gnn.kernels.interface import Ids
+from lightning_gnn.kernels.interface import OPEN, Ids, Screen
 from lightning_gnn.kernels.selftest import AGGREGATION_TOLERANCE
 from tests.helpers import batch_tensors, datamodule, predictor, trainer, typed
 
@@ -57,11 +58,18 @@ def check_sampling(gpu, degrees, width):
     rng = np.random.default_rng(0)
     indptr = np.cumsum([0, *degrees], dtype=width)
     indices = rng.integers(len(degrees), size=indptr[-1], dtype=width)
-    for (fanout, replace), count in itertools.product(DRAWS, (0, len(degrees))):
+    kept = BitSet.of([np.flatnonzero(rng.random(len(indices)) < 0.7)], len(indices))
+    hidden = np.flatnonzero(rng.random(len(kept)) < 0.2)
+    cases = list(itertools.product(DRAWS, (0, len(degrees)), [OPEN]))
+    cases += zip(DRAWS[::2], [len(degrees)] * 3, [Screen(kept.table, hidden)] * 3)
+    cases += [(DRAWS[3], len(degrees), s) for s in (Screen(kept.table), Screen(hidden=hidden))]
+    for (fanout, replace), count, screen in cases:
         nodes, results = rng.permutation(len(degrees))[:count], []
         for kernels in (triton_kernels(gpu), CPU):
             frontier, key = Ids.of(kernels.from_host(nodes)), derive_key(fanout)
-            counted = kernels.sample_neighbors(indptr, indices, frontier, fanout, replace, key)
+            counted = kernels.sample_neighbors(
+                indptr, indices, frontier, fanout, replace, key, screen
+            )
             kernels.resolve([counted])
             results.append(counted.finish(len(counted)))
         assert_same(*results)

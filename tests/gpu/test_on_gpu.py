@@ -19,6 +19,7 @@ from lightning_gnn.loading.pipeline import Pipeline
 from tests.gpu import checks
 from tests.helpers import GRAPHS, datamodule, heterogeneous, homogeneous
 from tests.processes import run_ranks
+from tests.tasks import test_matrix
 
 pytestmark = [
     pytest.mark.gpu,
@@ -184,3 +185,8 @@ def test_memory_is_flat():
     torch.cuda.empty_cache()
     before, after = epochs(20), epochs(50)
     assert after[0] <= before[0] * 1.1 + 2**22 and after[1] <= before[1] + 2**21
+
+
+@pytest.mark.parametrize(("task", "kind", "fanouts"), test_matrix.CASES, ids=str)
+def test_the_whole_matrix_of_tasks(task, kind, fanouts):
+    test_matrix.check_case(task, kind, fanouts, "cuda")

@@ -14,10 +14,12 @@ from scipy.stats import chi2, chisquare
 from lightning_gnn.errors import InputError
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu import compact as compact_module
+from lightning_gnn.kernels.cpu.bits import BitSet
 from lightning_gnn.kernels.cpu.compact import compact
 from lightning_gnn.kernels.cpu.draws import derive_key, shuffled_range
 from lightning_gnn.kernels.cpu.gather import gather_rows
 from lightning_gnn.kernels.cpu.neighbors import sample_neighbors
+from lightning_gnn.kernels.interface import Screen
 from tests.processes import REPO, environment, run
 
 POOL = BufferPool()
@@ -186,3 +188,29 @@ def test_kernels_run_from_a_read_only_install(tmp_path, user_cache):
     assert output.strip().endswith("5")
     assert output.count("NUMBA_CACHE_DIR") == (not user_cache)
     assert bool(list(tmp_path.glob("home/**/*.nbc"))) == user_cache
+
+
+@given(
+    st.lists(st.integers(0, 200), min_size=1, max_size=8),
+    st.floats(0, 1),
+    st.integers(-1, 9),
+    st.booleans(),
+)
+def test_a_screened_draw_equals_one_on_a_graph_without_those_edges(degrees, share, fanout, replace):
+    rng, indptr = np.random.default_rng(0), np.cumsum([0, *degrees])
+    indices = np.arange(indptr[-1])
+    members = np.flatnonzero(rng.random(len(indices)) <= share)
+    kept, hidden = (
+        BitSet.of([members], len(indices)),
+        np.flatnonzero(rng.random(len(members)) < 0.3),
+    )
+    assert kept[np.arange(len(kept))].tolist() == kept.members().tolist() == members.tolist()
+    assert (~kept).members().tolist() == np.setdiff1d(indices, members).tolist()
+    left, draw = (
+        np.delete(members, hidden),
+        (np.arange(len(degrees)), fanout, replace, derive_key(0), POOL),
+    )
+    found = sample_neighbors(indptr, indices, *draw, Screen(kept.table, hidden))
+    expected = sample_neighbors(np.searchsorted(left, indptr), left, *draw)
+    assert found.positions.tolist() == found.neighbors.tolist() == expected.neighbors.tolist()
+    assert found.degrees.tolist() == expected.degrees.tolist()

@@ -11,7 +11,7 @@ from lightning_gnn.kernels.cpu.buckets import bucket_by_owner
 from lightning_gnn.kernels.cpu.compact import compact
 from lightning_gnn.kernels.cpu.gather import gather_rows
 from lightning_gnn.kernels.cpu.neighbors import sample_neighbors
-from lightning_gnn.kernels.interface import Counted, Drawn, Ids, Kernels, Sized
+from lightning_gnn.kernels.interface import OPEN, Counted, Drawn, Ids, Kernels, Screen, Sized
 
 
 class CpuKernels(Kernels):
@@ -26,9 +26,10 @@ class CpuKernels(Kernels):
         fanout: int,
         replace: bool,
         key: np.uint64,
+        screen: Screen = OPEN,
     ) -> Counted:
         nodes = frontier.exact.numpy()
-        arrays = sample_neighbors(indptr, indices, nodes, fanout, replace, key, self._pool)
+        arrays = sample_neighbors(indptr, indices, nodes, fanout, replace, key, self._pool, screen)
         drawn = Drawn(*map(torch.from_numpy, arrays))
         return Counted(len(drawn.positions), lambda _: drawn)
 

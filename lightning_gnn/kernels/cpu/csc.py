@@ -1,4 +1,4 @@
-"""Building and searching compressed sparse columns."""
+"""Building compressed sparse columns."""
 
 import numpy as np
 
@@ -71,16 +71,3 @@ def _sort_columns(indptr: np.ndarray, indices: np.ndarray, order: np.ndarray) ->
                 sources[j], numbers[j] = sources[j - 1], numbers[j - 1]
                 j -= 1
             sources[j], numbers[j] = source, number
-
-
-@kernel
-def contains(
-    indptr: np.ndarray, indices: np.ndarray, src: np.ndarray, dst: np.ndarray
-) -> np.ndarray:
-    """Whether each (src, dst) is an edge, by binary search. `dst` must be in range."""
-    found = np.empty(len(src), np.bool_)
-    for i in range(len(src)):
-        sources = indices[indptr[dst[i]] : indptr[dst[i] + 1]]
-        position = np.searchsorted(sources, src[i])
-        found[i] = position < len(sources) and sources[position] == src[i]
-    return found

@@ -70,3 +70,13 @@ def hash_strings(offsets: np.ndarray, data: np.ndarray) -> np.ndarray:
             state = mix(state + GOLDEN + np.uint64(data[j]))
         out[i] = state
     return out
+
+
+@kernel
+def hash_numbers(count: int) -> np.ndarray:
+    """`hash_strings` of the numbers below `count`, written in decimal."""
+    out = np.empty(count, np.uint64)
+    for number in range(count):
+        before = out[number // 10] if number >= 10 else GOLDEN
+        out[number] = mix(before + GOLDEN + np.uint64(ord("0") + number % 10))
+    return out

@@ -6,8 +6,11 @@ import numpy as np
 
 from lightning_gnn.errors import InputError
 from lightning_gnn.kernels.buffers import BufferPool
+from lightning_gnn.kernels.cpu.bits import rank, select
 from lightning_gnn.kernels.cpu.draws import GOLDEN, below, mix
 from lightning_gnn.kernels.cpu.jit import kernel, prefetch, prefetch_far
+from lightning_gnn.kernels.cpu.pairs import count_below
+from lightning_gnn.kernels.interface import OPEN, Screen
 
 _MAX_EDGES = 2**31 - 1
 _NODES_AHEAD = 48
@@ -23,6 +26,15 @@ class DrawnArrays(NamedTuple):
     degrees: np.ndarray
 
 
+class Spans(NamedTuple):
+    """Where each frontier node's edges are: all that are stored, and those that pass a screen."""
+
+    starts: np.ndarray
+    stored: np.ndarray
+    ranks: np.ndarray  # of its first edge, among all that pass
+    degrees: np.ndarray
+
+
 def sample_neighbors(
     indptr: np.ndarray,
     indices: np.ndarray,
@@ -31,29 +43,60 @@ def sample_neighbors(
     replace: bool,
     key: np.uint64,
     pool: BufferPool,
+    screen: Screen = OPEN,
 ) -> DrawnArrays:
     """Draw `fanout` in-edges (-1: all) of each frontier node, as a function of `key` and its id."""
-    starts, degrees = pool.array(len(frontier), np.int64), pool.array(len(frontier), np.int64)
-    offsets = pool.array(len(frontier) + 1, np.int32)
-    total, widest = _count(
-        indptr, len(indices), frontier, fanout, replace, starts, degrees, offsets
-    )
-    check_block_edges(total, fanout)
+    spans = measure(indptr, len(indices), frontier, screen, pool)
+    offsets, total = lay_out(spans.degrees, fanout, replace, pool)
     positions, neighbors = pool.array(total, indptr.dtype), pool.array(total, indices.dtype)
     if total:
-        replace = replace and fanout > 0
-        taken = np.zeros(widest, np.bool_)
+        taken = np.zeros(spans.degrees.max(), np.bool_)
+        nodes = (frontier, spans.ranks, spans.degrees, offsets)
         _draw(
-            indices, frontier, starts, degrees, offsets, replace, key, taken, positions, neighbors
+            indices,
+            *nodes,
+            replace and fanout > 0,
+            key,
+            taken,
+            positions,
+            neighbors,
+            screen.is_open,
         )
-    return DrawnArrays(offsets, positions, neighbors, degrees)
+        if not screen.is_open:
+            gaps = screen.hidden - np.arange(len(screen.hidden))
+            _locate(indices, spans, offsets, screen.kept, gaps, positions, neighbors)
+    return DrawnArrays(offsets, positions, neighbors, spans.degrees)
 
 
-def count_drawn(indptr: np.ndarray, frontier: np.ndarray, fanout: int, replace: bool) -> int:
+def measure(
+    indptr: np.ndarray, num_edges: int, frontier: np.ndarray, screen: Screen, pool: BufferPool
+) -> Spans:
+    starts, degrees = (pool.array(len(frontier), np.int64) for _ in range(2))
+    _measure(indptr, num_edges, frontier, starts, degrees)
+    if screen.is_open:
+        return Spans(starts, degrees, starts, degrees)
+    spans = Spans(starts, degrees, *(pool.array(len(frontier), np.int64) for _ in range(2)))
+    _narrow(spans, *screen)
+    return spans
+
+
+def lay_out(
+    degrees: np.ndarray, fanout: int, replace: bool, pool: BufferPool
+) -> tuple[np.ndarray, int]:
+    """Where each node's drawn edges start, and their total."""
+    offsets = pool.array(len(degrees) + 1, np.int32)
+    total = _lay_out(degrees, fanout, replace, offsets)
+    check_block_edges(total, fanout)
+    return offsets, total
+
+
+def count_drawn(
+    indptr: np.ndarray, frontier: np.ndarray, fanout: int, replace: bool, screen: Screen
+) -> int:
     """The number of edges that `sample_neighbors` would draw."""
-    starts, degrees = np.empty((2, len(frontier)), np.int64)
-    offsets, num_edges = np.empty(len(frontier) + 1, np.int32), int(indptr[-1])
-    return _count(indptr, num_edges, frontier, fanout, replace, starts, degrees, offsets)[0]
+    pool = BufferPool()
+    spans = measure(indptr, int(indptr[-1]), frontier, screen, pool)
+    return lay_out(spans.degrees, fanout, replace, pool)[1]
 
 
 def check_block_edges(total: int, fanout: int) -> None:
@@ -65,18 +108,14 @@ def check_block_edges(total: int, fanout: int) -> None:
 
 
 @kernel
-def _count(
+def _measure(
     indptr: np.ndarray,
     num_edges: int,
     frontier: np.ndarray,
-    fanout: int,
-    replace: bool,
     starts: np.ndarray,
     degrees: np.ndarray,
-    offsets: np.ndarray,
-) -> tuple[int, int]:
-    total, widest, last = 0, 0, len(frontier) - 1
-    offsets[0] = 0
+) -> None:
+    last = len(frontier) - 1
     for i in range(len(frontier)):
         prefetch(indptr, frontier[min(i + _NODES_AHEAD, last)])
         node = frontier[i]
@@ -86,15 +125,69 @@ def _count(
         degree = int(stop - start)
         if start < 0 or stop > num_edges or degree < 0 or degree >= 2**32:
             raise IndexError("The graph's edge offsets are damaged: `lightning-gnn inspect` it.")
+        starts[i], degrees[i] = start, degree
+
+
+@kernel
+def _narrow(spans: Spans, kept: np.ndarray, hidden: np.ndarray) -> None:
+    last = len(spans.starts) - 1
+    for i in range(last + 1):
+        soon = min(i + _NODES_AHEAD // 2, last)
+        prefetch(kept, spans.starts[soon] >> 5)
+        prefetch(kept, (spans.starts[soon] + spans.stored[soon]) >> 5)
+        first, stop = rank(kept, spans.starts[i]), rank(kept, spans.starts[i] + spans.stored[i])
+        before = after = count_below(hidden, 0, len(hidden), first)
+        while after < len(hidden) and hidden[after] < stop:
+            after += 1
+        spans.ranks[i], spans.degrees[i] = first - before, stop - first - (after - before)
+
+
+@kernel
+def _lay_out(degrees: np.ndarray, fanout: int, replace: bool, offsets: np.ndarray) -> int:
+    total = offsets[0] = 0
+    for i in range(len(degrees)):
         if fanout < 0:
-            total += degree
+            total += degrees[i]
         elif replace:
-            total += fanout if degree else 0
+            total += fanout if degrees[i] else 0
         else:
-            total += min(degree, fanout)
-        starts[i], degrees[i], offsets[i + 1] = start, degree, total
-        widest = max(widest, degree)
-    return total, widest
+            total += min(degrees[i], fanout)
+        offsets[i + 1] = total
+    return total
+
+
+@kernel
+def _locate(
+    indices: np.ndarray,
+    spans: Spans,
+    offsets: np.ndarray,
+    kept: np.ndarray,
+    gaps: np.ndarray,
+    positions: np.ndarray,
+    neighbors: np.ndarray,
+) -> None:
+    """From ranks among the edges that pass a screen to positions, and their sources.
+
+    `gaps[h]` counts the edges that pass before the h-th hidden one.
+    """
+    u, last, read = np.uint64, len(spans.starts) - 1, 0
+    for i in range(last + 1):
+        prefetch(kept, spans.starts[min(i + 8, last)] >> 5)
+        start, stop = spans.starts[i], spans.starts[i] + spans.stored[i]
+        before = rank(kept, start) - spans.ranks[i]
+        after = rank(kept, stop) - spans.ranks[i] - spans.degrees[i]
+        for edge in range(offsets[i], offsets[i + 1]):
+            position = np.int64(positions[u(edge)])
+            position += count_below(gaps, before, after, position + 1) if after > before else before
+            if len(kept):
+                position = select(kept, position, start, stop)
+            positions[u(edge)] = position
+            prefetch_far(indices, position)
+        while read < offsets[i + 1] - _EDGES_AHEAD:
+            neighbors[u(read)] = indices[u(positions[u(read)])]
+            read += 1
+    for edge in range(read, len(positions)):
+        neighbors[edge] = indices[positions[edge]]
 
 
 @kernel
@@ -109,7 +202,9 @@ def _draw(
     taken: np.ndarray,
     positions: np.ndarray,
     neighbors: np.ndarray,
+    direct: bool,
 ) -> None:
+    """Unless `direct`, the positions are ranks for `_locate`, and no source is read."""
     # Unsigned subscripts spare Numba's test for negative ones.
     u = np.uint64
     read = 0
@@ -122,12 +217,12 @@ def _draw(
             for j in range(count):
                 state += GOLDEN
                 positions[u(first + j)] = start + below(mix(state), degree)
-                prefetch_far(indices, positions[u(first + j)])
+                prefetch_far(indices, direct * positions[u(first + j)])
         elif count == degree:
             for j in range(count):
                 positions[u(first + j)] = start + j
-            prefetch_far(indices, start)
-            prefetch_far(indices, start + count - 1)
+            prefetch_far(indices, direct * start)
+            prefetch_far(indices, direct * (start + count - 1))
         else:
             # Floyd's method: draw from a growing range, and take its top on a repeat.
             for j in range(count):
@@ -137,12 +232,12 @@ def _draw(
                 choice += (top - choice) * taken[u(choice)]
                 taken[u(choice)] = True
                 positions[u(first + j)] = start + choice
-                prefetch_far(indices, start + choice)
+                prefetch_far(indices, direct * (start + choice))
             for j in range(count):
                 taken[u(positions[u(first + j)] - start)] = False
         # Reads trail the draws, so that memory latency hides behind the hashing.
-        while read < stop - _EDGES_AHEAD:
+        while direct and read < stop - _EDGES_AHEAD:
             neighbors[u(read)] = indices[u(positions[u(read)])]
             read += 1
-    for edge in range(read, len(positions)):
+    for edge in range(read, direct * len(positions)):
         neighbors[edge] = indices[positions[edge]]

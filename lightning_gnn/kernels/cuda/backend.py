@@ -13,7 +13,7 @@ from lightning_gnn.kernels.cuda import buckets, compact, neighbors
 from lightning_gnn.kernels.cuda.gather import gather_rows
 from lightning_gnn.kernels.cuda.jit import BLOCK
 from lightning_gnn.kernels.device import Device
-from lightning_gnn.kernels.interface import Counted, Drawn, Ids, Kernels, Sized
+from lightning_gnn.kernels.interface import OPEN, Counted, Drawn, Ids, Kernels, Screen, Sized
 
 
 class TritonKernels(Kernels):
@@ -31,6 +31,7 @@ class TritonKernels(Kernels):
         fanout: int,
         replace: bool,
         key: np.uint64,
+        screen: Screen = OPEN,
     ) -> Counted:
         device, nodes, replace = self._device, frontier.padded, replace and fanout > 0
         bounds, sources, signed_key = (
@@ -42,11 +43,15 @@ class TritonKernels(Kernels):
         counts, size = device.empty((len(nodes) + 1,), torch.int64), frontier.size
         if isinstance(size, int):
             size = device.empty((1,), torch.int32).fill_(size)
-        arrays = (bounds, nodes, size, starts, degrees, counts)
-        if len(nodes):
-            self._each(
-                neighbors.count_edges, len(nodes), *arrays, len(nodes), fanout, REPLACE=replace
-            )
+        # Where a screen lacks a part, its stand-in is never read.
+        kept = self._locate(screen.kept) if len(screen.kept) else counts
+        num_hidden, hidden, gaps = len(screen.hidden), counts, counts
+        if num_hidden:
+            both = np.stack([screen.hidden, screen.hidden - np.arange(num_hidden)])
+            hidden, gaps = self.from_host(both)
+        mode = {"REPLACE": replace, "MASKED": bool(len(screen.kept))}
+        arrays = (bounds, nodes, size, starts, degrees, counts, kept, hidden, num_hidden)
+        self._each(neighbors.count_edges, len(nodes), *arrays, len(nodes), fanout, **mode)
         ends = counts.cumsum(0) if len(nodes) else counts.zero_()
 
         def finish(total: int) -> Drawn:
@@ -64,16 +69,15 @@ class TritonKernels(Kernels):
                 device.launch(
                     neighbors.choose_edges, grid, *arrays, size, fanout, signed_key, **tile
                 )
-            sizes = (size, 1 << size.bit_length() >> 1, total, signed_key)
-            self._each(
-                neighbors.read_edges, total, sources, *arrays, found, *sizes, REPLACE=replace
-            )
+            sizes = (num_hidden, size, 1 << size.bit_length() >> 1, total, signed_key)
+            everything = (bounds, sources, *arrays, found, kept, gaps, *sizes)
+            self._each(neighbors.read_edges, total, *everything, **mode)
             return Drawn(offsets, positions, found, degrees[:size])
 
         if frontier.on_host is None:
             return Counted(ends[-1:], finish)
         # The host has the seeds and the offsets, so the first hop need not wait for the device.
-        return Counted(count_drawn(indptr, frontier.on_host, fanout, replace), finish)
+        return Counted(count_drawn(indptr, frontier.on_host, fanout, replace, screen), finish)
 
     def compact(self, parts: Sequence[Tensor], num_nodes: int) -> tuple[Ids, list[Tensor]]:
         device, sizes = self._device, [len(part) for part in parts]

@@ -3,14 +3,8 @@
 import triton
 import triton.language as tl
 
-from lightning_gnn.kernels.cuda.jit import (
-    GOLDEN,
-    below,
-    kernel,
-    mix,
-    span,
-    unsigned,
-)
+from lightning_gnn.kernels.cuda.jit import GOLDEN, below, kernel, mix, span, unsigned
+from lightning_gnn.kernels.cuda.screen import count_below, rank, select
 
 
 @triton.jit
@@ -27,17 +21,28 @@ def count_edges(
     starts: tl.tensor,
     degrees: tl.tensor,
     counts: tl.tensor,
+    kept: tl.tensor,
+    hidden: tl.tensor,
+    num_hidden: tl.int64,
     capacity: tl.int64,
     fanout: tl.int64,
     REPLACE: tl.constexpr,
+    MASKED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`counts[i + 1]` is what node i will draw; 0 beyond the `size` nodes that are real."""
+    """`counts[i + 1]` is what node i will draw; 0 beyond the `size` nodes that are real.
+
+    `starts`, and the positions that are drawn from them, are ranks among the edges that pass.
+    """
     i = span(BLOCK)
     real = i < tl.load(size)
     node = tl.load(frontier + i, real, 0)
     start = tl.load(indptr + node, real, 0).to(tl.int64)
-    degree = tl.load(indptr + node + 1, real, 0).to(tl.int64) - start
+    stop = tl.load(indptr + node + 1, real, 0).to(tl.int64)
+    if MASKED:
+        start, stop = rank(kept, start, real), rank(kept, stop, real)
+    start -= count_below(hidden, 1, num_hidden, start)
+    degree = stop - count_below(hidden, 1, num_hidden, stop) - start
     count = tl.minimum(degree, fanout)
     if REPLACE:
         count = tl.minimum(degree, 1) * fanout
@@ -81,6 +86,7 @@ def choose_edges(
 
 @kernel()
 def read_edges(
+    indptr: tl.tensor,
     indices: tl.tensor,
     frontier: tl.tensor,
     starts: tl.tensor,
@@ -88,11 +94,15 @@ def read_edges(
     offsets: tl.tensor,
     positions: tl.tensor,
     neighbors: tl.tensor,
+    kept: tl.tensor,
+    gaps: tl.tensor,
+    num_hidden: tl.int64,
     size: tl.int64,
     top_bit: tl.int64,
     total: tl.int64,
     key: tl.int64,
     REPLACE: tl.constexpr,
+    MASKED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """A lane for each edge, so that a hub is spread over many programs."""
@@ -112,5 +122,10 @@ def read_edges(
         chosen = real & (tl.load(offsets + i + 1, real, 0) - first < degree)
         earlier = tl.load(positions + edge, chosen, 0).to(tl.int64)
         position = tl.where(chosen, earlier, start + edge - first)
+    position += count_below(gaps, 1, num_hidden, position + 1)
+    if MASKED:
+        at = indptr + tl.load(frontier + i, real, 0)
+        low, high = tl.load(at, real, 0).to(tl.int64), tl.load(at + 1, real, 0).to(tl.int64)
+        position = select(kept, position, low, high, real)
     tl.store(positions + edge, position, real)
     tl.store(neighbors + edge, tl.load(indices + position, real, 0), real)

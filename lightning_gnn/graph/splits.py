@@ -1,0 +1,104 @@
+"""Splits by rule, for the builder and for tasks alike."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lightning_gnn.errors import InputError, check_choice, check_keys
+from lightning_gnn.graph.schema import SPLITS
+from lightning_gnn.kernels.cpu.draws import GOLDEN, mix
+
+NO_SPLIT = len(SPLITS)
+
+
+@dataclass(frozen=True)
+class SplitRule:
+    """Fractions (floats) or counts (integers) to hold out."""
+
+    val: float | int
+    test: float | int
+    by: str = "hash"
+
+    @classmethod
+    def parse(cls, place: str, plain: Any) -> "SplitRule":
+        check_keys(place, plain, ("val", "test", "by"))
+        rule = cls(plain.get("val", 0), plain.get("test", 0), plain.get("by", "hash"))
+        check_choice(f"{place}.by", rule.by, ("hash", "time"))
+        sizes = (rule.val, rule.test)
+        valid = all(type(size) in (int, float) and size >= 0 for size in sizes)
+        if not valid or sum(size for size in sizes if isinstance(size, float)) >= 1:
+            raise InputError(
+                f"{place}: val={rule.val!r}, test={rule.test!r}. Give counts, or fractions that "
+                "add up to less than 1."
+            )
+        return rule
+
+    @property
+    def is_local(self) -> bool:
+        """Whether a row's split follows from its own hash alone."""
+        counts = any(isinstance(n, int) and n for n in (self.val, self.test))
+        return self.by == "hash" and not counts
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Of `count` folds, `number` is the test split, and the next one the validation split."""
+
+    number: int
+    count: int
+
+    @classmethod
+    def parse(cls, plain: Any) -> "Fold":
+        pair = isinstance(plain, list | tuple) and [type(n) for n in plain] == [int, int]
+        if not pair or plain[1] < 3 or not 0 <= plain[0] < plain[1]:
+            raise InputError(
+                f"fold must be [i, k] with k of at least 3 and i from 0 to k - 1, not {plain!r}."
+            )
+        return cls(*plain)
+
+    def codes(self, folds: np.ndarray) -> np.ndarray:
+        codes = np.zeros(self.count, np.uint8)
+        codes[(self.number + 1) % self.count], codes[self.number] = 1, 2
+        return codes[folds]
+
+    def by_hash(self, hashes: np.ndarray) -> np.ndarray:
+        """Rows with equal hashes stay together, so sizes are approximate."""
+        return self.codes(_keys(hashes) % np.uint64(self.count))
+
+    def dealt(self, hashes: np.ndarray, classes: np.ndarray | None) -> np.ndarray:
+        """Folds of equal size, each with its share of every class."""
+        folds = np.empty(len(hashes), np.int64)
+        order = np.lexsort([_keys(hashes)] if classes is None else [_keys(hashes), classes])
+        folds[order] = np.arange(len(hashes)) % self.count
+        return self.codes(folds)
+
+
+def assign_splits(
+    place: str, rule: SplitRule, hashes: np.ndarray, times: np.ndarray | None, eligible: np.ndarray
+) -> np.ndarray:
+    """Each row's position in SPLITS, or NO_SPLIT where it is not `eligible`.
+
+    A fraction by hash is a threshold, so a row keeps its split as the table grows. Counts, and
+    fractions by time, cut the sorted rows. Rows with equal keys always stay together.
+    """
+    keys = times if rule.by == "time" and times is not None else _keys(hashes)
+    if rule.is_local:
+        shares = keys / 2.0**64
+        codes = (shares > 1 - rule.test - rule.val).astype(np.uint8) + (shares > 1 - rule.test)
+    else:
+        ordered = np.sort(keys[eligible])
+        val, test = (
+            n if isinstance(n, int) else round(n * len(ordered)) for n in (rule.val, rule.test)
+        )
+        if val + test >= len(ordered):
+            raise InputError(
+                f"{place}.split holds out {val:,} + {test:,} of {len(ordered):,} rows, which "
+                "leaves an empty training split. Hold out fewer."
+            )
+        codes = (keys > ordered[-1 - test - val]).astype(np.uint8) + (keys > ordered[-1 - test])
+    return np.where(eligible, codes, np.uint8(NO_SPLIT))
+
+
+def _keys(hashes: np.ndarray) -> np.ndarray:
+    return mix(hashes + GOLDEN)  # mixed again, so that splits are independent of partitions

@@ -1,0 +1,82 @@
+"""An anchor task's label edges, its splits, and the messages that they leave."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_gnn.graph.graph import Graph
+from lightning_gnn.graph.lists import Lists
+from lightning_gnn.graph.schema import SPLITS, Relation
+from lightning_gnn.graph.splits import SplitRule
+from lightning_gnn.kernels.cpu.bits import BitSet
+from lightning_gnn.kernels.cpu.draws import mix
+from lightning_gnn.kernels.cpu.pairs import are_edges
+from lightning_gnn.kernels.interface import OPEN
+from lightning_gnn.sampling.messages import Messages
+from lightning_gnn.tasks.edge_splits import pair_hash_parts
+from lightning_gnn.tasks.hiding import Hider
+from lightning_gnn.tasks.splitting import Splitting, split_items
+
+DEFAULT_FRACTION = 0.3
+DEFAULT_SPLIT = SplitRule(val=0.1, test=0.1)
+
+
+@dataclass(frozen=True)
+class AnchorLabels:
+    positives: Lists
+    negatives: Lists
+    anchors: dict[str, np.ndarray]  # by split, "predict" included
+    messages: Messages
+    are_edges_too: bool  # whether a training positive can be in `messages`
+
+
+def label_edges(
+    graph: Graph, relation: Relation, fraction: float | None, splitting: Splitting, hider: Hider
+) -> AnchorLabels:
+    """From the relation's label tables, or else from a `fraction` of its edges."""
+    tables, name = graph.edge_stores[relation].label_edges, relation[0]
+    count, none = graph.num_nodes(name), np.empty(0, np.int64)
+    positives = tables["positives"] if fraction is None else _choose(graph, relation, fraction)
+    eligible = np.diff(positives.indptr) > 0
+    given = {
+        split: by_type[name]
+        for split in (*SPLITS, "predict")
+        if (by_type := splitting.ids(split, {name: count}, graph.schema.node_type))
+    }
+    if splitting.has_ids:
+        anchors = {split: given.get(split, none) for split in SPLITS}
+        if "train" not in given:
+            held = np.concatenate([anchors["val"], anchors["test"]])
+            anchors["train"] = np.setdiff1d(np.flatnonzero(eligible), held)
+    else:
+        rule, store = splitting.rule or splitting.fold or DEFAULT_SPLIT, graph.node_stores[name]
+        anchors = split_items(repr(name), rule, graph.schema.id_maps[name].hashes, store, eligible)
+
+    stage = np.zeros(count, np.uint8)
+    stage[anchors["val"]], stage[anchors["test"]] = 1, 2
+    src, dst = positives.pairs()
+    asked = slice(None) if fraction else stage[src] > 0
+    messages = Messages(graph, hider.hold_out(relation, [(src[asked], dst[asked])]))
+    if name == relation[2]:
+        # Learning that u retrieves v would answer the later question of whether v retrieves u.
+        flipped = are_edges(*positives, OPEN.kept, src, dst) & (stage[dst] > stage[src])
+        positives = Lists.of(src[~flipped], dst[~flipped], count) if flipped.any() else positives
+    for split, ids in anchors.items():
+        anchors[split] = ids[np.diff(positives.indptr)[ids] > 0]
+        if split in given and len(anchors[split]) < len(ids):
+            warnings.warn(
+                f"{len(ids) - len(anchors[split]):,} {split} anchor(s) have no positive. They are "
+                f"left out of the {split} seeds.",
+                stacklevel=2,
+            )
+    anchors["predict"] = given.get("predict", np.arange(count))
+    negatives = tables.get("negatives") or Lists.of(none, none, count)
+    return AnchorLabels(positives, negatives, anchors, messages, are_edges_too=fraction is None)
+
+
+def _choose(graph: Graph, relation: Relation, fraction: float) -> Lists:
+    """By a stable hash of the pair, so that both directions and all copies go together."""
+    marks = (mix(hashes) / 2.0**64 <= fraction for hashes, _ in pair_hash_parts(graph, relation))
+    positions = BitSet.of_marks(marks, graph.num_edges(relation)).members()
+    return Lists.of(*graph.edge_stores[relation].ends(positions), graph.num_nodes(relation[0]))

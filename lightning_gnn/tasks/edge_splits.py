@@ -1,0 +1,204 @@
+"""Splitting a task's target relations, and holding out what validation and test ask about."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from lightning_gnn.graph.graph import Graph
+from lightning_gnn.graph.schema import SPLITS, Relation
+from lightning_gnn.graph.splits import Fold, SplitRule, assign_splits
+from lightning_gnn.graph.stores import is_labelled
+from lightning_gnn.kernels.cpu.bits import CHUNK, BitSet, chunks
+from lightning_gnn.kernels.cpu.pairs import pair_hashes
+from lightning_gnn.tasks.hiding import Hider, unite
+from lightning_gnn.tasks.splitting import Splitting, stored_split, times_for
+
+DEFAULT_SPLIT = SplitRule(val=0.05, test=0.1)
+
+
+@dataclass(frozen=True)
+class Chosen:
+    """One relation's seeds in one split, as CSC positions."""
+
+    positions: BitSet | np.ndarray  # an array keeps the user's order and repeats
+    rows: np.ndarray | None = None  # then each one's place in the user's list
+    listed: int = 0  # and that list's length
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def parts(self) -> Iterator[np.ndarray]:
+        return (
+            self.positions.parts() if isinstance(self.positions, BitSet) else iter([self.positions])
+        )
+
+    def less(self, edges: BitSet) -> "Chosen":
+        if isinstance(self.positions, BitSet):
+            return Chosen(self.positions - edges)
+        kept = ~edges.has(self.positions)
+        return Chosen(
+            self.positions[kept], None if self.rows is None else self.rows[kept], self.listed
+        )
+
+
+class EdgeSplits:
+    """With `by_label`, seeds must be labelled; otherwise a pair of nodes is in just one split."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        targets: Sequence[Relation],
+        splitting: Splitting,
+        hider: Hider,
+        by_label: bool,
+    ) -> None:
+        self._graph, self._hider, self._splitting = graph, hider, splitting
+        self._by_label = by_label
+        counts = {relation: graph.num_edges(relation) for relation in targets}
+        self._given = {
+            split: splitting.ids(split, counts, graph.schema.relation)
+            for split in (*SPLITS, "predict")
+        }
+        self._rules = {r: splitting.rule_for(graph.edge_stores[r], DEFAULT_SPLIT) for r in targets}
+        for relation, rule in self._rules.items():
+            if isinstance(rule, SplitRule):
+                times_for(str(relation), rule, graph.edge_stores[relation])
+
+    def seeds(self, split: str) -> dict[Relation, Chosen]:
+        if split == "predict":
+            given = self._given[split]
+            return (
+                {r: self._listed(r, ids) for r, ids in given.items()}
+                if given
+                else self.seeds("test")
+            )
+        later = self.held_out(*SPLITS[SPLITS.index(split) + 1 :])
+        seeds = {}
+        for relation, splits in self._splits[0].items():
+            chosen = splits[split]
+            rest = self._is_rest(relation, split)
+            if relation in later and (rest or not self._by_label or self._is_undirected(relation)):
+                why = "join the same two nodes as an edge of a later split"
+                chosen = _drop(chosen, later[relation], relation, None if rest else split, why)
+            if (labelled := self._labelled(relation)) is not None:
+                chosen = _drop(
+                    chosen, ~labelled, relation, None if rest else split, "have no label"
+                )
+            seeds[relation] = chosen
+        return seeds
+
+    def held_out(self, *splits: str) -> dict[Relation, BitSet]:
+        """Of "val" and "test": every edge that joins one of their pairs."""
+        edges: dict[Relation, BitSet] = {}
+        for split in splits:
+            unite(edges, self._splits[1][split])
+        return edges
+
+    @cached_property
+    def _splits(
+        self,
+    ) -> tuple[dict[Relation, dict[str, Chosen]], dict[str, dict[Relation, BitSet]]]:
+        chosen = {}
+        held: dict[str, dict[Relation, BitSet]] = {"val": {}, "test": {}}
+        for relation, rule in self._rules.items():
+            store, single = self._graph.edge_stores[relation], self._single(relation)
+            sets = self._by_rule(relation, rule, single) if rule else self._stored(relation)
+            chosen[relation] = {
+                split: self._listed(relation, given[relation])
+                if (given := self._given[split])
+                else Chosen(sets[split] & single)
+                for split in SPLITS
+            }
+            # A pair's hash puts all of its edges into one split, which saves searching for them.
+            by_hash = isinstance(rule, Fold) or (rule and rule.is_local)
+            closed = by_hash and self._labelled(relation) is None
+            for split, edges in held.items():
+                ends = map(store.ends, chosen[relation][split].parts())
+                unite(edges, self._hider.hold_out(relation, ends, own=not closed))
+                unite(edges, {relation: sets[split]} if closed else {})
+        return chosen, held
+
+    def _listed(self, relation: Relation, ids: np.ndarray) -> Chosen:
+        return Chosen(
+            self._graph.edge_stores[relation].positions_of(ids), np.arange(len(ids)), len(ids)
+        )
+
+    def _stored(self, relation: Relation) -> dict[str, BitSet]:
+        store = self._graph.edge_stores[relation]
+        sets = {s: BitSet.of([stored_split(store, s)], len(store.indices)) for s in SPLITS}
+        return {s: ~edges if self._is_rest(relation, s) else edges for s, edges in sets.items()}
+
+    def _is_rest(self, relation: Relation, split: str) -> bool:
+        """Whether these seeds are all the edges that the user's held-out ids leave."""
+        unsplit = not self._rules[relation] and not self._graph.edge_stores[relation].splits
+        return split == "train" and unsplit and not self._given[split]
+
+    def _by_rule(
+        self, relation: Relation, rule: SplitRule | Fold, single: BitSet
+    ) -> dict[str, BitSet]:
+        store, labelled = self._graph.edge_stores[relation], self._labelled(relation)
+        size, place = len(store.indices), str(relation)
+        parts = (hashes for hashes, _ in pair_hash_parts(self._graph, relation))
+        codes = np.empty(size, np.uint8)
+        if isinstance(rule, Fold) or rule.is_local:
+            for start, hashes in zip(range(0, size, CHUNK), parts):
+                codes[start : start + CHUNK] = (
+                    rule.by_hash(hashes)
+                    if isinstance(rule, Fold)
+                    else assign_splits(place, rule, hashes, None, np.ones(len(hashes), bool))
+                )
+        elif size:
+            every, times = np.arange(size), times_for(place, rule, store)
+            eligible = (single if labelled is None else single & labelled).has(every)
+            times = None if times is None else times[store.ids_at(every)]
+            codes = assign_splits(place, rule, np.concatenate(list(parts)), times, eligible)
+        sets = {
+            split: BitSet.of_marks(
+                (codes[i : i + CHUNK] == code for i in range(0, size, CHUNK)), size
+            )
+            for code, split in enumerate(SPLITS)
+        }
+        return sets if labelled is None else {s: edges & labelled for s, edges in sets.items()}
+
+    def _single(self, relation: Relation) -> BitSet:
+        """Each row of the user's table once: an undirected one is stored in both directions."""
+        size = self._graph.num_edges(relation)
+        if not self._is_undirected(relation):
+            return ~BitSet.of([], size)
+        return BitSet.of_marks((marks for _, marks in pair_hash_parts(self._graph, relation)), size)
+
+    def _is_undirected(self, relation: Relation) -> bool:
+        return self._graph.schema.edges[relation].reverse == relation[1]
+
+    def _labelled(self, relation: Relation) -> BitSet | None:
+        store = self._graph.edge_stores[relation]
+        if store.label is None or not self._by_label:
+            return None
+        ids = (torch.from_numpy(store.ids_at(part)) for part in chunks(len(store.label)))
+        marks = (is_labelled(store.label[part]).numpy() for part in ids)
+        labelled = BitSet.of_marks(marks, len(store.label))
+        return labelled if len(labelled) < len(store.label) else None
+
+
+def pair_hash_parts(graph: Graph, relation: Relation) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """`pair_hashes` of a relation's edges, from the original ids, in parts of `CHUNK`."""
+    store, size = graph.edge_stores[relation], graph.num_edges(relation)
+    by_node = [graph.schema.id_maps[name].hashes for name in relation[::2]]
+    for start in range(0, size, CHUNK):
+        yield pair_hashes(store.indptr, store.indices, *by_node, start, min(start + CHUNK, size))
+
+
+def _drop(chosen: Chosen, edges: BitSet, relation: Relation, split: str | None, why: str) -> Chosen:
+    """It warns if the edges were listed for a `split`."""
+    rest = chosen.less(edges)
+    if split and len(rest) < len(chosen):
+        warnings.warn(
+            f"{len(chosen) - len(rest):,} {split} edge(s) of {relation[1]!r} {why}. They are left "
+            f"out of the {split} seeds.",
+            stacklevel=2,
+        )
+    return rest

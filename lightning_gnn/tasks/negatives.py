@@ -1,0 +1,174 @@
+"""Where a link task's negatives come from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from lightning_gnn.errors import InputError, check_choice, check_int
+from lightning_gnn.graph.graph import Graph
+from lightning_gnn.graph.schema import Relation
+from lightning_gnn.graph.stores import as_integers, check_range
+from lightning_gnn.kernels.cpu.negatives import ANY_SIDE, draw_negatives, pick_many
+from lightning_gnn.kernels.cpu.pairs import are_edges, joined
+from lightning_gnn.kernels.interface import OPEN
+from lightning_gnn.tasks.edge import EdgeSeeds
+from lightning_gnn.tasks.splitting import for_targets
+
+_DEGREE_POWER = 0.75
+# Validation and test draw from different halves of all pairs, so they share no negative.
+_SIDES = {"train": ANY_SIDE, "val": 0, "test": 1}
+
+
+@dataclass(frozen=True)
+class Positives:
+    """One rank's positives of one relation, for a negative sampler."""
+
+    graph: Graph
+    relation: Relation
+    split: str
+    src: Tensor  # int64 ids in the graph
+    dst: Tensor
+    keys: Tensor  # 63 random bits for each, the same at any number of ranks
+    shared_key: int  # the same for the whole global batch
+    _seeds: np.ndarray  # their places among the relation's seeds
+
+
+# Gives each negative's positive, ascending, and its destination.
+DrawNegatives = Callable[[Positives], tuple[np.ndarray, np.ndarray]]
+
+
+class NegativeSampler:
+    """Subclass this and write `sample` for negatives of your own."""
+
+    def sample(self, positives: Positives) -> Any:
+        """Destination ids, [positives, k], with -1 for none. Known positives are then dropped.
+
+        Draw from `positives.keys` alone, and results do not depend on the number of ranks.
+        It is called from several threads.
+        """
+        raise NotImplementedError
+
+    def _bind(self, seeds: EdgeSeeds, relation: Relation, split: str) -> DrawNegatives:
+        known, count = _known(seeds, relation, split), seeds.graph.num_nodes(relation[2])
+
+        def draw(positives: Positives) -> tuple[np.ndarray, np.ndarray]:
+            src, place = positives.src.numpy(), f"The result of {type(self).__name__}.sample"
+            if not len(src):
+                return src, src
+            seed, dst = _flat(_matrix(place, self.sample(positives), len(src), count))
+            free = ~are_edges(*known, src[seed], dst)
+            return seed[free], dst[free]
+
+        return draw
+
+    def __repr__(self) -> str:
+        return type(self).__name__
+
+
+class RandomNegatives(NegativeSampler):
+    """Keeps each positive's source, and draws `count` destinations that it has no edge to.
+
+    Args:
+        by: "uniform", or "degree": in proportion to in-degree to the power of 0.75.
+        shared: Draw `count` for the whole global batch, which reads far fewer nodes. A positive
+            skips those that it has an edge to. For training only.
+    """
+
+    def __init__(self, count: int = 1, *, by: str = "uniform", shared: bool = False) -> None:
+        check_choice("by", by, ("uniform", "degree"))
+        check_choice("shared", shared, (True, False))
+        self.count = check_int("The count of negatives", count, 0)
+        self.by, self.shared = by, bool(shared)
+
+    def _bind(self, seeds: EdgeSeeds, relation: Relation, split: str) -> DrawNegatives:
+        known, loops = _known(seeds, relation, split), relation[0] != relation[2]
+        totals = np.empty(0)
+        if self.by == "degree":
+            totals = np.cumsum(seeds.messages.in_degree(relation) ** _DEGREE_POWER)
+        side, num_dst = _SIDES[split], seeds.graph.num_nodes(relation[2])
+
+        def draw(positives: Positives) -> tuple[np.ndarray, np.ndarray]:
+            src, keys = positives.src.numpy(), positives.keys.numpy().view(np.uint64)
+            if not self.shared or not len(src):
+                return _flat(draw_negatives(known, src, keys, self.count, totals, loops, side))
+            pool = pick_many(np.uint64(positives.shared_key), self.count, totals, num_dst)
+            dst = np.where(loops | (pool != src[:, None]), pool, -1)
+            dst[tuple(joined(*known, src, pool))] = -1
+            return _flat(dst)
+
+        return draw
+
+    def __repr__(self) -> str:
+        return f"RandomNegatives({self.count}, by={self.by!r}, shared={self.shared})"
+
+
+class GivenNegatives(NegativeSampler):
+    """The user's negatives, which are taken as they are.
+
+    Args:
+        train, val, test: Destination ids, [positives, k], with -1 for none: a row for each id that
+            the task is given for that split. A dict by relation for several targets. Where there
+            are none, a positive takes all of its source's pairs in the dataset's `negatives`.
+    """
+
+    def __init__(self, *, train: Any = None, val: Any = None, test: Any = None) -> None:
+        self._given = {"train": train, "val": val, "test": test}
+
+    def _bind(self, seeds: EdgeSeeds, relation: Relation, split: str) -> DrawNegatives:
+        graph, chosen = seeds.graph, seeds.chosen[relation]
+        place, given = f"The {split} negatives of {relation}", {}
+        if self._given[split] is not None:
+            given = for_targets(
+                place, self._given[split], list(seeds.chosen), graph.schema.relation
+            )
+        if relation not in given:
+            if not (table := graph.edge_stores[relation].label_edges.get("negatives")):
+                raise InputError(
+                    f"{place} are missing. Give `GivenNegatives({split}=...)`, or a `negatives` "
+                    "table in the spec."
+                )
+            return lambda positives: table.take(positives.src.numpy())
+        if (rows := chosen.rows) is None:
+            raise InputError(
+                f"{place} need their positives. Give the task `{split}=` edge ids too."
+            )
+        matrix = _matrix(place, given[relation], chosen.listed, graph.num_nodes(relation[2]))
+        return lambda positives: _flat(matrix[rows[positives._seeds]])
+
+
+def as_negatives(option: str, value: Any) -> NegativeSampler:
+    if isinstance(value, NegativeSampler):
+        return value
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise InputError(
+            f"{option} must be a count or a NegativeSampler such as `RandomNegatives(5)`, "
+            f"not {value!r:.80}."
+        )
+    return RandomNegatives(check_int(option, value, 0))
+
+
+def _known(
+    seeds: EdgeSeeds, relation: Relation, split: str
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The edges to avoid. In training, avoiding held-out ones too would give them away."""
+    store = seeds.graph.edge_stores[relation]
+    kept = seeds.messages.kept(relation) if split == "train" else OPEN.kept
+    return store.indptr, store.indices, kept
+
+
+def _matrix(place: str, values: Any, rows: int, count: int) -> np.ndarray:
+    matrix = as_integers(place, values).astype(np.int64, copy=False)
+    if matrix.ndim not in (1, 2) or len(matrix) != rows:
+        raise InputError(f"{place} must have the shape [{rows}, k], not {list(matrix.shape)}.")
+    check_range(place, matrix[matrix != -1], count)
+    return matrix if matrix.ndim == 2 else matrix[:, None]
+
+
+def _flat(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    real = matrix >= 0
+    return np.nonzero(real)[0], matrix[real]

@@ -1,0 +1,119 @@
+"""The ready LightningModule for anchor tasks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_gnn.errors import InputError
+from lightning_gnn.graph.schema import Relation, Schema
+from lightning_gnn.loading.batch import Batch
+from lightning_gnn.tasks.edge import target_relations
+from lightning_gnn.training.base import Predictor, as_schema, typed
+from lightning_gnn.training.metrics import retrieval_scores, widen
+from lightning_gnn.training.retrieval import Ranking
+
+
+class AnchorPredictor(Predictor):
+    """Learns unit-length embeddings by a sampled softmax of their dot products.
+
+    Validation and test rank each anchor's positives among all nodes of their type.
+
+    Args:
+        target: The task's relation.
+        temperature: Divides the dot products.
+        ks: For Recall@k and NDCG@k.
+        schema, layer, lr, weight_decay, **options: As for `NodePredictor`.
+    """
+
+    def __init__(
+        self,
+        schema: Schema | Mapping[str, Any],
+        layer: str = "sage",
+        *,
+        target: str | Relation | None = None,
+        temperature: float = 0.07,
+        ks: Sequence[int] = (10, 50),
+        lr: float = 0.003,
+        weight_decay: float = 0.0,
+        **options: Any,
+    ) -> None:
+        schema = as_schema(schema)
+        if type(temperature) not in (int, float) or not temperature > 0:
+            raise InputError(f"temperature must be a number above 0, not {temperature!r}.")
+        targets = target_relations(schema, target, lambda edge: edge.label_edges)
+        if len(targets) > 1:
+            raise InputError(f"An AnchorPredictor has one target relation, not {targets}.")
+        scores = {targets[0]: retrieval_scores(ks)}
+        settings = {"layer": layer, "target": targets, "temperature": temperature, "ks": list(ks)}
+        super().__init__(
+            schema, scores, settings | {"lr": lr, "weight_decay": weight_decay}, options
+        )
+        self._src, _, self._dst = targets[0]
+
+    def forward(self, batch: Batch) -> Any:
+        """The embeddings of `batch.output_ids`."""
+        return self.gnn.schema.unwrap(self._embed(batch))
+
+    def predict_step(self, batch: Batch, _: int) -> dict[str, Any]:
+        """The anchors' original `ids` and their `embeddings`."""
+        ids = batch.graph.original_ids(typed(batch.seeds, [self._src])[self._src], self._src)
+        return {"ids": ids, "embeddings": self._embed(batch)[self._src][batch.candidates.anchors]}
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self._ranking = Ranking()
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        if self._ranking.is_full:
+            self._rank()
+
+    on_test_batch_end = on_validation_batch_end
+
+    def _log_scores(self, split: str) -> None:
+        self._rank()
+        super()._log_scores(split)
+
+    def _embed(self, batch: Batch) -> dict[str, Tensor]:
+        return {name: F.normalize(widen(rows)) for name, rows in self._rows(batch).items()}
+
+    def _loss(self, batch: Batch, evaluate: bool) -> Tensor:
+        (relation,), temperature = self.targets, self.hparams["temperature"]
+        pairs, y, owner = (
+            self._by_target(part)[relation]
+            for part in (batch.pairs, batch.pair_labels, batch.pair_seed)
+        )
+        h, candidates = self._embed(batch), batch.candidates
+        anchors = h[self._src][candidates.anchors]
+        scores = (anchors[owner] * h[self._dst][pairs[1]]).sum(1)
+        others = widen(anchors @ h[self._dst][candidates.rows].T) / temperature
+        # Not -inf, whose gradient is NaN for an anchor that has no negative.
+        others = others.masked_fill(~candidates.negative, -1e30).logsumexp(1)
+        each = F.softplus(others[owner] - scores / temperature)
+        total, count = batch.by_seed(torch.stack([each * y, y.to(each.dtype)], 1), "sum").T
+        if evaluate and not self.trainer.sanity_checking:
+            ids = typed(batch.seeds, [self._src])[self._src]
+            self._ranking.add(ids, anchors, owner[y > 0], scores[y > 0], batch.global_batch_size)
+        return batch.mean(total / count)
+
+    def _rank(self) -> None:
+        """Collective: one pass over all candidates, for the anchors so far."""
+        if not self._ranking.num_anchors:
+            return
+        trainer = self.trainer
+        loader: Any = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+        if not hasattr(loader, "over"):
+            raise InputError("AnchorPredictor evaluates on one loader of a GraphDataModule.")
+
+        def candidates() -> Iterator[tuple[Tensor, Tensor]]:
+            for batch in loader.over(loader.plan.seeds.candidates()):
+                ids = typed(batch.seeds, [self._dst])[self._dst]
+                with trainer.precision_plugin.forward_context():
+                    rows = self._embed(batch.to(self.device))[self._dst]
+                yield ids, rows
+
+        ranking, self._ranking = self._ranking, Ranking()
+        ranks = ranking.finish(candidates(), loader.plan.seeds.known, loader.runtime().world)
+        self._score(self.targets[0], *ranks)

@@ -1,0 +1,128 @@
+"""What the ready LightningModules share."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import lightning as L
+import torch
+from torch import Tensor, nn
+
+from lightning_gnn.errors import InputError
+from lightning_gnn.graph.schema import Schema
+from lightning_gnn.loading.batch import Batch
+from lightning_gnn.nn.dense import activations
+from lightning_gnn.nn.stack import GNN
+from lightning_gnn.training.metrics import Scores
+
+_SHOWN = ("accuracy", "auroc", "mae", "recall@10")
+
+
+class Predictor(L.LightningModule):
+    """A `GNN` that Adam trains, and `Scores` for each of the task's targets."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        scores: Mapping[Any, Scores],
+        settings: dict[str, Any],
+        options: dict[str, Any],
+    ) -> None:
+        """`settings` has `layer`, `lr`, `weight_decay` and the subclass's own arguments."""
+        super().__init__()
+        for option in ("lr", "weight_decay"):
+            if not isinstance(value := settings[option], int | float) or not value >= 0:
+                raise InputError(f"{option} must be a number of at least 0, not {value!r}.")
+        # Plain types, so that the checkpoint loads with `weights_only=True`.
+        self.save_hyperparameters({**settings, **options})
+        self.hparams["schema"] = schema.to_dict()  # set apart, so that loggers do not get it
+        self.gnn = GNN(schema, settings["layer"], **options)
+        self.targets = list(scores)
+        self.scores = nn.ModuleList(scores.values())
+
+    def training_step(self, batch: Batch, _: int) -> Tensor:
+        return self._step("train", batch)
+
+    def validation_step(self, batch: Batch, _: int) -> None:
+        self._step("val", batch)
+
+    def test_step(self, batch: Batch, _: int) -> None:
+        self._step("test", batch)
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_scores("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_scores("test")
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        lr, weight_decay = self.hparams["lr"], self.hparams["weight_decay"]
+        return torch.optim.Adam(self.parameters(), lr=lr, weight_decay=weight_decay)
+
+    def metric_names(self, split: str) -> list[str]:
+        """What is logged for "val" or "test", where the task has all of this model's targets."""
+        scores = self._scores().items()
+        names = [_name(split, t, metric, self.targets) for t, s in scores for metric in s.names]
+        return [f"{split}/loss", *names]
+
+    def setup(self, stage: str) -> None:
+        for scores in self._scores().values():
+            scores.reset()  # an interrupted evaluation may have left seeds in them
+        self._scored: set[Any] = set()
+
+    def teardown(self, stage: str) -> None:
+        activations.clear()
+
+    def _loss(self, batch: Batch, evaluate: bool) -> Tensor:
+        """To `evaluate`, it also calls `_score`."""
+        raise NotImplementedError
+
+    def _step(self, split: str, batch: Batch) -> Tensor:
+        loss, size = self._loss(batch, split != "train"), batch.global_batch_size
+        options: dict[str, Any] = {"on_step": False, "on_epoch": True, "sync_dist": True}
+        self.log(f"{split}/loss", loss, True, batch_size=size, **options)
+        return loss
+
+    def _score(self, target: Any, *values: Tensor) -> None:
+        self._scores()[target].update(*values)
+        self._scored.add(target)
+
+    def _rows(self, batch: Batch) -> dict[str, Tensor]:
+        """`batch.outputs`, by node type."""
+        return typed(self.gnn(batch), self.gnn.schema.nodes)
+
+    def _by_target(self, value: Any) -> dict[Any, Any]:
+        """A batch's attribute, checked to be of this model's targets."""
+        for target in (by_target := typed(value, self.targets)).keys() - set(self.targets):
+            raise InputError(
+                f"The seeds are of type {target!r}, but the model predicts {self.targets}."
+                " Give both the same `target`."
+            )
+        return by_target
+
+    def _scores(self) -> dict[Any, Any]:
+        return dict(zip(self.targets, self.scores))
+
+    def _log_scores(self, split: str) -> None:
+        for target in (scored := sorted(self._scored)):
+            for metric, value in self._scores()[target].finish().items():
+                # Equal on all ranks already. "max" keeps it exact, and Lightning from warning.
+                key = _name(split, target, metric, scored)
+                self.log(key, value, metric in _SHOWN, sync_dist=True, reduce_fx="max")
+        self._scored.clear()
+
+
+def as_schema(schema: Schema | Mapping[str, Any]) -> Schema:
+    return schema if isinstance(schema, Schema) else Schema.from_dict(schema)
+
+
+def typed(value: Any, keys: Iterable[Any]) -> dict[Any, Any]:
+    return value if isinstance(value, dict) else dict.fromkeys(keys, value)
+
+
+def _name(split: str, target: Any, metric: str, targets: list[Any]) -> str:
+    if len(targets) == 1:
+        return f"{split}/{metric}"
+    if isinstance(target, tuple):
+        shared = sum(other[1] == target[1] for other in targets) > 1
+        target = "-".join(target) if shared else target[1]
+    return f"{split}/{target}/{metric}"

@@ -1,0 +1,218 @@
+"""The ready LightningModules for seeds with labels: nodes, edges and small graphs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_gnn.errors import InputError, check_choice
+from lightning_gnn.features.frame import Frame
+from lightning_gnn.graph.schema import LabelSchema, Schema, TypeSchema
+from lightning_gnn.loading.batch import Batch
+from lightning_gnn.tasks.edge import Target, target_relations
+from lightning_gnn.training.base import Predictor, as_schema, typed
+from lightning_gnn.training.known_labels import KnownLabels
+from lightning_gnn.training.metrics import label_scores, losses, predictions
+from lightning_gnn.training.pairs import PairHead, original_ends
+
+
+class _Labelled(Predictor):
+    heads: nn.ModuleList
+
+    def __init__(
+        self,
+        schema: Schema,
+        labels: dict[Any, LabelSchema],
+        settings: dict[str, Any],
+        options: dict[str, Any],
+    ) -> None:
+        super().__init__(schema, {t: label_scores(y) for t, y in labels.items()}, settings, options)
+        self.labels = labels
+
+    def forward(self, batch: Batch) -> Any:
+        """The seeds' logits, or a regression's values."""
+        return self._unwrap(self._logits(batch))
+
+    def predict_step(self, batch: Batch, _: int) -> dict[str, Any]:
+        """The seeds' original ids, and as `scores` their probabilities or regressed values."""
+        logits, seeds = self._logits(batch), self._by_target(batch.seeds)
+        scores = {target: predictions(self.labels[target], logits[target]) for target in seeds}
+        return {**self._identify(batch, seeds), "scores": self._unwrap(scores)}
+
+    def _logits(self, batch: Batch) -> dict[Any, Tensor]:
+        """For each of the model's targets. One without seeds gets zero rows, which keeps its head
+        in DDP's reduction.
+        """
+        raise NotImplementedError
+
+    def _identify(self, batch: Batch, seeds: dict[Any, Tensor]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _unwrap(self, by_target: dict[Any, Any]) -> Any:
+        return self.gnn.schema.unwrap(by_target)
+
+    def _loss(self, batch: Batch, evaluate: bool) -> Tensor:
+        logits = self._logits(batch)
+        if batch.y is None:
+            raise InputError("This dataset's seeds have no labels, so it can only be predicted on.")
+        y = self._by_target(batch.y)
+        for target in y if evaluate else ():
+            self._score(target, predictions(self.labels[target], logits[target]), y[target])
+        return batch.mean(
+            {t: losses(self.labels[t], v, y[t]) if t in y else v for t, v in logits.items()}
+        )
+
+
+class NodePredictor(_Labelled):
+    """Classifies nodes (binary, multi-class or multi-label) or regresses them, as their label says.
+
+    It is a `GNN` with a linear head, trained by Adam. It logs `train/loss`, and `val/` and `test/`
+    loss and metrics; with several targets, the metrics are named like `val/paper/accuracy`.
+
+    Args:
+        schema: `dm.schema`.
+        layer: "sage", "gcn", "gat" or "gin".
+        target: The task's node type or types. Defaults to every type that has labels.
+        **options: For `lightning_gnn.nn.GNN`, such as `hidden_size`, `num_layers` and `dropout`.
+    """
+
+    def __init__(
+        self,
+        schema: Schema | Mapping[str, Any],
+        layer: str = "sage",
+        *,
+        target: str | Sequence[str] | None = None,
+        lr: float = 0.003,
+        weight_decay: float = 0.0,
+        **options: Any,
+    ) -> None:
+        schema = as_schema(schema)
+        labelled = [name for name, node in schema.nodes.items() if node.label]
+        targets = [target] if isinstance(target, str) else list(target or labelled)
+        if not targets:
+            raise InputError("No node type has labels. Set `label` in the spec, or give `y=`.")
+        labels = {name: schema.label(name) for name in sorted(targets)}
+        settings = {"layer": layer, "target": targets, "lr": lr, "weight_decay": weight_decay}
+        super().__init__(schema, labels, settings, options)
+        self.heads = nn.ModuleList(nn.Linear(self.gnn.out_size, y.size) for y in labels.values())
+
+    def _logits(self, batch: Batch) -> dict[str, Tensor]:
+        self._by_target(batch.seeds)
+        h = self._rows(batch)
+        return {name: head(h[name].relu()) for name, head in zip(self.labels, self.heads)}
+
+    def _identify(self, batch: Batch, seeds: dict[str, Tensor]) -> dict[str, Any]:
+        return {"ids": self._unwrap({t: batch.graph.original_ids(v, t) for t, v in seeds.items()})}
+
+
+class EdgePredictor(_Labelled):
+    """Classifies or regresses edges, by a perceptron of both ends' rows and the edge's own "x".
+
+    With `known_labels` it also gets, for each end and each labelled relation, the count and the
+    mean label of the edges sampled next to it. The task must then hide its targets' reverses.
+    The other arguments are those of `NodePredictor`, with relations as `target`.
+    """
+
+    def __init__(
+        self,
+        schema: Schema | Mapping[str, Any],
+        layer: str = "sage",
+        *,
+        target: Target = None,
+        known_labels: bool = True,
+        lr: float = 0.003,
+        weight_decay: float = 0.0,
+        **options: Any,
+    ) -> None:
+        schema = as_schema(schema)
+        labelled = [r for r, edge in schema.edges.items() if edge.label and not edge.derived]
+        targets = target_relations(schema, target or labelled or schema.relations[:1])
+        check_choice("known_labels", known_labels, (True, False))
+        settings = {"layer": layer, "target": targets, "lr": lr, "weight_decay": weight_decay}
+        settings["known_labels"] = known_labels
+        super().__init__(schema, {r: schema.edge_label(r) for r in targets}, settings, options)
+        self._known = KnownLabels(schema, bool(known_labels and self.gnn.num_layers))
+        self.heads = nn.ModuleList(
+            PairHead(self.gnn.out_size, y.size, schema.edge_feature_size(r) + self._known.size(r))
+            for r, y in self.labels.items()
+        )
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        task = getattr(getattr(self.trainer, "datamodule", None), "task", None)
+        hide = getattr(task, "hide", None)
+        if stage == "fit" and self._known.labels and isinstance(hide, str) and hide != "pair":
+            raise InputError(
+                f"With hide={hide!r}, the model could read a target's label from its own edge or "
+                "its reverse. Set known_labels to false, or hide by pair."
+            )
+
+    def _logits(self, batch: Batch) -> dict[Any, Tensor]:
+        pairs, features = self._by_target(batch.pairs), self._by_target(batch.seed_features)
+        h, known, logits = self._rows(batch), self._known.of_outputs(batch), {}
+        for relation, head in zip(self.labels, self.heads):
+            src, dst = h[relation[0]], h[relation[2]]
+            rows = pairs.get(relation, src.new_empty(2, 0, dtype=torch.int64))
+            own = _own_input(features.get(relation), self.gnn.schema.edges[relation], src)
+            near = [known[t][at].to(src.dtype) for t, at in zip(relation[::2], rows) if t in known]
+            logits[relation] = head(src[rows[0]], dst[rows[1]], own, *near)
+        return logits
+
+    def _identify(self, batch: Batch, seeds: dict[Any, Tensor]) -> dict[str, Any]:
+        return original_ends(batch, seeds)
+
+
+class GraphPredictor(_Labelled):
+    """Classifies or regresses small graphs, by a perceptron of each node type's pooled rows and
+    the graph's own "x".
+
+    `pooling` is "sum", "mean" or "max". The other arguments are those of `NodePredictor`, but a
+    featureless type is "constant" by default: no held-out graph shares a node with training.
+    """
+
+    def __init__(
+        self,
+        schema: Schema | Mapping[str, Any],
+        layer: str = "sage",
+        *,
+        pooling: str = "sum",
+        lr: float = 0.003,
+        weight_decay: float = 0.0,
+        **options: Any,
+    ) -> None:
+        schema = as_schema(schema)
+        check_choice("pooling", pooling, ("sum", "mean", "max"))
+        settings = {"layer": layer, "pooling": pooling, "lr": lr, "weight_decay": weight_decay}
+        label, options = schema.graph_label(), {"featureless": "constant", **options}
+        super().__init__(schema, {"graphs": label}, settings, options)
+        assert schema.graphs
+        self._graphs, size = schema.graphs, self.gnn.out_size
+        width = size * len(schema.nodes) + _input_size(schema.graphs)
+        self.heads = nn.ModuleList(
+            [nn.Sequential(nn.Linear(width, size), nn.ReLU(), nn.Linear(size, label.size))]
+        )
+
+    def _logits(self, batch: Batch) -> dict[Any, Tensor]:
+        h = {name: rows.relu() for name, rows in self._rows(batch).items()}
+        pooled = list(typed(batch.pool(h, self.hparams["pooling"]), h).values())
+        own = _own_input(batch.seed_features, self._graphs, pooled[0])
+        return {"graphs": self.heads[0](torch.cat([*pooled, own], 1))}
+
+    def _identify(self, batch: Batch, seeds: dict[Any, Tensor]) -> dict[str, Any]:
+        return {"ids": batch.graph.original_graph_ids(seeds["graphs"])}
+
+    def _unwrap(self, by_target: dict[Any, Any]) -> Any:
+        return by_target["graphs"]
+
+
+def _input_size(schema: TypeSchema) -> int:
+    return schema.features["x"].size if "x" in schema.features else 0
+
+
+def _own_input(features: Frame | None, schema: TypeSchema, like: Tensor) -> Tensor:
+    """The seeds' feature "x" as a matrix, which has no columns if there is none."""
+    rows, size = 0 if features is None else features.num_rows, _input_size(schema)
+    if features is None or not size:
+        return like.new_zeros(rows, size)
+    return features["x"].reshape(rows, size).to(like.dtype)

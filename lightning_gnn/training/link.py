@@ -1,0 +1,84 @@
+"""The ready LightningModule for link tasks."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_gnn.errors import check_choice
+from lightning_gnn.graph.schema import Relation, Schema
+from lightning_gnn.loading.batch import Batch
+from lightning_gnn.tasks.edge import Target, target_relations
+from lightning_gnn.training.base import Predictor, as_schema
+from lightning_gnn.training.metrics import link_scores, widen
+from lightning_gnn.training.pairs import DotHead, PairHead, original_ends
+
+
+class LinkPredictor(Predictor):
+    """Scores pairs of nodes. In its logistic loss, a positive weighs as much as all its negatives.
+
+    Args:
+        target: The task's relation or relations.
+        scorer: "dot", a weighted dot product, or "mlp", which tells two directions apart.
+        ks: For Hits@k.
+        schema, layer, lr, weight_decay, **options: As for `NodePredictor`.
+    """
+
+    def __init__(
+        self,
+        schema: Schema | Mapping[str, Any],
+        layer: str = "sage",
+        *,
+        target: Target = None,
+        scorer: str = "dot",
+        ks: Sequence[int] = (1, 3, 10),
+        lr: float = 0.003,
+        weight_decay: float = 0.0,
+        **options: Any,
+    ) -> None:
+        schema = as_schema(schema)
+        check_choice("scorer", scorer, ("dot", "mlp"))
+        targets = target_relations(schema, target, lambda edge: edge.splits)
+        scores = {relation: link_scores(ks) for relation in targets}
+        settings = {"layer": layer, "target": targets, "scorer": scorer, "ks": list(ks)}
+        super().__init__(
+            schema, scores, settings | {"lr": lr, "weight_decay": weight_decay}, options
+        )
+        size = self.gnn.out_size
+        self.heads = nn.ModuleList(
+            DotHead(size) if scorer == "dot" else PairHead(size, 1) for _ in targets
+        )
+
+    def forward(self, batch: Batch) -> Any:
+        """A logit for each of `batch.pairs`."""
+        return self.gnn.schema.unwrap(self._logits(batch))
+
+    def predict_step(self, batch: Batch, _: int) -> dict[str, Any]:
+        """The seeds' table rows as `ids`, their `src` and `dst`, and probabilities as `scores`."""
+        logits, seeds = self._logits(batch), self._by_target(batch.seeds)
+        scores = {r: logits[r][: len(ids)].sigmoid() for r, ids in seeds.items()}
+        return {**original_ends(batch, seeds), "scores": self.gnn.schema.unwrap(scores)}
+
+    def _logits(self, batch: Batch) -> dict[Relation, Tensor]:
+        pairs, h, logits = self._by_target(batch.pairs), self._rows(batch), {}
+        for relation, head in zip(self.targets, self.heads):
+            src, dst = h[relation[0]], h[relation[2]]
+            # A relation that the task lacks gets no pairs, which keeps its head in DDP's reduction.
+            rows = pairs.get(relation, src.new_empty(2, 0, dtype=torch.int64))
+            logits[relation] = widen(head(src[rows[0]], dst[rows[1]])[:, 0])
+        return logits
+
+    def _loss(self, batch: Batch, evaluate: bool) -> Tensor:
+        logits, owners = self._logits(batch), self._by_target(batch.pair_seed)
+        by_seed = dict(logits)
+        for relation, y in self._by_target(batch.pair_labels).items():
+            y = y.to(logits[relation].dtype)
+            each = F.binary_cross_entropy_with_logits(logits[relation], y, reduction="none")
+            parts = {relation: torch.stack([each * y, each * (1 - y), 1 - y], 1)}
+            positive, negative, count = batch.by_seed(parts, "sum")[relation].T
+            by_seed[relation] = (positive + negative / count.clamp(min=1)) / 2
+            if evaluate:
+                self._score(relation, logits[relation], y, owners[relation])
+        return batch.mean(by_seed)

@@ -1,0 +1,60 @@
+"""The ready modules of the edge-based tasks, and the metrics of ranks."""
+
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import lightning_gnn as lg
+from tests.helpers import datamodule, trainer
+from tests.tasks.graphs import BUYS, linked
+
+KINDS = {
+    "edge": (lg.EdgeTask, lg.EdgePredictor),
+    "link": (lg.LinkTask, lg.LinkPredictor),
+    "anchor": (lg.AnchorTask, lg.AnchorPredictor),
+}
+
+
+@given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=5), min_size=1, max_size=6))
+def test_ranks_equal_scipys_with_ties_averaged(rows):
+    rows = [*rows, [1, 2]]
+    scores = [row[0] for row in rows] + [score for row in rows for score in row[1:]]
+    seed = [*range(len(rows))] + [i for i, row in enumerate(rows) for _ in row[1:]]
+    labels = torch.arange(len(seed)) < len(rows)
+    found = lg.RankMetrics([1, 2])(torch.tensor(scores), labels, torch.tensor(seed))
+    ranks = np.array([scipy.stats.rankdata(-np.array(row))[0] for row in rows if len(row) > 1])
+    expected = {
+        "mrr": (1 / ranks).mean(),
+        "hits@1": (ranks <= 1).mean(),
+        "hits@2": (ranks <= 2).mean(),
+    }
+    assert {name: float(value) for name, value in found.items()} == pytest.approx(expected)
+
+
+def test_a_diverged_model_ranks_last():
+    scores = lg.RankMetrics()(torch.full((4,), torch.nan), torch.eye(4)[0], torch.zeros(4).long())
+    assert scores["mrr"] == 0.25
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_checkpoint_scores_and_predicts_as_its_model(kind, precision):
+    make_task, module = KINDS[kind]
+    data = datamodule(linked("heterogeneous"), batch_size=64, task=make_task("buys", fold=(0, 3)))
+    model, run = module(data.schema, target="buys", hidden_size=8), trainer(precision=precision)
+    run.fit(model, data)
+    run.save_checkpoint("model.ckpt")
+    loaded = module.load_from_checkpoint("model.ckpt", weights_only=True)
+    (scores,) = run.test(model, data, verbose=False)
+    assert sorted(scores) == sorted(model.metric_names("test"))
+    assert np.isfinite(list(scores.values())).all()
+    assert run.test(loaded, data, verbose=False) == [scores]
+    (out,) = run.predict(loaded, data)
+    if kind == "anchor":
+        assert (out["ids"].tolist(), out["embeddings"].shape) == (list(range(30)), (30, 8))
+    else:
+        assert len(out["scores"][BUYS]) == len(out["ids"][BUYS]) == data.num_seeds("test")
+        assert data.graph.has_edges(out["src"][BUYS], out["dst"][BUYS], BUYS).all()
