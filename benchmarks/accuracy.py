@@ -1,4 +1,4 @@
-"""Test scores of the shipped experiments, over several seeds, through the command line.
+"""Test scores of the shipped experiments, over several seeds or folds, through the command line.
 
 The graphs are in the folder that LIGHTNING_GNN_DATA names. Further arguments are overrides.
 """
@@ -6,39 +6,73 @@ The graphs are in the folder that LIGHTNING_GNN_DATA names. Further arguments ar
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-METRICS = {"cora": "test/accuracy", "tolokers": "test/auroc", "acm": "test/accuracy"}
+import baselines
+
+# The folder, the overrides, and the metrics.
+RUNS = {
+    "cora": ("cora", "experiment=cora", "accuracy"),
+    "tolokers": ("tolokers", "experiment=tolokers", "auroc"),
+    "acm": ("acm", "experiment=acm", "accuracy"),
+    "cora_link": ("cora", "experiment=cora_link", "auroc mrr"),
+    "acm_anchor": ("acm", "task=anchor task.target=written_by", "recall@10 ndcg@10"),
+    "bitcoin_classes": ("bitcoin_otc", "task=edge", "loss accuracy"),
+    "bitcoin_ratings": ("bitcoin_otc", "task=edge", "rmse"),
+    "mutag": ("mutag", "task=graph", "accuracy"),
+}
+BASELINES = {"acm_anchor": baselines.popularity}
+BASELINES |= dict.fromkeys(("bitcoin_classes", "bitcoin_ratings"), baselines.constant)
 
 
-def score(name: str, seed: int, overrides: list[str]) -> float:
-    source = Path(os.environ["LIGHTNING_GNN_DATA"], name, "graph.yaml")
+def source_of(name: str, scratch: Path) -> Path:
+    source = Path(os.environ["LIGHTNING_GNN_DATA"], RUNS[name][0])
+    if name != "bitcoin_ratings":
+        return source
+    shutil.copyfile(source / "ratings.csv", scratch / "ratings.csv")
+    spec = (source / "graph.yaml").read_text()
+    regress = spec.replace("label: rating", "label: {column: rating, kind: regression}")
+    (scratch / "graph.yaml").write_text(regress)
+    return scratch
+
+
+def fit(overrides: list[str]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
-        line = [f"experiment={name}", f"data.source={source}", f"seed={seed}", *overrides]
-        command = [sys.executable, "-m", "lightning_gnn", "fit", *line, f"output_dir={folder}"]
+        command = [sys.executable, "-m", "lightning_gnn", "fit", *overrides, f"output_dir={folder}"]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode:
             sys.exit(done.stderr)
-        return json.loads(Path(folder, "metrics.json").read_text())[METRICS[name]]
+        return json.loads(Path(folder, "metrics.json").read_text())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--graphs", default=",".join(METRICS))
+    parser.add_argument("--graphs", default=",".join(RUNS))
     parser.add_argument("--seeds", type=int, default=5)
     args = parser.parse_args()
     if not os.environ.get("LIGHTNING_GNN_DATA"):
         print("Skipped: LIGHTNING_GNN_DATA is not set.")
         return
     for name in args.graphs.split(","):
-        scores = [score(name, seed, args.overrides) for seed in range(args.seeds)]
-        each = ", ".join(f"{value:.4f}" for value in scores)
-        print(f"{name} {METRICS[name]}: mean {statistics.mean(scores):.4f} ({each})", flush=True)
+        _, line, metrics = RUNS[name]
+        repeats = [f"seed={seed}" for seed in range(args.seeds)]
+        repeats = [f"task.fold=[{i},10]" for i in range(10)] if name == "mutag" else repeats
+        with tempfile.TemporaryDirectory() as scratch:
+            source = source_of(name, Path(scratch))
+            common = [*line.split(), f"data.source={source}", *args.overrides]
+            runs = [fit([*common, repeat]) for repeat in repeats]
+            for metric in metrics.split():
+                scores = [run[f"test/{metric}"] for run in runs]
+                each = ", ".join(f"{value:.4f}" for value in scores)
+                print(f"{name} {metric}: mean {statistics.mean(scores):.4f} ({each})", flush=True)
+            if name in BASELINES:
+                print(f"{name}, without a model: {BASELINES[name](source)}", flush=True)
 
 
 if __name__ == "__main__":

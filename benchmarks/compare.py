@@ -17,7 +17,9 @@ OURS = "lightning_gnn"
 PEERS = ("graphbolt", "graphbolt-tuned", "pyg")
 # Batches of warm-up and of measurement, for a peer. Ours runs more, to be timed for about as long.
 STAGES = {"sample": (4, 16), "fetch": (4, 10), "train": (2, 4)}
-OURS_FACTOR = {"sample": 10, "fetch": 8, "train": 3}
+STAGES |= {"link-sample": (4, 30), "link-fetch": (4, 20), "labor-sample": (4, 12)}
+OURS_FACTOR = dict.fromkeys(STAGES, 10) | {"fetch": 8, "train": 3}
+PYG_STAGES = ("sample", "fetch", "train")
 
 
 class Contestant:
@@ -45,7 +47,7 @@ class Contestant:
         request = {"stage": stage, "warmup": warmup, "count": count, **setting}
         print(json.dumps(request), file=self._process.stdin, flush=True)
         result = self._reply()
-        print(f"  {self.name:16}{stage:7}{result['ms']:8.1f} ms  {setting or ''}", flush=True)
+        print(f"  {self.name:16}{stage:13}{result['ms']:8.1f} ms  {setting or ''}", flush=True)
         return result
 
     def best_setting(self, stage: str) -> dict[str, int]:
@@ -87,6 +89,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_options(parser)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--stages", nargs="*", choices=list(STAGES), default=list(STAGES))
     parser.add_argument("--envs", type=Path, default=HERE / "work" / "envs")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--memory-epochs", type=int, default=4)
@@ -95,16 +98,19 @@ def main() -> None:
 
     contestants = [Contestant(name, build, args.envs.absolute()) for name in (OURS, *args.peers)]
     print("Finding each peer's best setting")
-    settings = {(stage, c.name): c.best_setting(stage) for stage in STAGES for c in contestants}
+    turns = [(stage, c) for stage in args.stages for c in contestants]
+    turns = [(stage, c) for stage, c in turns if c.name != "pyg" or stage in PYG_STAGES]
+    settings = {(stage, c.name): c.best_setting(stage) for stage, c in turns}
     results: dict[tuple[str, str], list[dict[str, Any]]] = {key: [] for key in settings}
     for number in range(args.rounds):
         print(f"Round {number + 1}")
-        for stage in STAGES:
-            for c in contestants:
-                results[stage, c.name].append(c.measure(stage, settings[stage, c.name]))
+        for stage, c in turns:
+            results[stage, c.name].append(c.measure(stage, settings[stage, c.name]))
     for contestant in contestants:
         contestant.close()
     report(results, settings)
+    if not args.memory_epochs:
+        return
 
     command = [sys.executable, HERE / "memory.py", build, str(args.memory_epochs)]
     peaks = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)

@@ -1,5 +1,6 @@
 """The standard workload in lightning_gnn, through its public interface and with its defaults."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -10,7 +11,7 @@ import lightning as L
 import torch
 import torch.nn.functional as F
 from worker import serve, summary, time_batches
-from workload import BATCH_SIZE, CLASSES, FANOUTS, HIDDEN
+from workload import BATCH_SIZE, CLASSES, FANOUTS, HIDDEN, LINK_FANOUTS
 
 import lightning_gnn as lg
 
@@ -27,8 +28,8 @@ def sizes(batch: lg.Batch) -> tuple[int, int]:
 
 
 def datamodule(source: Path | lg.Graph, **options: Any) -> lg.GraphDataModule:
-    sampler = lg.NeighborSampler(FANOUTS)
-    return lg.GraphDataModule(source, sampler=sampler, batch_size=BATCH_SIZE, **options)
+    options.setdefault("sampler", lg.NeighborSampler(FANOUTS))
+    return lg.GraphDataModule(source, batch_size=BATCH_SIZE, **options)
 
 
 class Sage(L.LightningModule):
@@ -58,17 +59,28 @@ def contestant(build: Path) -> Callable[..., dict[str, float]]:
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     graph = lg.Graph.open(build)
 
+    @functools.cache  # a link task splits the edges once, as the peers list their positives once
+    def data_for(stage: str) -> lg.GraphDataModule:
+        options: dict[str, Any] = {"node_features": [] if stage.endswith("sample") else None}
+        if stage.startswith("link"):
+            options |= {"task": lg.LinkTask(), "sampler": lg.NeighborSampler(LINK_FANOUTS)}
+        if stage.startswith("labor"):
+            options["sampler"] = lg.LaborSampler(FANOUTS)
+        return datamodule(graph, **options)
+
     def measure(stage: str, warmup: int, count: int) -> dict[str, float]:
-        data = datamodule(graph, node_features=[] if stage == "sample" else None)
+        data = data_for(stage)
         if stage == "train":
             model = Sage(data.schema)
             L.Trainer(accelerator="cpu", max_steps=warmup + count, **QUIET).fit(model, data)
             return model.summary(warmup)
 
         def step(batch: lg.Batch) -> tuple[int, int]:
-            return (len(batch.x), sizes(batch)[1]) if stage == "fetch" else sizes(batch)
+            return (len(batch.x), sizes(batch)[1]) if stage.endswith("fetch") else sizes(batch)
 
-        return time_batches(data.train_dataloader(), step, warmup, count)
+        result = time_batches(data.train_dataloader(), step, warmup, count)
+        data.teardown()
+        return result
 
     return measure
 

@@ -1,6 +1,7 @@
 """The examples, and the wheel."""
 
 import re
+import runpy
 import shutil
 import sys
 import zipfile
@@ -11,9 +12,12 @@ from tests.processes import REPO, environment, run
 
 
 @pytest.mark.parametrize("script", sorted(REPO.glob("examples/*.py")), ids=lambda path: path.stem)
-def test_examples_learn(script):
-    _, output = run(sys.executable, script)
-    assert float(re.search(r"^accuracy (\S+)$", output, re.MULTILINE)[1]) > 0.9
+def test_examples_learn(script, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [script])
+    monkeypatch.syspath_prepend(script.parent)
+    runpy.run_path(str(script), run_name="__main__")
+    score = r"^(?:accuracy|hits@3|recall@10) (\S+)$"
+    assert float(re.search(score, capsys.readouterr().out, re.MULTILINE)[1]) > 0.9
 
 
 def test_the_wheel_is_pure_and_whole(tmp_path):

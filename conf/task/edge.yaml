@@ -1,8 +1,15 @@
-name: edge
-target: null  # a relation or a list of them; null: the one that has labels
-known_labels: true  # give the model the labels of the edges next to both ends
-hide: pair  # or edge, none, or {RELATION: ITS_REVERSE}
-hold_out: true  # false leaks validation and test edges into the messages
-val_edges_at_test: false
-split: null  # such as {val: 0.1, test: 0.1}, in place of the dataset's
-fold: null  # [i, k]: of k folds, test on fold i and validate on the next
+# @package _global_
+defaults:
+  - override /model: gcn
+
+task:
+  name: edge
+  target: null  # a relation or a list of them; null: the one that has labels
+  known_labels: true  # give the model the labels of the edges next to both ends
+  hide: pair  # or edge, none, or {RELATION: ITS_REVERSE}
+  hold_out: true  # false leaks validation and test edges into the messages
+  val_edges_at_test: false
+  split: null  # such as {val: 0.1, test: 0.1}, in place of the dataset's
+  fold: null  # [i, k]: of k folds, test on fold i and validate on the next
+
+model: {featureless: constant}

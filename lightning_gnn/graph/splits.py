@@ -7,7 +7,7 @@ import numpy as np
 
 from lightning_gnn.errors import InputError, check_choice, check_keys
 from lightning_gnn.graph.schema import SPLITS
-from lightning_gnn.kernels.cpu.draws import GOLDEN, mix
+from lightning_gnn.kernels.cpu.draws import GOLDEN, mix_all
 
 NO_SPLIT = len(SPLITS)
 
@@ -40,6 +40,15 @@ class SplitRule:
         counts = any(isinstance(n, int) and n for n in (self.val, self.test))
         return self.by == "hash" and not counts
 
+    def by_hash(self, hashes: np.ndarray) -> np.ndarray:
+        """Each row's position in SPLITS, for a rule that `is_local`."""
+        keys = _keys(hashes)
+        cuts = (
+            min(int(share * 2.0**64), 2**64 - 1)
+            for share in (1 - self.test - self.val, 1 - self.test)
+        )
+        return np.add(*((keys > np.uint64(cut)).view(np.uint8) for cut in cuts))
+
 
 @dataclass(frozen=True)
 class Fold:
@@ -47,6 +56,7 @@ class Fold:
 
     number: int
     count: int
+    is_local = True
 
     @classmethod
     def parse(cls, plain: Any) -> "Fold":
@@ -82,11 +92,10 @@ def assign_splits(
     A fraction by hash is a threshold, so a row keeps its split as the table grows. Counts, and
     fractions by time, cut the sorted rows. Rows with equal keys always stay together.
     """
-    keys = times if rule.by == "time" and times is not None else _keys(hashes)
     if rule.is_local:
-        shares = keys / 2.0**64
-        codes = (shares > 1 - rule.test - rule.val).astype(np.uint8) + (shares > 1 - rule.test)
+        codes = rule.by_hash(hashes)
     else:
+        keys = times if rule.by == "time" and times is not None else _keys(hashes)
         ordered = np.sort(keys[eligible])
         val, test = (
             n if isinstance(n, int) else round(n * len(ordered)) for n in (rule.val, rule.test)
@@ -101,4 +110,4 @@ def assign_splits(
 
 
 def _keys(hashes: np.ndarray) -> np.ndarray:
-    return mix(hashes + GOLDEN)  # mixed again, so that splits are independent of partitions
+    return mix_all(hashes + GOLDEN)  # mixed again, so that splits are independent of partitions

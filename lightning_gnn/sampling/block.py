@@ -39,7 +39,9 @@ class Edges:
 
     def moved(self, move: Move) -> Edges:
         labels = None if self.labels is None else self.labels.moved(move)
-        return Edges(self.adjacency.moved(move), self.ids.moved(move), self.features.moved(move), labels)
+        return Edges(
+            self.adjacency.moved(move), self.ids.moved(move), self.features.moved(move), labels
+        )
 
 
 class Block:

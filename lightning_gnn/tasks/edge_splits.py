@@ -1,7 +1,7 @@
 """Splitting a task's target relations, and holding out what validation and test ask about."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -105,8 +105,8 @@ class EdgeSplits:
         chosen = {}
         held: dict[str, dict[Relation, BitSet]] = {"val": {}, "test": {}}
         for relation, rule in self._rules.items():
-            store, single = self._graph.edge_stores[relation], self._single(relation)
-            sets = self._by_rule(relation, rule, single) if rule else self._stored(relation)
+            store = self._graph.edge_stores[relation]
+            sets, single = self._by_rule(relation, rule) if rule else self._stored(relation)
             chosen[relation] = {
                 split: self._listed(relation, given[relation])
                 if (given := self._given[split])
@@ -114,8 +114,7 @@ class EdgeSplits:
                 for split in SPLITS
             }
             # A pair's hash puts all of its edges into one split, which saves searching for them.
-            by_hash = isinstance(rule, Fold) or (rule and rule.is_local)
-            closed = by_hash and self._labelled(relation) is None
+            closed = rule and rule.is_local and self._labelled(relation) is None
             for split, edges in held.items():
                 ends = map(store.ends, chosen[relation][split].parts())
                 unite(edges, self._hider.hold_out(relation, ends, own=not closed))
@@ -127,10 +126,11 @@ class EdgeSplits:
             self._graph.edge_stores[relation].positions_of(ids), np.arange(len(ids)), len(ids)
         )
 
-    def _stored(self, relation: Relation) -> dict[str, BitSet]:
+    def _stored(self, relation: Relation) -> tuple[dict[str, BitSet], BitSet]:
         store = self._graph.edge_stores[relation]
         sets = {s: BitSet.of([stored_split(store, s)], len(store.indices)) for s in SPLITS}
-        return {s: ~edges if self._is_rest(relation, s) else edges for s, edges in sets.items()}
+        sets = {s: ~edges if self._is_rest(relation, s) else edges for s, edges in sets.items()}
+        return sets, self._single(relation, (m for _, m in pair_hash_parts(self._graph, relation)))
 
     def _is_rest(self, relation: Relation, split: str) -> bool:
         """Whether these seeds are all the edges that the user's held-out ids leave."""
@@ -138,38 +138,33 @@ class EdgeSplits:
         return split == "train" and unsplit and not self._given[split]
 
     def _by_rule(
-        self, relation: Relation, rule: SplitRule | Fold, single: BitSet
-    ) -> dict[str, BitSet]:
+        self, relation: Relation, rule: SplitRule | Fold
+    ) -> tuple[dict[str, BitSet], BitSet]:
         store, labelled = self._graph.edge_stores[relation], self._labelled(relation)
-        size, place = len(store.indices), str(relation)
-        parts = (hashes for hashes, _ in pair_hash_parts(self._graph, relation))
-        codes = np.empty(size, np.uint8)
-        if isinstance(rule, Fold) or rule.is_local:
-            for start, hashes in zip(range(0, size, CHUNK), parts):
-                codes[start : start + CHUNK] = (
-                    rule.by_hash(hashes)
-                    if isinstance(rule, Fold)
-                    else assign_splits(place, rule, hashes, None, np.ones(len(hashes), bool))
-                )
-        elif size:
+        size, place, parts, marks = len(store.indices), str(relation), [], []
+        for hashes, forward in pair_hash_parts(self._graph, relation):
+            # A rule that cuts the sorted edges needs all hashes first.
+            parts.append(rule.by_hash(hashes) if rule.is_local else hashes)
+            marks.append(forward)
+        single = self._single(relation, marks)
+        if isinstance(rule, SplitRule) and not rule.is_local and size:
             every, times = np.arange(size), times_for(place, rule, store)
             eligible = (single if labelled is None else single & labelled).has(every)
             times = None if times is None else times[store.ids_at(every)]
-            codes = assign_splits(place, rule, np.concatenate(list(parts)), times, eligible)
+            codes = assign_splits(place, rule, np.concatenate(parts), times, eligible)
+            parts = np.split(codes, range(CHUNK, size, CHUNK))
         sets = {
-            split: BitSet.of_marks(
-                (codes[i : i + CHUNK] == code for i in range(0, size, CHUNK)), size
-            )
+            split: BitSet.of_marks((codes == code for codes in parts), size)
             for code, split in enumerate(SPLITS)
         }
-        return sets if labelled is None else {s: edges & labelled for s, edges in sets.items()}
+        return sets if labelled is None else {s: v & labelled for s, v in sets.items()}, single
 
-    def _single(self, relation: Relation) -> BitSet:
+    def _single(self, relation: Relation, forward: Iterable[np.ndarray]) -> BitSet:
         """Each row of the user's table once: an undirected one is stored in both directions."""
         size = self._graph.num_edges(relation)
-        if not self._is_undirected(relation):
-            return ~BitSet.of([], size)
-        return BitSet.of_marks((marks for _, marks in pair_hash_parts(self._graph, relation)), size)
+        if self._is_undirected(relation):
+            return BitSet.of_marks(forward, size)
+        return ~BitSet.of([], size)
 
     def _is_undirected(self, relation: Relation) -> bool:
         return self._graph.schema.edges[relation].reverse == relation[1]

@@ -27,7 +27,11 @@ class KnownLabels:
             rows = torch.zeros(len(owner), label.size + 1, device=owner.device)
             if edges.labels is not None:
                 known = is_labelled(y := edges.labels.read())
-                y = F.one_hot(y.clamp(min=0), label.size) if label.kind == "class" else y.nan_to_num()
+                y = (
+                    F.one_hot(y.clamp(min=0), label.size)
+                    if label.kind == "class"
+                    else y.nan_to_num()
+                )
                 rows[:, 0], rows[:, 1:] = known, y.reshape(len(y), label.size) * known[:, None]
             sums = reduce_rows(rows, owner, edges.adjacency.num_dst, "sum")
             # One more in the divisor, so that a single edge says less than many.

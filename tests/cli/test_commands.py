@@ -9,10 +9,32 @@ import torch
 import yaml
 
 from lightning_gnn.cli.main import main
-from tests.helpers import REPO, shop_spec
+from tests.helpers import REPO, shop_spec, simple_spec, write_spec
 
 QUIET = ["trainer.enable_progress_bar=false", "trainer.accelerator=cpu"]
 GROUPS = [f"{p.parent.name}={p.stem}" for p in sorted(REPO.glob("conf/*/*.yaml"))]
+
+OTHER_TASKS = {
+    "task=edge": "test/accuracy",
+    "task=link": "test/mrr",
+    "task=anchor": "test/recall@10",
+    "task=graph": "test/accuracy",
+    "experiment=cora_link": "test/auroc",
+}
+
+
+def every_task_spec(folder):
+    """Forty triangles, with labels on them and on their edges."""
+    spec = simple_spec({"graph": "g"}, {"label": "y", "time": "y", "undirected": True})
+    spec["graphs"] = {"files": "graphs.csv", "id": "g", "label": "y"}
+    return write_spec(
+        folder,
+        spec,
+        nodes_csv="id,g\n" + "".join(f"{i},{i // 3}\n" for i in range(120)),
+        edges_csv="a,b,y\n"
+        + "".join(f"{i},{i // 3 * 3 + (i + 1) % 3},{i % 3}\n" for i in range(120)),
+        graphs_csv="g,y\n" + "".join(f"{i},{i % 3}\n" for i in range(40)),
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -49,8 +71,22 @@ def test_plain_fit_learns_and_test_repeats_its_score():
 @pytest.mark.parametrize("choice", GROUPS)
 def test_every_shipped_config_trains(tmp_path, choice):
     spec = shop_spec(tmp_path / "a folder (ü)")
-    main(["fit", choice, f"data.source={spec}", "trainer.max_epochs=1", "output_dir=out", *QUIET])
-    assert 0 <= metrics("out")["test/auroc"] <= 1
+    line, metric = [choice, "trainer.max_epochs=1", *QUIET], "test/auroc"
+    if choice in OTHER_TASKS:
+        spec, metric = every_task_spec(tmp_path), OTHER_TASKS[choice]
+    main(["fit", *line, f"data.source={spec}", "output_dir=out"])
+    assert 0 <= metrics("out")[metric] <= 1
+    if choice in OTHER_TASKS:
+        main(
+            [
+                "test",
+                "ckpt_path=out/checkpoints/best.ckpt",
+                "task.split=null",
+                "output_dir=b",
+                *QUIET,
+            ]
+        )
+        assert metrics("b")[metric] == metrics("out")[metric]
 
 
 def test_a_checkpoint_carries_its_configuration(tmp_path):
@@ -135,6 +171,10 @@ def test_own_config_groups(tmp_path, capsys):
         ("fit trainer=5", "is a group"),
         ("fit trainer.precision=7", "trainer: "),
         ("fit task.target=nod", "Did you mean 'node'"),
+        ("fit task.hide=none", "task=node: unknown key 'hide'"),
+        ("fit task=link task.negatives_by=degre", "Did you mean 'degree'"),
+        ("fit task=edge", "has no labels"),
+        ("fit task=graph", "this dataset is one graph"),
         ("fit monitor=val/acuracy", "Did you mean 'val/accuracy'"),
         ("test", "Name the checkpoint"),
         ("test ckpt_path=nowhere", "is not a file"),

@@ -131,7 +131,9 @@ def test_the_loss_is_a_sampled_softmax():
     h, (anchors, rows, negative), by_anchor = model(batch), batch.candidates, []
     for i, anchor in enumerate(h["user"][anchors]):
         own = batch.pairs[BUYS][1][(batch.pair_seed[BUYS] == i) & (batch.pair_labels[BUYS] == 1)]
-        logits = torch.stack([h["item"][[p, *rows[negative[i]].tolist()]] @ anchor for p in own.tolist()])
+        logits = torch.stack(
+            [h["item"][[p, *rows[negative[i]].tolist()]] @ anchor for p in own.tolist()]
+        )
         by_anchor.append(F.cross_entropy(logits / 0.07, torch.zeros(len(own)).long()))
     torch.testing.assert_close(model._loss(batch, False), torch.stack(by_anchor).mean())
 

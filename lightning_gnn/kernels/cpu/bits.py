@@ -9,7 +9,7 @@ import numpy as np
 from numba.core import types
 from numba.extending import intrinsic
 
-from lightning_gnn.kernels.cpu.jit import kernel
+from lightning_gnn.kernels.cpu.jit import inlined, kernel
 
 CHUNK = 1 << 22  # positions at once; a multiple of 64
 _ONE, _ONES, _HIGHS = map(np.uint64, (1, 0x0101010101010101, 0x8080808080808080))
@@ -49,7 +49,7 @@ class BitSet:
         return cls(packed.view(np.int64), size)
 
     def __len__(self) -> int:
-        return int(rank(self.table, self.size))
+        return int(self.ranks(np.array([self.size]))[0])
 
     def __or__(self, other: BitSet) -> BitSet:
         return BitSet(self.table[::2] | other.table[::2], self.size)
@@ -95,13 +95,13 @@ def _count_bits(_: Any, word: Any) -> Any:
     return types.int64(types.int64), lambda _, builder, __, args: builder.ctpop(args[0])
 
 
-@kernel
+@inlined
 def has(table: np.ndarray, position: int) -> bool:
     """Here and below, an empty table stands for every position."""
     return not len(table) or bool(table[np.uint64(position >> 6 << 1)] >> (position & 63) & 1)
 
 
-@kernel
+@inlined
 def rank(table: np.ndarray, position: int) -> int:
     if not len(table):
         return position
@@ -109,14 +109,14 @@ def rank(table: np.ndarray, position: int) -> int:
     return table[np.uint64(at + 1)] + _count_bits(table[np.uint64(at)] & ~(-1 << (position & 63)))
 
 
-@kernel
+@inlined
 def select(table: np.ndarray, number: int, start: int, stop: int) -> Any:
     """The member of rank `number`, which is known to lie in [start, stop)."""
     u = np.uint64
     at, span = start >> 6, ((stop - 1) >> 6) - (start >> 6) + 1
     while span > 1:
         half = span >> 1
-        at += half * (table[u(2 * (at + half) + 1)] <= number)
+        at += half & ((table[u(2 * (at + half) + 1)] - number - 1) >> 63)
         span -= half
     word, rest = u(table[u(2 * at)]), u(number - table[u(2 * at + 1)])
     # Byte b of `sums` counts the bits of bytes 0 to b, so one subtraction finds the right byte.
@@ -126,6 +126,18 @@ def select(table: np.ndarray, number: int, start: int, stop: int) -> Any:
     shift = u(8 * _count_bits(np.int64(((rest * _ONES | _HIGHS) - sums) & _HIGHS)))
     rest -= (sums << u(8) >> shift) & u(255)
     return 64 * at + np.int64(shift) + np.int64(_PLACES[((word >> shift) & u(255)) * u(8) + rest])
+
+
+@kernel
+def last_not_above(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Binary searches that take each step together, so that their cache misses overlap."""
+    places, span = np.zeros(len(values), np.int64), len(ordered)
+    while span > 1:
+        half = span >> 1
+        for i in range(len(values)):
+            places[i] += half & ((ordered[np.uint64(places[i] + half)] - values[i] - 1) >> 63)
+        span -= half
+    return places
 
 
 @kernel
@@ -145,9 +157,9 @@ def _set(words: np.ndarray, positions: np.ndarray) -> None:
 
 @kernel
 def _select_all(table: np.ndarray, ranks: np.ndarray) -> np.ndarray:
-    out = np.empty(len(ranks), np.int64)
+    out = last_not_above(table[1::2], ranks)
     for i in range(len(ranks)):
-        out[i] = select(table, ranks[i], ranks[i], 32 * len(table))
+        out[i] = select(table, ranks[i], 64 * out[i], 64 * out[i] + 1)
     return out
 
 

@@ -29,6 +29,15 @@ def mix(z: np.uint64) -> np.uint64:
 
 
 @kernel
+def mix_all(values: np.ndarray) -> np.ndarray:
+    """`mix` of a flat array, without its temporary ones."""
+    out = np.empty_like(values)
+    for i in range(len(values)):
+        out[i] = mix(values[i])
+    return out
+
+
+@kernel
 def below(bits: np.uint64, bound: int) -> np.int64:
     """Scale 64 random bits to [0, bound), for bound < 2^32: the high word of their product."""
     n, half = np.uint64(bound), np.uint64(32)

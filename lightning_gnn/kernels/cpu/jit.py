@@ -26,6 +26,11 @@ def kernel(function: Callable[..., Any]) -> Any:
         return numba.njit(function, nogil=True, error_model="numpy")
 
 
+def inlined(function: Callable[..., Any]) -> Any:
+    """For kernels' inner loops. It may not allocate, and so counts no references to its arrays."""
+    return numba.njit(function, nogil=True, error_model="numpy", forceinline=True, _nrt=False)
+
+
 @functools.cache
 def _warn_uncached() -> None:
     warnings.warn(

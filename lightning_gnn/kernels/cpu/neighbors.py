@@ -6,7 +6,7 @@ import numpy as np
 
 from lightning_gnn.errors import InputError
 from lightning_gnn.kernels.buffers import BufferPool
-from lightning_gnn.kernels.cpu.bits import rank, select
+from lightning_gnn.kernels.cpu.bits import last_not_above, rank, select
 from lightning_gnn.kernels.cpu.draws import GOLDEN, below, mix
 from lightning_gnn.kernels.cpu.jit import kernel, prefetch, prefetch_far
 from lightning_gnn.kernels.cpu.pairs import count_below
@@ -135,11 +135,15 @@ def _narrow(spans: Spans, kept: np.ndarray, hidden: np.ndarray) -> None:
         soon = min(i + _NODES_AHEAD // 2, last)
         prefetch(kept, spans.starts[soon] >> 5)
         prefetch(kept, (spans.starts[soon] + spans.stored[soon]) >> 5)
-        first, stop = rank(kept, spans.starts[i]), rank(kept, spans.starts[i] + spans.stored[i])
-        before = after = count_below(hidden, 0, len(hidden), first)
-        while after < len(hidden) and hidden[after] < stop:
-            after += 1
-        spans.ranks[i], spans.degrees[i] = first - before, stop - first - (after - before)
+        spans.ranks[i] = rank(kept, spans.starts[i])
+        spans.degrees[i] = rank(kept, spans.starts[i] + spans.stored[i]) - spans.ranks[i]
+    if len(hidden):
+        for i, before in enumerate(last_not_above(hidden, spans.ranks)):
+            before = after = before + (hidden[before] < spans.ranks[i])
+            while after < len(hidden) and hidden[after] < spans.ranks[i] + spans.degrees[i]:
+                after += 1
+            spans.ranks[i] -= before
+            spans.degrees[i] -= after - before
 
 
 @kernel
@@ -172,22 +176,26 @@ def _locate(
     """
     u, last, read = np.uint64, len(spans.starts) - 1, 0
     for i in range(last + 1):
-        prefetch(kept, spans.starts[min(i + 8, last)] >> 5)
+        soon = min(i + 8, last)
+        for line in range(min(spans.stored[soon] >> 8, 12) + 2):
+            prefetch(kept, (spans.starts[soon] >> 5) + 8 * line)
         start, stop = spans.starts[i], spans.starts[i] + spans.stored[i]
         before = rank(kept, start) - spans.ranks[i]
         after = rank(kept, stop) - spans.ranks[i] - spans.degrees[i]
-        for edge in range(offsets[i], offsets[i + 1]):
-            position = np.int64(positions[u(edge)])
-            position += count_below(gaps, before, after, position + 1) if after > before else before
-            if len(kept):
-                position = select(kept, position, start, stop)
-            positions[u(edge)] = position
-            prefetch_far(indices, position)
+        edges = range(u(offsets[i]), u(offsets[i + 1]))
+        if after > before:
+            for edge in edges:
+                positions[edge] += count_below(gaps, before, after, positions[edge] + 1) - before
+        for edge in edges:
+            position = positions[edge] + before
+            positions[edge] = select(kept, position, start, stop) if len(kept) else position
+        for edge in edges:
+            prefetch_far(indices, positions[edge])
         while read < offsets[i + 1] - _EDGES_AHEAD:
             neighbors[u(read)] = indices[u(positions[u(read)])]
             read += 1
-    for edge in range(read, len(positions)):
-        neighbors[edge] = indices[positions[edge]]
+    for rest in range(read, len(positions)):
+        neighbors[rest] = indices[positions[rest]]
 
 
 @kernel

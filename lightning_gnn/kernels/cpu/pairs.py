@@ -4,25 +4,27 @@ from typing import Any
 
 import numpy as np
 
-from lightning_gnn.kernels.cpu.bits import has
-from lightning_gnn.kernels.cpu.draws import GOLDEN, mix
-from lightning_gnn.kernels.cpu.jit import kernel, prefetch
+from lightning_gnn.kernels.cpu.bits import has, last_not_above
+from lightning_gnn.kernels.cpu.draws import mix
+from lightning_gnn.kernels.cpu.jit import inlined, kernel, prefetch
 
 _AHEAD = 8
+_FEW = 1 << 16
 
 
-@kernel
+@inlined
 def count_below(ordered: np.ndarray, start: int, stop: int, value: int) -> int:
     """The first place in [start, stop] whose entry is not below `value`, without branching."""
     span = stop - start
     while span > 1:
         half = span >> 1
-        start += half * (ordered[np.uint64(start + half - 1)] < value)
+        # A shift, since the compiler would turn a comparison into a branch that it cannot predict.
+        start += half & ((ordered[np.uint64(start + half - 1)] - value) >> 63)
         span -= half
     return start + (span > 0 and ordered[np.uint64(start)] < value)
 
 
-@kernel
+@inlined
 def is_edge(indptr: np.ndarray, indices: np.ndarray, kept: np.ndarray, src: int, dst: int) -> bool:
     """`kept` is a BitSet's table of the edges that count, or empty for all."""
     stop = np.int64(indptr[dst + 1])
@@ -75,7 +77,10 @@ def expand(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 @kernel
 def destinations(indptr: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """Each edge's destination. Fastest for ascending positions."""
+    """Each edge's destination."""
+    if len(positions) <= _FEW:
+        return last_not_above(indptr, positions)
+    # So many mostly come in order.
     out, node = np.empty(len(positions), np.int64), 0
     for i in range(len(positions)):
         if not indptr[node] <= positions[i] < indptr[node + 1]:
@@ -122,11 +127,14 @@ def pair_hashes(
     """
     hashes, forward = np.empty(stop - start, np.uint64), np.empty(stop - start, np.bool_)
     node: Any = count_below(indptr, 0, len(indptr), start + 1) - 1
-    for position in range(start, stop):
-        prefetch(by_src, indices[min(position + 32, stop - 1)])
-        while indptr[node + 1] <= position:
-            node += 1
-        a, b = by_src[indices[position]], by_dst[node]
-        hashes[position - start] = pair = mix(a + b)
-        forward[position - start] = mix(pair + a * GOLDEN) <= mix(pair + b * GOLDEN)
+    for i in range(stop - start):  # apart from the arithmetic, so that many reads are in flight
+        hashes[i] = by_src[np.uint64(indices[np.uint64(start + i)])]
+    done = 0
+    while done < stop - start:
+        end, b = min(indptr[node + 1], stop) - start, by_dst[node]
+        for i in range(np.uint64(done), np.uint64(end)):
+            a = hashes[i]
+            hashes[i] = pair = mix(a + b)
+            forward[i] = (a == b) | ((a < b) ^ bool(pair & np.uint64(1)))
+        node, done = node + 1, end
     return hashes, forward
