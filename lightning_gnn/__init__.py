@@ -5,12 +5,19 @@ from lightning_gnn.build.dataset import build_dataset
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.distributed.strategy import CooperativeDDPStrategy
 from lightning_gnn.errors import InputError
+from lightning_gnn.features.cache import CachedStore
+from lightning_gnn.features.column import Column, Scheme
+from lightning_gnn.features.disk import DiskStore
+from lightning_gnn.features.frame import Frame
+from lightning_gnn.features.store import FeatureStore
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Schema
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.loading.placement import Placement
+from lightning_gnn.loading.stages import Fetch
 from lightning_gnn.sampling.block import Block
-from lightning_gnn.sampling.sampler import NeighborSampler
+from lightning_gnn.sampling.neighbor import LaborSampler, NeighborSampler
+from lightning_gnn.sampling.sampler import Sampler
 from lightning_gnn.tasks.anchor import AnchorTask
 from lightning_gnn.tasks.edge import EdgeTask
 from lightning_gnn.tasks.graph import GraphTask
@@ -28,15 +35,22 @@ __all__ = [
     "AnchorTask",
     "Batch",
     "Block",
+    "CachedStore",
+    "Column",
     "CooperativeDDPStrategy",
+    "DiskStore",
     "EdgePredictor",
     "EdgeTask",
+    "FeatureStore",
+    "Fetch",
+    "Frame",
     "GivenNegatives",
     "Graph",
     "GraphDataModule",
     "GraphPredictor",
     "GraphTask",
     "InputError",
+    "LaborSampler",
     "LinkPredictor",
     "LinkTask",
     "NegativeSampler",
@@ -46,7 +60,9 @@ __all__ = [
     "Placement",
     "RandomNegatives",
     "RankMetrics",
+    "Sampler",
     "Schema",
+    "Scheme",
     "build_dataset",
     "nn",
 ]

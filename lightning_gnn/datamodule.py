@@ -1,7 +1,8 @@
 """The LightningDataModule."""
 
 import os
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import lightning as L
@@ -21,8 +22,10 @@ from lightning_gnn.loading.loader import Loader, Passes, TrainLoader
 from lightning_gnn.loading.pipeline import Plan, Runtime
 from lightning_gnn.loading.placement import Placed, Placement
 from lightning_gnn.loading.placer import Placer
-from lightning_gnn.loading.trainer_view import TrainerView
-from lightning_gnn.sampling.sampler import NeighborSampler, Sampler
+from lightning_gnn.loading.stages import Stages, Transform, as_transforms
+from lightning_gnn.loading.trainer_view import TrainerBound, TrainerView
+from lightning_gnn.sampling.neighbor import NeighborSampler
+from lightning_gnn.sampling.sampler import Sampler
 from lightning_gnn.tasks.node import NodeTask
 from lightning_gnn.tasks.task import SeedSet, Task
 
@@ -50,8 +53,11 @@ class GraphDataModule(L.LightningDataModule):
         edge_features: The same for each block's edges. Defaults to none.
         prefetch: Batches in the making beyond the one in use. 0 loads on the calling thread.
         num_threads: Threads that make them. Defaults to one for each, up to the CPUs.
+        before_fetch, after_fetch: Functions that edit a batch, or lists of them. The first kind
+            gets it on the host, with its features unread.
+        num_workers: Processes that sample and run `before_fetch`, for Python-heavy code.
         overlap: False is the synchronous reference: no loader thread and no side stream.
-        placement: Where the graph lives when the model is on a GPU.
+        placement: Where the graph lives during a run.
         device: Where batches go without a Trainer, which otherwise decides.
         root, partitions, partitioner: As for `build_dataset`, where `source` is a spec.
     """
@@ -72,6 +78,9 @@ class GraphDataModule(L.LightningDataModule):
         edge_features: Selection = (),
         prefetch: int = 2,
         num_threads: int | None = None,
+        before_fetch: Transform | Sequence[Transform] = (),
+        after_fetch: Transform | Sequence[Transform] = (),
+        num_workers: int = 0,
         overlap: bool = True,
         placement: Placement | None = None,
         device: torch.device | str = "cpu",
@@ -84,6 +93,10 @@ class GraphDataModule(L.LightningDataModule):
         sampler = NeighborSampler([15, 10]) if sampler is None else sampler
         self.sampler = _check_type("sampler", sampler, Sampler, "NeighborSampler([15, 10])")
         self.eval_sampler = _check_type("eval_sampler", eval_sampler or sampler, Sampler, "sampler")
+        if not hasattr(self.sampler, "num_hops") or not hasattr(self.eval_sampler, "num_hops"):
+            raise InputError("A Sampler's `__init__` must call `super().__init__(num_hops)`.")
+        if bool(self.sampler.temporal) != bool(self.eval_sampler.temporal):
+            raise InputError("Make both sampler and eval_sampler temporal, or neither.")
         if self.eval_sampler.num_hops != self.sampler.num_hops:
             raise InputError(
                 f"eval_sampler has {self.eval_sampler.num_hops} fan-out(s), and sampler has "
@@ -96,7 +109,10 @@ class GraphDataModule(L.LightningDataModule):
         check_choice("drop_last", drop_last, (True, False))
         self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
         check_choice("overlap", overlap, (True, False))
-        self.prefetch = check_int("prefetch", prefetch, 0) if overlap else 0
+        self.num_workers = check_int("num_workers", num_workers, 0)
+        self.prefetch = max(check_int("prefetch", prefetch, 0), self.num_workers) if overlap else 0
+        before = as_transforms("before_fetch", before_fetch)
+        self._stages = Stages(before, as_transforms("after_fetch", after_fetch))
         self.placement = _check_type(
             "placement", placement or Placement(), Placement, "Placement()"
         )
@@ -118,7 +134,7 @@ class GraphDataModule(L.LightningDataModule):
         """The graph, built first if need be."""
         if self._graph is None:
             graph = open_source(self._source, **self._build_options)
-            self._make_seeds = self.task.bind(graph)
+            self._make_seeds = self.task.bind(graph, bool(self.sampler.temporal))
             self.sampler.bind(graph)
             self.eval_sampler.bind(graph)
             self._fetchers = self._select_features(graph.schema)
@@ -140,6 +156,11 @@ class GraphDataModule(L.LightningDataModule):
         """This rank's share of feature rows from the GPU cache, in the current or last run."""
         return self._placer.hit_rate
 
+    @property
+    def cpu_cache_hit_rate(self) -> float | None:
+        """The same for the cache that `Placement(cpu_cache_bytes=...)` makes."""
+        return self._placer.cpu_hit_rate
+
     def num_seeds(self, split: str) -> int:
         """Over all ranks, in "train", "val", "test" or "predict"."""
         check_choice("split", split, (*SPLITS, "predict"))
@@ -155,6 +176,9 @@ class GraphDataModule(L.LightningDataModule):
         """Under a Trainer with several ranks, this is collective."""
         splits = _STAGE_SPLITS.get(getattr(stage, "value", stage) or "", ())
         trainer = TrainerView(self.trainer).running
+        if TrainerView(self.trainer).team and (self.num_workers or self.sampler.temporal):
+            option = "num_workers" if self.num_workers else "temporal sampling"
+            raise InputError(f'Cooperative mode does not support {option}. Use strategy="ddp".')
         if trainer and trainer.world_size > 1:
             World(trainer.global_rank, trainer.world_size).check_agreement(self._settings(splits))
         self.prepare_data()
@@ -169,12 +193,15 @@ class GraphDataModule(L.LightningDataModule):
         for module in trainer.lightning_module.modules():
             if isinstance(module, SchemaBound):
                 module.bind(self.schema)
+            if isinstance(module, TrainerBound):
+                module.attach(trainer, self.graph)
 
     def train_dataloader(self) -> TrainLoader:
         plan = Plan(
             self.graph,
             self._split("train"),
             self.sampler,
+            self._stages,
             self.batch_size,
             self.seed,
             training=True,
@@ -214,12 +241,15 @@ class GraphDataModule(L.LightningDataModule):
             "fingerprint": self.graph.fingerprint,
             "schema": self.schema.to_dict(),
             "ids": {name: ids.digest for name, ids in self.schema.id_maps.items()},
+            "trained on": self._seeds["train"].digest() if "train" in self._seeds else None,
             "cursor": self._cursor.state_dict(self._runtime().steps_done),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         trainer = TrainerView(self.trainer).running
         saved, current = state_dict["fingerprint"], self.graph.fingerprint
+        if saved == current and (seeds := state_dict.get("trained on")):
+            self._warn_of_other_split(seeds, trainer)
         if trainer is None or trainer.state.fn == TrainerFn.FITTING:
             if saved != current:
                 raise InputError(
@@ -234,17 +264,34 @@ class GraphDataModule(L.LightningDataModule):
             check_same_meaning(schema, self.schema)
             check_rows_follow_ids(trainer.lightning_module, schema, state_dict["ids"], self.schema)
 
+    def _warn_of_other_split(self, digest: str, trainer: L.Trainer | None) -> None:
+        predicting = trainer and trainer.state.fn == TrainerFn.PREDICTING
+        if not predicting and digest != self._split("train", may_be_empty=True).digest():
+            warnings.warn(
+                "The checkpoint was trained on other seeds than this task's training split, so it "
+                "may have seen these held-out seeds. Give the same `split`, `fold` or ids.",
+                stacklevel=3,
+            )
+
     def _eval_loader(self, split: str) -> Loader:
         size = self.eval_batch_size or self.batch_size
         plan = Plan(
-            self.graph, self._split(split), self.eval_sampler, size, self.seed, training=False
+            self.graph,
+            self._split(split),
+            self.eval_sampler,
+            self._stages,
+            size,
+            self.seed,
+            training=False,
         )
         return Loader(plan, self._runtime, self._passes)
 
     def _split(self, split: str, may_be_empty: bool = False) -> SeedSet:
         graph = self.graph
         if split not in self._seeds:
-            self._make_seeds = self._make_seeds or self.task.bind(graph)
+            self._make_seeds = self._make_seeds or self.task.bind(
+                graph, bool(self.sampler.temporal)
+            )
             self._seeds[split] = self._make_seeds(split)
         # Training may go without validation.
         if not len(self._seeds[split]) and split != "val" and not may_be_empty:
@@ -256,11 +303,16 @@ class GraphDataModule(L.LightningDataModule):
 
     def _select_features(self, schema: Schema) -> tuple[Fetcher[Any], Fetcher[Any]]:
         nodes = {name: node.features for name, node in schema.nodes.items()}
-        edges = {relation: edge.features for relation, edge in schema.edges.items()}
+        edges = {relation: edge.features for relation, edge in schema.flow.edges.items()}
         chosen = nodes if self._node_features is None else self._node_features
         return (
             Fetcher.select("node_features", chosen, nodes, schema.node_type),
-            Fetcher.select("edge_features", self._edge_features, edges, schema.relation),
+            Fetcher.select(
+                "edge_features",
+                self._edge_features,
+                edges,
+                lambda r: schema.flowing(schema.relation(r)),
+            ),
         )
 
     def _settings(self, splits: tuple[str, ...]) -> dict[str, Any]:
@@ -276,8 +328,6 @@ class GraphDataModule(L.LightningDataModule):
 
     def _runtime(self) -> Runtime:
         view, (nodes, edges) = TrainerView(self.trainer), self._fetchers
-        if self._node_features is None and (unread := view.lazy_features):
-            nodes = Fetcher({name: set(names) - unread for name, names in nodes.names.items()})
         threads = self.num_threads or min(self.prefetch, os.cpu_count() or 1)
         return Runtime(
             world=view.world,
@@ -285,18 +335,23 @@ class GraphDataModule(L.LightningDataModule):
             edge_fetcher=edges,
             pool=self._pool,
             prefetch=self.prefetch,
-            threads=threads,
+            threads=max(threads, self.num_workers),
+            workers=self.num_workers,
             placed=self._place,
             floats=view.floats,
             steps_done=view.steps_done,
             running=view.running is not None,
             team=view.team,
+            lazy=frozenset(view.lazy_features if self._node_features is None else ()),
         )
 
     def _place(self) -> Placed:
         view, samplers = TrainerView(self.trainer), (self.sampler, self.eval_sampler)
         device = view.device or self.device
-        return self._placer.place(self.graph, self.placement, samplers, device, self.prefetch, view)
+        on_host = bool(self.num_workers or any(map(self._stages.before_with, samplers)))
+        return self._placer.place(
+            self.graph, self.placement, samplers, device, self.prefetch, view, on_host
+        )
 
 
 def _check_type(option: str, value: Any, kind: type, example: str) -> Any:

@@ -1,9 +1,12 @@
 """The one exception for a user's mistake, and helpers that word it."""
 
 import difflib
+import re
 from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral
 from typing import Any
+
+_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 
 
 class InputError(ValueError):
@@ -39,3 +42,16 @@ def check_int(option: str, value: Any, minimum: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise InputError(f"{option} must be an integer of at least {minimum}, not {value!r}.")
     return int(value)
+
+
+def parse_bytes(option: str, value: int | str) -> int:
+    if not isinstance(value, str):
+        return check_int(option, value, 0)
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)B?", value.upper())):
+        raise InputError(f"{option} must be a number of bytes or like '4GB', not {value!r}.")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def size_text(count: int) -> str:
+    unit = next(unit for unit in ("T", "G", "M", "K", "") if count >= _UNITS[unit] or not unit)
+    return f"{count / _UNITS[unit]:.3g} {unit}B"

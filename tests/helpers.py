@@ -62,13 +62,16 @@ GRAPHS = {"homogeneous": homogeneous, "heterogeneous": heterogeneous}
 
 
 def datamodule(graph, fanouts=(3, 2), batch_size=8, **options):
-    sampler = lg.NeighborSampler(fanouts, replace=options.pop("replace", False))
-    return lg.GraphDataModule(graph, sampler=sampler, batch_size=batch_size, **options)
+    options.setdefault(
+        "sampler", lg.NeighborSampler(fanouts, replace=options.pop("replace", False))
+    )
+    return lg.GraphDataModule(graph, batch_size=batch_size, **options)
 
 
 def predictor(data, layer="sage", **options):
     torch.manual_seed(0)
     options = {"hidden_size": 8, "num_layers": data.sampler.num_hops, "heads": 2, **options}
+    options.setdefault("featureless", "embedding")  # whose gradients the tests can compare
     return lg.NodePredictor(data.schema, layer, **options)
 
 

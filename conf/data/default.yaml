@@ -8,8 +8,10 @@ shuffle: true
 drop_last: false
 prefetch: 2
 num_threads: null
+num_workers: 0  # processes that sample
 overlap: true  # false: load synchronously
-placement:  # when the model is on a GPU
+placement:
   topology: auto  # or device, pinned, mapped
-  features: auto
-  cache_bytes: null  # such as 4GB
+  features: auto  # or those, or disk
+  cache_bytes: null  # on the GPU, such as 4GB
+  cpu_cache_bytes: null  # over features on disk

@@ -5,6 +5,6 @@ dropout: 0.2
 input_dropout: 0.0
 heads: 4  # of gat
 layer_norm: false
-featureless: embedding  # or constant
+featureless: sparse  # a learned table; or embedding, a dense one; or constant
 lr: 0.003
 weight_decay: 0.0

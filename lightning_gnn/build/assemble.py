@@ -12,6 +12,7 @@ from lightning_gnn.build.spec import NodeSpec, Spec
 from lightning_gnn.build.staging import Folder
 from lightning_gnn.graph.lists import Lists
 from lightning_gnn.graph.schema import Relation, Schema, TypeSchema
+from lightning_gnn.graph.stores import transpose
 
 log = logging.getLogger(__name__)
 
@@ -47,9 +48,19 @@ def write_arrays(
         for relation in edge.relations:
             report("  %s: %s edges", relation[1], f"{edge_schemas[relation].count:,}")
 
+    for (src, _, _), folder in folders.items() if spec.outward else ():
+        indptr, indices = (np.load(folder.path / f"{k}.npy", "r") for k in ("indptr", "indices"))
+        transpose(
+            np.asarray(indptr),
+            np.asarray(indices),
+            node_schemas[src].count,
+            (folder / "out").create,
+        )
+
+    direction = "out" if spec.outward else "in"
     edge_schemas = {r: edge_schemas[r] for r in relations}
     return {
-        "schema": Schema(node_schemas, edge_schemas, graphs=graph_schema).to_dict(),
+        "schema": Schema(node_schemas, edge_schemas, None, graph_schema, direction).to_dict(),
         "partitions": {name: node.numbering.partitions for name, node in nodes.items()},
     }
 

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 SpecSource = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any]
 PARTITIONERS = ("hash", "range")
 # Hashed only where set: a checkpoint resumes only on the fingerprint that it was trained on.
-_OPTIONAL = ("graph", "graphs", "label_edges")
+_OPTIONAL = ("graph", "graphs", "label_edges", "outward")
 
 
 def build_dataset(

@@ -26,7 +26,12 @@ class EdgeBuilder:
     """Checks a table and offers its ids to the node types; writes it once those are numbered."""
 
     def __init__(
-        self, name: str, spec: EdgeSpec, nodes: Mapping[str, NodeBuilder], progress: bool
+        self,
+        name: str,
+        spec: EdgeSpec,
+        nodes: Mapping[str, NodeBuilder],
+        progress: bool,
+        labels: bool = False,
     ) -> None:
         self._spec = spec
         self._table = Table(name, spec, progress)
@@ -37,10 +42,10 @@ class EdgeBuilder:
         for chunk in self._table.survey([spec.src.column, spec.dst.column]):
             for end, builder in self._ends:
                 ids = read_ids(chunk, end.column, self._table.faults)
-                if spec.unknown == "create" or not builder.spec.files:
+                if spec.unknown == "create" or not (builder.spec.files or labels):
                     builder.add(ids)
         self._label_edges = {
-            kind: EdgeBuilder(f"{kind} of {name}", table, nodes, progress)
+            kind: EdgeBuilder(f"{kind} of {name}", table, nodes, progress, labels=True)
             for kind, table in spec.label_edges.items()
         }
 

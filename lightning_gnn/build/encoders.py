@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 
 from lightning_gnn.build.numbers import NumberColumn, parse
 from lightning_gnn.build.sources import Chunk, Faults, is_text
@@ -53,14 +54,25 @@ class FeatureEncoder(Encoder):
         self._name = name
         self._cast = dtype
         self._parts = [NumberColumn(column, faults) for column in columns]
+        self._ranges: dict[str, np.ndarray] = {}  # for int8: each number's least and greatest
+        self._stored = ""
+        self.scale: np.ndarray | None = None  # for int8: factors over offsets
 
     @property
     def schema(self) -> FeatureSchema:
-        return FeatureSchema(self.shape, self.dtype.name, self.columns)
+        return FeatureSchema(self.shape, self._stored or self.dtype.name, self.columns)
 
     def observe(self, chunk: Chunk) -> None:
         for part in self._parts:
-            part.read(chunk)
+            values = part.read(chunk)
+            if self._cast == "int8" and values.size:
+                known = self._ranges.get(part.name, values[:0])
+                values = (
+                    np.concatenate([known, values])
+                    if known.shape[1:] == values.shape[1:]
+                    else values
+                )
+                self._ranges[part.name] = np.stack([values.min(0), values.max(0)]).astype(float)
 
     def finish(self, place: str) -> None:
         self.shape = (sum(part.width or 1 for part in self._parts),)
@@ -77,17 +89,34 @@ class FeatureEncoder(Encoder):
                 f"{_extent(inexact[0])}, which the float32 feature {self._name!r} would round. "
                 "Make it a feature of its own, or ask for the cast with `dtype`."
             )
-        self.dtype = np.dtype(self._cast or np.float32)
+        self._stored = self._cast or "float32"
+        self.dtype = np.dtype(np.int16 if self._stored == "bfloat16" else self._stored)  # its bits
+        widened = torch.float32 if self._stored == "int8" else getattr(torch, self._stored)
         for part in self._parts:
-            if _extent(part) > float(np.finfo(self.dtype).max):
+            if _extent(part) > torch.finfo(widened).max:
                 raise InputError(
                     f"{place}: column {part.name!r} has values as large as {_extent(part)}, which "
-                    f"overflow {self.dtype}. Scale them, or choose a wider `dtype`."
+                    f"overflow {self._stored}. Scale them, or choose a wider `dtype`."
                 )
+        if self._stored == "int8":
+            ranges = [self._ranges.get(p.name, np.zeros((2, p.width or 1))) for p in self._parts]
+            least, greatest = np.concatenate(ranges, axis=1)
+            self.scale = np.stack([(greatest - least) / 254, (greatest + least) / 2]).astype("f4")
 
     def encode(self, chunk: Chunk) -> np.ndarray:
-        parts = [part.read(chunk).astype(self.dtype, copy=False) for part in self._parts]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+        kind = {"int8": np.float64, "bfloat16": np.float32}.get(self._stored, self.dtype)
+        parts = [part.read(chunk).astype(kind, copy=False) for part in self._parts]
+        rows = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+        if self._stored == "bfloat16":
+            return torch.tensor(rows).bfloat16().view(torch.int16).numpy()
+        return rows if self.scale is None else self.quantize(rows)
+
+    def quantize(self, rows: np.ndarray) -> np.ndarray:
+        assert self.scale is not None
+        factor, offset = self.scale
+        return (
+            np.rint((rows - offset) / np.where(factor, factor, 1)).clip(-127, 127).astype(np.int8)
+        )
 
 
 def _extent(column: NumberColumn) -> float:

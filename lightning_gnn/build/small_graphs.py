@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.schema import Relation
@@ -64,6 +65,10 @@ def from_pyg(sequence: Any, folder: Path) -> dict[str, Any]:
             sizes[name] += count
         for relation, store in data.edge_items() if typed else [(_RELATION, data)]:
             pairs = _numpy(store["edge_index"]) if "edge_index" in store else np.empty((2, 0), int)
+            if pairs.ndim != 2 or len(pairs) != 2:
+                raise InputError(
+                    f"Graph {number}: edge_index has shape {pairs.shape}, not [2, edges]."
+                )
             table = _rows(number, store, "edge_attr", pairs.shape[1])
             for end, name, ids in zip(("src", "dst"), relation[::2], pairs):
                 table[end] = firsts.get(name, 0) + ids
@@ -77,11 +82,25 @@ def from_pyg(sequence: Any, folder: Path) -> dict[str, Any]:
     tables = {key: _join(key, each) for key, each in parts.items()}
     nodes = {key: table for key, table in tables.items() if isinstance(key, str)}
     edges = {key: table for key, table in tables.items() if isinstance(key, tuple)}
-    return _write(folder, nodes, edges, tables[None])
+    if "y" in (graphs := tables[None]):
+        graphs["y"] = _label(graphs["y"], sum(sizes.values()))
+    return _write(folder, nodes, edges, graphs)
+
+
+def _label(y: np.ndarray, num_nodes: int) -> np.ndarray:
+    binary = np.isin(y[~np.isnan(y)], (0, 1)).all()
+    if y.shape[1] > 1 and y.dtype.kind == "i" and (not binary or y.size == num_nodes):
+        raise InputError(
+            f"Each graph's y has {y.shape[1]} integers, which may be labels of its nodes. Give one "
+            "class for a graph, or floats: 0s and 1s for several labels, or numbers to regress."
+        )
+    # PyG's datasets store a binary class as a float.
+    single = binary and y.shape[1] == 1
+    return np.ma.array(np.nan_to_num(y).astype(np.int64), mask=np.isnan(y)) if single else y
 
 
 def _numpy(tensor: Any) -> np.ndarray:
-    tensor = tensor.detach().cpu().to_dense()
+    tensor = torch.as_tensor(tensor).detach().cpu().to_dense()
     return (tensor.float() if tensor.is_floating_point() else tensor.long()).numpy()
 
 
@@ -116,7 +135,9 @@ def _read(
     try:
         with open(path, encoding="utf-8-sig") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that the file is empty
-            values = np.loadtxt(filter(str.strip, file), dtype, delimiter=",", ndmin=2)
+            values = np.loadtxt(
+                filter(str.strip, file), dtype, comments=None, delimiter=",", ndmin=2
+            )
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {path} as UTF-8 numbers between commas: {error}") from None
     if rows not in (None, len(values)) or (len(values) and width not in (None, values.shape[1])):

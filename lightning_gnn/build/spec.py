@@ -12,10 +12,11 @@ from typing import Any
 import yaml
 
 from lightning_gnn.errors import InputError, check_choice, check_keys
-from lightning_gnn.graph.schema import LABEL_EDGES, LABEL_KINDS
+from lightning_gnn.graph.schema import DIRECTIONS, LABEL_EDGES, LABEL_KINDS
 from lightning_gnn.graph.splits import SplitRule
 
 _TABLE_KEYS = ("files", "columns", "features", "label", "split", "time", "dtype")
+_DTYPES = ("int8", "bfloat16", "float16", "float32", "float64")
 _NODE_KEYS = (*_TABLE_KEYS, "id")
 _EDGE_KEYS = (
     *_TABLE_KEYS,
@@ -69,6 +70,7 @@ class EdgeSpec(TableSpec):
 class Spec:
     nodes: dict[str, NodeSpec]
     edges: dict[str, EdgeSpec]
+    outward: bool  # whether samplers follow out-edges
     graphs: NodeSpec | None = None  # of a collection of small graphs
 
 
@@ -107,11 +109,8 @@ def load_spec(source: Any) -> Spec:
 
 def _parse(plain: Mapping[str, Any], place: str, base: Path) -> Spec:
     check_keys(place, plain, ("nodes", "edges", "graphs", "direction"))
-    if plain.get("direction", "in") != "in":
-        raise InputError(
-            f"{place}: direction {plain['direction']!r} is not supported. "
-            "To sample along out-edges, swap `src` and `dst`."
-        )
+    check_choice(f"{place}: direction", plain.get("direction", "in"), DIRECTIONS)
+    outward = plain.get("direction") == "out"
     for key in ("nodes", "edges"):
         if not isinstance(plain.get(key), Mapping) or not plain[key]:
             raise InputError(f"{place}: `{key}` must map at least one name to its table.")
@@ -135,7 +134,7 @@ def _parse(plain: Mapping[str, Any], place: str, base: Path) -> Spec:
         if not node.files and name not in linked:
             raise InputError(f"{node.place} has no `files` and is in no relation. Remove it.")
     if plain.get("graphs") is None and not any(node.graph for node in nodes.values()):
-        return Spec(nodes, edges)
+        return Spec(nodes, edges, outward)
     for node in nodes.values():
         if not node.graph:
             raise InputError(
@@ -143,7 +142,7 @@ def _parse(plain: Mapping[str, Any], place: str, base: Path) -> Spec:
                 "needs a table with a column that names each node's graph."
             )
     check_keys(f"{place}: graphs", plain.get("graphs") or {}, _NODE_KEYS)
-    return Spec(nodes, edges, _node(plain.get("graphs") or {}, f"{place}: graphs", base))
+    return Spec(nodes, edges, outward, _node(plain.get("graphs") or {}, f"{place}: graphs", base))
 
 
 def _node(plain: Mapping[str, Any], place: str, base: Path) -> NodeSpec:
@@ -207,7 +206,7 @@ def _table(plain: Mapping[str, Any], place: str, base: Path) -> dict[str, Any]:
         label = _names(f"{place}.label.column", label.get("column"))
         check_choice(f"{place}.label.kind", kind, LABEL_KINDS)
     if "dtype" in plain:
-        check_choice(f"{place}.dtype", plain["dtype"], ("float16", "float32", "float64"))
+        check_choice(f"{place}.dtype", plain["dtype"], _DTYPES)
     return {
         "place": place,
         "files": _files(plain.get("files"), f"{place}.files", base),

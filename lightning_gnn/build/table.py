@@ -98,6 +98,9 @@ class Table:
                 for start in range(0, len(rows), _ROWS_AT_ONCE):
                     part = slice(start, start + _ROWS_AT_ONCE)
                     np.take(array, rows[part], axis=0, out=out[part], mode="wrap")
+            for i, encoder in enumerate(self._features.values()):
+                if encoder.scale is not None:
+                    folder.save(f"feature-{i}-scale", encoder.scale)
             if codes is not None:
                 placed = codes[rows] if len(codes) else np.empty(len(rows), np.uint8)
                 for code, name in enumerate(SPLITS):
@@ -118,6 +121,9 @@ class Table:
             for chunk in self.read(self._columns, "Encoding"):
                 for name, encoder in self._encoders.items():
                     arrays[name][chunk.rows] = encoder.encode(chunk)
+        for i, feature in enumerate(self._features.values()):
+            if feature.scale is not None:
+                arrays[f"feature-{i}"][-1] = feature.quantize(np.zeros(feature.shape))
         if self._label:
             arrays["label"][-1] = -1 if self._label.schema.kind == "class" else np.nan
         return arrays

@@ -116,9 +116,9 @@ def _check_keys(values: dict[str, Any], known: dict[str, Any]) -> None:
     for key in known:
         if key not in values:
             raise InputError(f"The configuration needs the key {key!r}. Do not delete it.")
-    # The task's keys depend on its name, which may yet come from a checkpoint.
-    check_keys("task", values["task"], values["task"])
-    for group in ("data", "sampler", "model"):
+    for group in ("task", "sampler"):  # their keys depend on a name, which a checkpoint may give
+        check_keys(group, values[group], values[group])
+    for group in ("data", "model"):
         check_keys(group, values[group], known[group])
         values[group] = {**known[group], **values[group]}
 

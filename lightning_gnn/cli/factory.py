@@ -16,21 +16,25 @@ from lightning_gnn.cli.tasks import make_predictor, make_task
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError, check_choice, check_int, check_keys
 from lightning_gnn.loading.placement import Placement
-from lightning_gnn.sampling.sampler import NeighborSampler
+from lightning_gnn.sampling.neighbor import LaborSampler, NeighborSampler
 from lightning_gnn.training.base import Predictor
+
+_SAMPLERS: dict[str, Any] = {"neighbor": NeighborSampler, "labor": LaborSampler}
 
 
 def make_datamodule(config: dict[str, Any], **options: Any) -> GraphDataModule:
-    data, sampler = dict(config["data"]), config["sampler"]
-    check_choice("sampler.name", sampler["name"], ("neighbor",))
-    evaluation = sampler["fanouts"] if sampler["eval_fanouts"] is None else sampler["eval_fanouts"]
+    data, settings = dict(config["data"]), dict(config["sampler"])
+    check_choice("sampler.name", name := settings.pop("name", None), _SAMPLERS)
+    make = _SAMPLERS[name]
+    check_keys(f"sampler={name}", settings, [*inspect.signature(make).parameters, "eval_fanouts"])
+    fanouts, evaluation = settings.pop("fanouts", None), settings.pop("eval_fanouts", None)
     placement = data.pop("placement", {})
     check_keys("data.placement", placement, inspect.signature(Placement).parameters)
     return GraphDataModule(
         data.pop("source") or demo_graph(),
         make_task(config["task"]),
-        NeighborSampler(sampler["fanouts"], replace=sampler["replace"]),
-        eval_sampler=NeighborSampler(evaluation, replace=sampler["replace"]),
+        make(fanouts, **settings),
+        eval_sampler=make(fanouts if evaluation is None else evaluation, **settings),
         seed=config["seed"],
         placement=Placement(**placement),
         **data,

@@ -12,6 +12,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning_gnn.distributed import weights
+from lightning_gnn.distributed.tables import tables_of
 from lightning_gnn.distributed.team import Team, Traffic
 from lightning_gnn.distributed.visit import Visit, Visitor
 from lightning_gnn.errors import InputError
@@ -121,6 +122,15 @@ class CooperativeDDPStrategy(DDPStrategy):
                 closure_loss.register_hook(lambda _: engine.queue_callback(self._synchronise))
         return super().backward(closure_loss, *args, **kwargs)
 
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        """Collective. Only rank 0's is whole, and only it is saved."""
+        state = super().lightning_module_state_dict()
+        for prefix, table in tables_of(self.model).items() if self.team and self.model else ():
+            if whole := table.collect(self.root_device):
+                state |= {prefix + name: rows for name, rows in whole.items()}
+                del state[f"{prefix}owned"]
+        return state
+
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
         team, self.team = self.team, None
@@ -131,6 +141,10 @@ class CooperativeDDPStrategy(DDPStrategy):
         team, self.team = self.team, None
         if team:
             team.close()
+            # So that the model that a script goes on with, or a spawning parent gets, is whole.
+            for table in tables_of(self.model).values() if self.model else ():
+                if whole := table.collect(self.root_device):
+                    table.rows, table.owned = whole, None
         super().teardown()
 
     def _synchronise(self) -> None:

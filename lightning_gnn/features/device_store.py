@@ -11,10 +11,18 @@ import torch
 from torch import Tensor
 
 from lightning_gnn.features import pinning
-from lightning_gnn.kernels.cpu.gather import gather_rows
+from lightning_gnn.features.store import (
+    FeatureStore,
+    Later,
+    Pending,
+    Storage,
+    check_rows,
+    start_read,
+)
 from lightning_gnn.kernels.device import Device
 
 _Key = tuple[int, torch.Size, torch.dtype]
+_FILL_BYTES = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -75,7 +83,7 @@ class DeviceStore:
         self._pinned |= done
         self.private_bytes += private
 
-    def cache(self, array: Tensor, hottest: np.ndarray, budget: int) -> int:
+    def cache(self, array: Storage, hottest: np.ndarray, budget: int) -> int:
         """Keep as many of the `hottest` rows on the device as fit. Returns the bytes taken."""
         pinned = _key(array) in self._pinned
         overhead, row_bytes = 4 * len(array) * pinned, array.nbytes // len(array)
@@ -84,7 +92,11 @@ class DeviceStore:
             return 0
         slots = torch.full((len(array),), -1, dtype=torch.int32)
         slots[chosen] = torch.arange(len(chosen), dtype=torch.int32)
-        cache = _Cache(self._copy(array[chosen]), self._copy(slots) if pinned else slots)
+        rows = self.gpu.empty((len(chosen), *array.shape[1:]), array.dtype)
+        size = max(_FILL_BYTES // row_bytes, 1)  # in parts: the host may have less memory
+        for part, ids in zip(rows.split(size), chosen.split(size)):
+            part.copy_(start_read(array, ids).result(), non_blocking=True)
+        cache = _Cache(rows, self._copy(slots) if pinned else slots)
         self._caches[_key(array)] = cache
         self._counters = self._copy(torch.zeros(2, dtype=torch.int64))
         return overhead + cache.rows.nbytes
@@ -98,25 +110,31 @@ class DeviceStore:
         key = _key(torch.from_numpy(array))
         return self._resident[key] if key in self._resident else self._pinned[key][1]
 
-    def holds(self, tensor: Tensor) -> bool:
-        return self.gpu.holds(tensor)
+    def rows_of(self, array: Storage) -> FeatureStore:
+        """An array or a lower tier, as a tier whose rows arrive on the device."""
+        return _OnDevice(self, array)
 
-    def gather(self, array: Tensor, index: Tensor) -> Tensor:
-        """`array[index]` on the device. The index may be on either side."""
+    def start(self, array: Storage, index: Tensor) -> Pending:
+        """Of `array[index]`. The index may be on either side."""
         key, gpu = _key(array), self.gpu
         cache = self._caches.get(key)
-        if key in self._resident:
-            return self._launch(self._resident[key], gpu.upload(index), False, None, None)
-        if key in self._pinned:
-            source = self._pinned[key][1]
-            return self._launch(source, gpu.upload(index), True, cache, None)
+        if key in self._resident or key in self._pinned:
+            pinned = key not in self._resident
+            source = self._pinned[key][1] if pinned else self._resident[key]
+            rows = self._launch(source, gpu.upload(index), pinned, cache if pinned else None, None)
+            return Later(lambda: rows)
         index = gpu.download(index) if gpu.holds(index) else index
         if not cache:
             return self._stage(array, index)
         slots = cache.slots.numpy()[index.numpy()]
         missed = self._stage(array, torch.from_numpy(index.numpy()[slots < 0]))
-        among_missed = gpu.upload(torch.from_numpy(np.cumsum(slots < 0) - 1))
-        return self._launch(missed, among_missed, False, cache, gpu.upload(torch.from_numpy(slots)))
+
+        def finish() -> Tensor:
+            among_missed = gpu.upload(torch.from_numpy(np.cumsum(slots < 0) - 1))
+            found = gpu.upload(torch.from_numpy(slots))
+            return self._launch(missed.result().contiguous(), among_missed, False, cache, found)
+
+        return Later(finish)
 
     def hit_rate(self) -> float | None:
         """The share of rows so far that came from a cache; None if no cache was asked for any."""
@@ -145,10 +163,9 @@ class DeviceStore:
         # Not `upload`, whose pinned staging block would be as large as the array, and be kept.
         return self.gpu.empty(array.shape, array.dtype).copy_(array, non_blocking=True)
 
-    def _stage(self, array: Tensor, index: Tensor) -> Tensor:
-        rows = self.gpu.pinned((len(index), *array.shape[1:]), array.dtype)
-        gather_rows(array, index, rows)
-        return self.gpu.upload(rows)
+    def _stage(self, array: Storage, index: Tensor) -> Pending:
+        rows = start_read(array, index, self.gpu.pinned)
+        return Later(lambda: self.gpu.upload(rows.result()))
 
     def _launch(
         self,
@@ -167,6 +184,20 @@ class DeviceStore:
         return gather.gather_rows(self.gpu, source, index, pinned, cached)
 
 
+class _OnDevice(FeatureStore):
+    def __init__(self, store: DeviceStore, array: Storage) -> None:
+        super().__init__(array.shape, array.dtype, store.device)
+        self._store, self._array = store, array
+
+    def read(self, ids: Tensor) -> Pending:
+        return self._store.start(self._array, ids)
+
+    def start(self, index: Tensor) -> Pending:
+        if not self._store.gpu.holds(index):  # checking ids on the device would mean waiting for it
+            check_rows(index, len(self))
+        return self.read(index)
+
+
 def _release(device: Device, pinned: dict[_Key, Any], *on_device: dict[_Key, Any]) -> None:
     if pinned or any(on_device):
         device.drain()  # queued kernels still read these arrays
@@ -181,5 +212,7 @@ def _unpin_all(device: Device, pinned: dict[_Key, tuple[Tensor, Tensor]]) -> Non
         pinning.unpin(device, array)
 
 
-def _key(array: Tensor) -> _Key:
+def _key(array: Storage) -> _Key:
+    if isinstance(array, FeatureStore):
+        return id(array), array.shape, array.dtype
     return array.data_ptr() if array.numel() else 0, array.shape, array.dtype

@@ -1,10 +1,12 @@
 """Choosing the features that are read ahead of the model. All others stay lazy."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from lightning_gnn.errors import InputError, suggest
-from lightning_gnn.features.frame import Allocator, Frame
+from lightning_gnn.features.column import Column
+from lightning_gnn.features.frame import Frame
+from lightning_gnn.features.store import Allocator
 
 K = TypeVar("K")
 Selection = Iterable[str] | Mapping[Any, Iterable[str]]
@@ -35,10 +37,19 @@ class Fetcher(Generic[K]):
         wanted = _check(option, selection, (n for names in available.values() for n in names))
         return cls({key: [n for n in names if n in wanted] for key, names in available.items()})
 
-    def fetch(self, frames: Mapping[K, Frame], allocate: Allocator) -> None:
-        for key, names in self.names.items():
-            for name in names:
-                frames[key].column(name).read(allocate)
+    def columns(self, frames: Mapping[K, Frame], lazy: Collection[str] = ()) -> list[Column]:
+        """Less any that a transform has deleted, and `lazy` ones that can be read in place."""
+        chosen = ((frames[key], name) for key, names in self.names.items() for name in names)
+        found = ((name, frame.column(name)) for frame, name in chosen if name in frame)
+        return [column for name, column in found if not (name in lazy and column.is_direct)]
+
+
+def fetch(columns: Sequence[Column], allocate: Allocator) -> None:
+    """All reads start before any is waited for, so that their tiers work side by side."""
+    for column in columns:
+        column.start(allocate)
+    for column in columns:
+        column.read(allocate)
 
 
 def _check(option: str, names: Iterable[str], available: Iterable[str]) -> list[str]:

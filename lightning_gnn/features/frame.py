@@ -1,153 +1,49 @@
-"""Lazy rows of stored tensors."""
+"""Named columns with one row count: the features of a graph and of a batch."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_gnn.errors import InputError, suggest
-from lightning_gnn.kernels.cpu.gather import gather_rows
+from lightning_gnn.errors import InputError, check_int, suggest
+from lightning_gnn.features.column import Column, Locate, Move, Scheme, row_ids
 
-Allocator = Callable[[Sequence[int], torch.dtype], Tensor]
-
-
-@dataclass(frozen=True)
-class Move:
-    """A transfer to `device`: `send` takes what exists now, and lazy rows follow when read."""
-
-    device: torch.device
-    send: Callable[[Tensor], Tensor]
-    keep: Callable[[Tensor], object] = id  # is shown each tensor that a later read will use
-
-
-class Reader(Protocol):
-    """Gathers rows onto a device."""
-
-    device: torch.device
-
-    def gather(self, array: Tensor, index: Tensor) -> Tensor: ...
-
-    def holds(self, tensor: Tensor) -> bool: ...
-
-
-class Column:
-    """`storage[index]` as `dtype` on `device`, made at the first read.
-
-    The index stays where it was made, wherever the rows go.
-    """
-
-    def __init__(
-        self,
-        storage: Tensor,
-        index: Tensor | Column | None = None,
-        dtype: torch.dtype | None = None,
-        device: torch.device | None = None,
-        reader: Reader | None = None,
-    ) -> None:
-        self.storage = storage
-        self.dtype = dtype or storage.dtype
-        self.device = device or (reader or storage).device
-        self._reader = reader
-        self._index = index
-        self._rows: Tensor | None = None
-
-    def __len__(self) -> int:
-        return len(self.storage if self._index is None else self._index)
-
-    @property
-    def index(self) -> Tensor | None:
-        return self._index.read() if isinstance(self._index, Column) else self._index
-
-    @property
-    def is_lazy(self) -> bool:
-        return self._rows is None
-
-    def read(self, allocate: Allocator | None = None) -> Tensor:
-        """The rows. `allocate` gives the memory for those that are gathered on the host."""
-        if self._rows is None:
-            self._rows = self._gather(allocate).to(self.device, self.dtype)
-        return self._rows
-
-    def head(self, count: int) -> Column:
-        """The first `count` rows, without reading any."""
-        index = self.index
-        if not self.is_lazy or index is None:
-            return Column(self.read()[:count])
-        return Column(self.storage, index[:count], self.dtype, self.device, self._reader)
-
-    def moved(self, move: Move) -> Column:
-        if self.is_lazy:
-            self._show(move.keep)
-            return Column(self.storage, self._index, self.dtype, move.device, self._reader)
-        return Column(move.send(self.read()))
-
-    def _show(self, keep: Callable[[Tensor], object]) -> None:
-        for part in (self.storage, self._index, self._rows):
-            if isinstance(part, Column):
-                part._show(keep)
-            elif part is not None:
-                keep(part)
-
-    def _gather(self, allocate: Allocator | None) -> Tensor:
-        storage, index = self.storage, self.index
-        if index is None:
-            return storage
-        if self._reader:
-            return self._reader.gather(storage, index)
-        if not storage.is_cpu or storage.requires_grad or not storage.is_contiguous():
-            return storage[index]
-        shape = (len(index), *storage.shape[1:])
-        out = allocate(shape, storage.dtype) if allocate else storage.new_empty(shape)
-        gather_rows(storage, index, out)
-        return out
+# (shape, dtype, device) to blank rows.
+Initializer = Callable[[tuple[int, ...], torch.dtype, torch.device], Tensor]
 
 
 class Frame(MutableMapping[str, Tensor]):
-    """Features by name, with one row count. Reading a lazy one gathers it."""
+    """Features by name. `frame[name]` reads a column; one that is never read costs nothing.
 
-    def __init__(self, columns: Mapping[str, Column], num_rows: int) -> None:
-        self._columns = dict(columns)
-        self.num_rows = num_rows
+    No method writes into a tensor: an edit replaces the frame's column. So autograd works, and
+    other frames and the stored dataset stay as they are.
 
-    @classmethod
-    def select(
-        cls,
-        stores: Mapping[str, Tensor],
-        index: Tensor | Column,
-        floats: torch.dtype | None = None,
-        reader: Reader | None = None,
-    ) -> Frame:
-        """Rows `index` of each store, lazily, with floating ones cast to `floats`."""
-        columns = {
-            name: Column(store, index, floats if store.is_floating_point() else None, reader=reader)
-            for name, store in stores.items()
-        }
-        return cls(columns, len(index))
+    Args:
+        columns: Tensors, `Column`s or `FeatureStore`s, by name.
+        num_rows: Defaults to that of the first column.
+    """
 
-    def column(self, name: str) -> Column:
-        if name not in self._columns:
-            raise KeyError(f"There is no feature {name!r}. {suggest(name, self._columns)}")
-        return self._columns[name]
-
-    def head(self, count: int) -> Frame:
-        return Frame({name: column.head(count) for name, column in self._columns.items()}, count)
-
-    def moved(self, move: Move) -> Frame:
-        return Frame({name: c.moved(move) for name, c in self._columns.items()}, self.num_rows)
+    def __init__(
+        self, columns: Mapping[str, Any] | None = None, num_rows: int | None = None
+    ) -> None:
+        self._columns = _columns_of(columns or {})
+        first = len(next(iter(self._columns.values()), ()))
+        self.num_rows = first if num_rows is None else check_int("num_rows", num_rows, 0)
+        self._initializers: dict[str | None, Initializer] = {}
+        for name, column in self._columns.items():
+            _check_count(name, column, self.num_rows)
 
     def __getitem__(self, name: str) -> Tensor:
         return self.column(name).read()
 
-    def __setitem__(self, name: str, rows: Tensor) -> None:
-        if len(rows) != self.num_rows:
-            raise InputError(f"{name!r} has {len(rows)} rows, but the frame has {self.num_rows}.")
-        self._columns[name] = Column(rows)
+    def __setitem__(self, name: str, rows: Any) -> None:
+        self._columns[name] = _check_count(name, _columns_of({name: rows})[name], self.num_rows)
 
     def __delitem__(self, name: str) -> None:
+        self.column(name)
         del self._columns[name]
 
     def __contains__(self, name: object) -> bool:
@@ -161,3 +57,172 @@ class Frame(MutableMapping[str, Tensor]):
 
     def __repr__(self) -> str:
         return f"Frame({self.num_rows} rows: {', '.join(self._columns)})"
+
+    def column(self, name: str) -> Column:
+        """Without reading it."""
+        if name not in self._columns:
+            raise KeyError(f"There is no feature {name!r}. {suggest(name, self._columns)}")
+        return self._columns[name]
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        return dict(self._columns)
+
+    @property
+    def schemes(self) -> dict[str, Scheme]:
+        return {name: column.scheme for name, column in self._columns.items()}
+
+    # New frames, which read nothing.
+
+    def select(self, rows: Any) -> Frame:
+        """Some rows, by ids, a boolean mask or a slice."""
+        return self.at(row_ids(rows, self.num_rows))
+
+    def to(self, device: Any = None, dtype: torch.dtype | None = None, **_: Any) -> Frame:
+        """On another device, or with its floating columns as another dtype."""
+        device, dtype = (None, device) if isinstance(device, torch.dtype) else (device, dtype)
+        if dtype is not None and not dtype.is_floating_point:
+            raise InputError(f"A frame casts to floating dtypes, not {dtype}. Cast one `column`.")
+        return self._map(lambda c: c.to(device, dtype if c.dtype.is_floating_point else None))
+
+    def half(self) -> Frame:
+        return self.to(torch.float16)
+
+    def bfloat16(self) -> Frame:
+        return self.to(torch.bfloat16)
+
+    def float(self) -> Frame:
+        return self.to(torch.float32)
+
+    def double(self) -> Frame:
+        return self.to(torch.float64)
+
+    def clone(self, deep: bool = False) -> Frame:
+        """A frame of the same tensors, or, if `deep`, of copies, which reads them."""
+        return self._map(lambda column: Column(column.to().read().clone()) if deep else column)
+
+    __copy__ = clone
+
+    # Edits. One that fails changes nothing.
+
+    def set_initializer(self, initializer: Initializer, name: str | None = None) -> None:
+        """What makes blank rows, for one column or by default: `f(shape, dtype, device)`."""
+        self._initializers[name] = initializer
+
+    def add_column(self, name: str, scheme: tuple[Any, torch.dtype], device: Any = "cpu") -> None:
+        """A blank column of this (row shape, dtype)."""
+        if name in self:
+            raise InputError(f"The frame has {name!r} already. Delete it first, or assign to it.")
+        scheme = Scheme(tuple(scheme[0]), scheme[1])
+        self[name] = self._blank(name, scheme, torch.device(device), self.num_rows)
+
+    def add_rows(self, count: int) -> None:
+        """Blank ones, at the end."""
+        self.append(Frame(num_rows=check_int("count", count, 0)))
+
+    def append(self, other: Mapping[str, Any]) -> None:
+        """The rows of `other`, at the end. A column that either lacks is padded with blank rows."""
+        other, joined = other if isinstance(other, Frame) else Frame(other), {}
+        for name, like in (other.columns | self.columns).items():
+            parts = [
+                _conform(name, frame.column(name), like)
+                if name in frame
+                else self._blank(name, like.scheme, like.device, frame.num_rows)
+                for frame in (self, other)
+            ]
+            joined[name] = Column(torch.cat(parts))
+        self._columns |= joined
+        self.num_rows += other.num_rows
+
+    def update_rows(self, rows: Any, values: Mapping[str, Any]) -> None:
+        """Replace some rows of some columns. A new column is blank elsewhere."""
+        ids, updated = row_ids(rows, self.num_rows), {}
+        if len(ids.unique()) < len(ids):
+            raise InputError("update_rows got a row twice. Give each once.")
+        for name, new in _columns_of(values).items():
+            if len(new) != len(ids):
+                raise InputError(f"{name!r} has {len(new)} rows, but {len(ids)} are to be updated.")
+            like = self._columns.get(name, new)
+            old = self[name] if name in self else self._blank(name, *_kind(new), self.num_rows)
+            updated[name] = Column(old.index_put((ids.to(old.device),), _conform(name, new, like)))
+        self._columns |= updated
+
+    # For asynchronous copies to a GPU.
+
+    def pin(self) -> None:
+        """Read every column into pinned host memory."""
+        if not torch.cuda.is_available():
+            raise InputError("Pinning needs a CUDA device, and there is none.")
+        self._columns = self._map(lambda c: Column(c.to("cpu").read().pin_memory()))._columns
+
+    def unpin(self) -> None:
+        """Copy the pinned columns to ordinary memory."""
+        for name in list(filter(self._is_pinned, self)):
+            self[name] = torch.empty(self[name].shape, dtype=self[name].dtype).copy_(self[name])
+
+    def is_pinned(self) -> bool:
+        return bool(self) and all(map(self._is_pinned, self))
+
+    def record_stream(self, stream: Any) -> None:
+        """As `Tensor.record_stream`, for all that the frame holds on a GPU, ids included."""
+        for column in self._columns.values():
+            column.show(lambda tensor: tensor.record_stream(stream) if tensor.is_cuda else None)
+
+    # For the loader.
+
+    def at(self, ids: Tensor | Column) -> Frame:
+        return self._map(lambda column: column.at(ids), len(ids))
+
+    def head(self, count: int) -> Frame:
+        return self._map(lambda column: column.head(count), count)
+
+    def located(self, locate: Locate) -> Frame:
+        return self._map(lambda column: column.located(locate))
+
+    def moved(self, move: Move) -> Frame:
+        return self._map(lambda column: column.moved(move))
+
+    def _map(self, change: Callable[[Column], Column], num_rows: int | None = None) -> Frame:
+        frame = object.__new__(Frame)  # nothing needs checking, and this runs often
+        frame._columns = {name: change(column) for name, column in self._columns.items()}
+        frame.num_rows = self.num_rows if num_rows is None else num_rows
+        frame._initializers = dict(self._initializers)
+        return frame
+
+    def _is_pinned(self, name: str) -> bool:
+        column = self.column(name)
+        return (column.is_direct and column.index is None) and self[name].is_pinned()
+
+    def _blank(self, name: str, scheme: Scheme, device: torch.device, count: int) -> Tensor:
+        shape = (count, *scheme.shape)
+        if not (make := self._initializers.get(name) or self._initializers.get(None)):
+            return torch.zeros(shape, dtype=scheme.dtype, device=device)
+        rows = make(shape, scheme.dtype, device)
+        if (tuple(rows.shape), rows.dtype) != (shape, scheme.dtype):
+            raise InputError(
+                f"The initializer for {name!r} gave {rows.dtype} of shape {tuple(rows.shape)}, "
+                f"where {scheme.dtype} of shape {shape} is due."
+            )
+        return rows.to(device)
+
+
+def _columns_of(values: Mapping[str, Any]) -> dict[str, Column]:
+    if isinstance(values, Frame):
+        return values.columns
+    return {name: v if isinstance(v, Column) else Column(v) for name, v in values.items()}
+
+
+def _kind(column: Column) -> tuple[Scheme, torch.device]:
+    return column.scheme, column.device
+
+
+def _check_count(name: str, column: Column, count: int) -> Column:
+    if len(column) != count:
+        raise InputError(f"{name!r} has {len(column)} rows, but the frame has {count}.")
+    return column
+
+
+def _conform(name: str, new: Column, like: Column) -> Tensor:
+    if new.scheme != like.scheme:
+        raise InputError(f"The new rows of {name!r} have {new.scheme}, but it has {like.scheme}.")
+    return new.read().to(like.device)

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
-from lightning_gnn.features.frame import Move
+from lightning_gnn.features.column import Move
 from lightning_gnn.kernels.device import Device
 
 T = TypeVar("T", bound="Movable")

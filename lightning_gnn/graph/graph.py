@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,11 +15,11 @@ import torch
 from torch import Tensor
 
 from lightning_gnn.errors import InputError, check_choice
-from lightning_gnn.features.frame import Column, Frame
+from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph import tensors
 from lightning_gnn.graph.schema import SPLITS, Relation, Schema
 from lightning_gnn.graph.storage import Build
-from lightning_gnn.graph.stores import EdgeStore, GraphStore, NodeStore, as_ids
+from lightning_gnn.graph.stores import EdgeStore, GraphStore, NodeStore, Store, as_ids
 from lightning_gnn.kernels.cpu.pairs import are_edges
 from lightning_gnn.kernels.interface import OPEN
 
@@ -42,6 +44,7 @@ class Graph:
         self.edge_stores = edges
         self.graph_store = graphs
         self._build = build  # holding it keeps a rebuild from removing the files
+        self._additions: tuple[Any, ...] | None = None  # the call of `with_features` that made it
 
     @classmethod
     def open(cls, root: str | os.PathLike[str]) -> Graph:
@@ -70,6 +73,7 @@ class Graph:
         negatives: Any = None,
         graph_index: Any = None,
         graph_y: Any = None,
+        direction: str = "in",
     ) -> Graph:
         """A graph in memory that keeps the caller's node and edge numbering.
 
@@ -79,6 +83,7 @@ class Graph:
             edge_index: Sources over destinations, [2, edges].
             num_nodes: Defaults to the rows of the type's other tensors, else the highest id + 1.
             x: The node feature named "x". Contiguous CPU features are shared, not copied.
+                Any feature may be a `FeatureStore`.
             y: Classes (negative: unlabelled), rows of 0s and 1s, or floats to regress.
             train, val, test: Node ids or boolean masks.
             features: More node features, by name.
@@ -86,6 +91,7 @@ class Graph:
             edge_y: Edge labels, of the same kinds as `y`.
             positives, negatives: Label edges for anchor tasks: anchors over targets, [2, pairs].
             graph_index, graph_y: Which small graph each node is in, and those graphs' labels.
+            direction: "out" samples a node's out-edges, so that it hears from their destinations.
         """
         by_node = {"x": x, "y": y, "features": features, "node_time": node_time}
         by_node |= {"num_nodes": num_nodes, "train": train, "val": val, "test": test}
@@ -93,9 +99,11 @@ class Graph:
         by_edge |= {"edge_time": edge_time, "edge_y": edge_y}
         by_edge |= {"positives": positives, "negatives": negatives}
         by_node |= {"graph_index": graph_index}
-        return cls(*tensors.assemble(edge_index, by_node, by_edge, graph_y))
+        return cls(*tensors.assemble(edge_index, by_node, by_edge, graph_y, direction))
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._additions:
+            return _add_features, self._additions
         if self._build:
             return Graph.open, (self._build.folder,)
         stores = (self.node_stores, self.edge_stores, self.graph_store)
@@ -109,11 +117,24 @@ class Graph:
     @cached_property
     def fingerprint(self) -> str:
         """Equal for two graphs that were made from the same contents with the same options."""
+        if self._additions:
+            added = tensors.fingerprint(self.schema, [Store(features=self._additions[1])])
+            return hashlib.sha256((self._additions[0].fingerprint + added).encode()).hexdigest()
         if self._build:
             return self._build.manifest["fingerprint"]
         return tensors.fingerprint(
             self.schema, [*self.node_stores.values(), *self.edge_stores.values(), self.graph_store]
         )
+
+    @property
+    def flow(self) -> Graph:
+        """The graph that is sampled by in-edges: this one, or its transpose."""
+        return self if self.schema.direction == "in" else self._transposed
+
+    @cached_property
+    def _transposed(self) -> Graph:
+        edges = {r[::-1]: s.transposed for r, s in self.edge_stores.items() if s.transposed}
+        return Graph(self.schema.flow, self.node_stores, edges, self.graph_store, self._build)
 
     def file_of(self, array: Tensor) -> Path | None:
         """The file that one of the graph's arrays is mapped from, and is the end of."""
@@ -127,13 +148,42 @@ class Graph:
 
     def node_features(self, node_type: str | None = None) -> Frame:
         """Every node's features, by name. Editing them never changes a stored dataset."""
-        features = self._nodes(node_type).features
-        return Frame({k: Column(v) for k, v in features.items()}, self.num_nodes(node_type))
+        return self._nodes(node_type).features.to()
 
     def edge_features(self, relation: str | Relation | None = None) -> Frame:
         """Every edge's features, by name, in the order of edge ids."""
-        features = self._edges(relation).features
-        return Frame({k: Column(v) for k, v in features.items()}, self.num_edges(relation))
+        return self._edges(relation).features.to()
+
+    def with_features(
+        self,
+        features: Mapping[str, Any],
+        node_type: str | None = None,
+        *,
+        relation: str | Relation | None = None,
+    ) -> Graph:
+        """A graph that also has these tensors, columns or `FeatureStore`s, by name and in the
+        order of ids, on a node type or a relation. It shares everything else with this one.
+        """
+        key: Any = (
+            self.schema.node_type(node_type) if relation is None else self.schema.relation(relation)
+        )
+        schema = self.schema.with_ids(self.schema.id_maps)
+        schema.nodes, schema.edges = dict(schema.nodes), dict(schema.edges)
+        graph = Graph(
+            schema, dict(self.node_stores), dict(self.edge_stores), self.graph_store, self._build
+        )
+        types: Any = schema.nodes if relation is None else schema.edges
+        stores: Any = graph.node_stores if relation is None else graph.edge_stores
+        new = tensors.as_features(f"of {key!r}", features, types[key].count)
+        frame = Frame(stores[key].features.columns | new.columns, new.num_rows)
+        types[key] = replace(
+            types[key], features=types[key].features | tensors.describe_features(new)
+        )
+        stores[key] = replace(stores[key], features=frame)
+        if other := getattr(stores[key], "transposed", None):
+            stores[key].transposed = replace(other, features=frame)
+        graph._additions = (self, new, node_type, relation)
+        return graph
 
     def labels(self, node_type: str | None = None) -> Tensor | None:
         """Every node's label, encoded as `schema.label` says; None if the type has none."""
@@ -215,6 +265,10 @@ class Graph:
         nodes = {name: node.count for name, node in self.schema.nodes.items()}
         edges = {name: edge.count for name, edge in self.schema.edges.items()}
         return f"Graph(nodes={nodes}, edges={edges})"
+
+
+def _add_features(graph: Graph, features: Frame, node_type: Any, relation: Any) -> Graph:
+    return graph.with_features(features, node_type, relation=relation)
 
 
 def _restore(schema: Schema, id_maps: Any, *stores: Any) -> Graph:

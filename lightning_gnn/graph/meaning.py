@@ -23,6 +23,8 @@ class SchemaBound(nn.Module, ABC):
 
 def check_same_meaning(old: Schema, new: Schema) -> None:
     """Raise unless every type, feature and label that the weights know is unchanged."""
+    if old.direction != new.direction:
+        raise _changed("the direction of sampling", old.direction, new.direction)
     pairs = [(name, node, new.nodes.get(name)) for name, node in old.nodes.items()]
     pairs += [(str(name), edge, new.edges.get(name)) for name, edge in old.edges.items()]
     pairs += [("small graphs", old.graphs, new.graphs)] if old.graphs and new.graphs else []

@@ -15,6 +15,7 @@ from lightning_gnn.graph.ids import IdMap
 
 Relation = tuple[str, str, str]
 SPLITS = ("train", "val", "test")
+DIRECTIONS = ("in", "out")
 LABEL_KINDS = ("class", "multilabel", "regression")
 LABEL_EDGES = ("positives", "negatives")
 K = TypeVar("K")
@@ -23,7 +24,7 @@ K = TypeVar("K")
 @dataclass(frozen=True)
 class FeatureSchema:
     shape: tuple[int, ...]  # of one row
-    dtype: str
+    dtype: str  # as stored
     columns: tuple[str, ...] = ()  # the table columns that it was joined from
 
     @property
@@ -87,10 +88,12 @@ class Schema:
         edges: dict[Relation, TypeSchema],
         id_maps: dict[str, IdMap] | None = None,
         graphs: TypeSchema | None = None,
+        direction: str = "in",
     ) -> None:
         self.nodes = nodes
         self.edges = edges
         self.graphs = graphs
+        self.direction = direction
         self.id_maps = id_maps or {}  # left out of pickles, where they could be huge
 
     def __eq__(self, other: object) -> bool:
@@ -111,7 +114,20 @@ class Schema:
 
     @property
     def relations(self) -> list[Relation]:
-        return list(self.edges)
+        """As messages flow, which is how blocks name them."""
+        return list(map(self.flowing, self.edges))
+
+    @property
+    def flow(self) -> Schema:
+        """With the relations as messages flow."""
+        if self.direction == "in":
+            return self
+        edges = {self.flowing(relation): edge for relation, edge in self.edges.items()}
+        return Schema(self.nodes, edges, self.id_maps, self.graphs)
+
+    def flowing(self, relation: Relation) -> Relation:
+        """Along out-edges, a node hears from their destinations."""
+        return relation if self.direction == "in" else relation[::-1]
 
     @property
     def is_homogeneous(self) -> bool:
@@ -131,6 +147,7 @@ class Schema:
         """Resolve a triple, or a name that only one relation has."""
         triple = tuple(name) if isinstance(name, list | tuple) else None
         found = [r for r in self.edges if name is None or r == triple or r[1] == name]
+        found = found or [r for r in self.edges if self.flowing(r) == triple]
         if len(found) > 1:
             raise InputError(f"Name one relation, by its triple if need be: {found}.")
         if not found:
@@ -169,7 +186,7 @@ class Schema:
         return _required(self.graphs, "The dataset has no small graphs, or they have", "graph_y")
 
     def with_ids(self, id_maps: dict[str, IdMap] | None) -> Schema:
-        return Schema(self.nodes, self.edges, id_maps, self.graphs)
+        return Schema(self.nodes, self.edges, id_maps, self.graphs, self.direction)
 
     def num_classes(self, node_type: str | None = None) -> int:
         """The outputs that a model needs: classes, labels or regression targets."""
@@ -183,8 +200,9 @@ class Schema:
         """Plain types only, for manifests and checkpoints."""
         nodes = [{"name": name, **node.to_dict()} for name, node in self.nodes.items()]
         edges = [{"name": name, **edge.to_dict()} for name, edge in self.edges.items()]
-        graphs = {"graphs": self.graphs.to_dict()} if self.graphs else {}
-        return json.loads(json.dumps({"nodes": nodes, "edges": edges, **graphs}))
+        more: dict[str, Any] = {"graphs": self.graphs.to_dict()} if self.graphs else {}
+        more |= {"direction": "out"} if self.direction == "out" else {}
+        return json.loads(json.dumps({"nodes": nodes, "edges": edges, **more}))
 
     @classmethod
     def from_dict(cls, plain: Mapping[str, Any]) -> Schema:
@@ -192,6 +210,7 @@ class Schema:
             {node["name"]: TypeSchema.from_dict(node) for node in plain["nodes"]},
             {tuple(edge["name"]): TypeSchema.from_dict(edge) for edge in plain["edges"]},
             graphs=TypeSchema.from_dict(plain["graphs"]) if "graphs" in plain else None,
+            direction=plain.get("direction", "in"),
         )
 
 

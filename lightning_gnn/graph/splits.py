@@ -23,7 +23,9 @@ class SplitRule:
     @classmethod
     def parse(cls, place: str, plain: Any) -> "SplitRule":
         check_keys(place, plain, ("val", "test", "by"))
-        rule = cls(plain.get("val", 0), plain.get("test", 0), plain.get("by", "hash"))
+        rule = cls(
+            _plain(plain.get("val", 0)), _plain(plain.get("test", 0)), plain.get("by", "hash")
+        )
         check_choice(f"{place}.by", rule.by, ("hash", "time"))
         sizes = (rule.val, rule.test)
         valid = all(type(size) in (int, float) and size >= 0 for size in sizes)
@@ -60,12 +62,12 @@ class Fold:
 
     @classmethod
     def parse(cls, plain: Any) -> "Fold":
-        pair = isinstance(plain, list | tuple) and [type(n) for n in plain] == [int, int]
+        pair = isinstance(plain, list | tuple) and [type(_plain(n)) for n in plain] == [int, int]
         if not pair or plain[1] < 3 or not 0 <= plain[0] < plain[1]:
             raise InputError(
                 f"fold must be [i, k] with k of at least 3 and i from 0 to k - 1, not {plain!r}."
             )
-        return cls(*plain)
+        return cls(*map(int, plain))
 
     def codes(self, folds: np.ndarray) -> np.ndarray:
         codes = np.zeros(self.count, np.uint8)
@@ -107,6 +109,10 @@ def assign_splits(
             )
         codes = (keys > ordered[-1 - test - val]).astype(np.uint8) + (keys > ordered[-1 - test])
     return np.where(eligible, codes, np.uint8(NO_SPLIT))
+
+
+def _plain(number: Any) -> Any:
+    return number.item() if isinstance(number, np.generic) else number
 
 
 def _keys(hashes: np.ndarray) -> np.ndarray:

@@ -16,6 +16,8 @@ import numpy as np
 import torch
 
 from lightning_gnn.errors import InputError
+from lightning_gnn.features.column import Column
+from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph.ids import IdMap
 from lightning_gnn.graph.lists import Lists
 from lightning_gnn.graph.schema import Relation, Schema, TypeSchema
@@ -118,6 +120,11 @@ class Build:
                         for name, count in edge.label_edges.items()
                     },
                 )
+                if schema.direction == "out":
+                    sizes = {"indptr": num_src + 1, "out_degree": num_dst}
+                    sizes |= dict.fromkeys(("indices", "ids", "positions"), edge.count)
+                    arrays = {k: self._array(f"edges/{i}/out/{k}", n) for k, n in sizes.items()}
+                    edges[relation] = edges[relation].with_transposed(arrays)
             graphs = None
             if small := schema.graphs:
                 graphs = GraphStore(
@@ -136,11 +143,14 @@ class Build:
                 raise InputError(f"{self.folder / name} does not match its checksum. {_REBUILD}")
 
     def _columns(self, folder: str, schema: TypeSchema) -> dict[str, Any]:
+        features = {}
+        for i, (name, feature) in enumerate(schema.features.items()):
+            rows = self._tensor(f"{folder}/feature-{i}", schema.count)
+            rows = rows.view(torch.bfloat16) if feature.dtype == "bfloat16" else rows
+            features[name] = Column(rows, scale=self._optional(f"{folder}/feature-{i}-scale", 2))
         return {
-            "features": {
-                name: self._tensor(f"{folder}/feature-{i}", schema.count)
-                for i, name in enumerate(schema.features)
-            },
+            "features": Frame(features, schema.count),
+            "built": True,
             "splits": {s: self._tensor(f"{folder}/{s}", n) for s, n in schema.splits.items()},
             "label": self._optional(f"{folder}/label", schema.count),
             "time": self._optional(f"{folder}/time", schema.count),

@@ -1,6 +1,9 @@
 """The arrays of one node type or one relation."""
 
-from dataclasses import dataclass, field
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,8 +12,11 @@ import torch
 from torch import Tensor
 
 from lightning_gnn.errors import InputError
+from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph.ids import IdMap
 from lightning_gnn.graph.lists import Lists
+from lightning_gnn.kernels.cpu.bits import chunks
+from lightning_gnn.kernels.cpu.csc import fill_csc, index_dtype
 from lightning_gnn.kernels.cpu.pairs import destinations
 
 
@@ -18,10 +24,19 @@ from lightning_gnn.kernels.cpu.pairs import destinations
 class Store:
     """Contiguous CPU tensors with one row per id."""
 
-    features: dict[str, Tensor] = field(default_factory=dict)
+    features: Frame = field(default_factory=Frame)  # never read whole: `select` or `to` first
     splits: dict[str, Tensor] = field(default_factory=dict)  # int64 ids, by split
     label: Tensor | None = None
     time: Tensor | None = None
+    built: bool = False  # then half precision is only how features are stored
+
+    def inputs(self, floats: torch.dtype | None) -> Frame:
+        """The features as batches get them."""
+        frame = self.features.to(floats)
+        for name, column in frame.columns.items():
+            if self.built and not floats and column.dtype in (torch.float16, torch.bfloat16):
+                frame[name] = column.to(torch.float32)
+        return frame
 
 
 @dataclass(kw_only=True)
@@ -48,6 +63,36 @@ class EdgeStore(Store):
     ids: Tensor | None = None  # the edge id at each CSC position; None if they are equal
     rows: Tensor | None = None  # each edge's row in the user's table; None if it is the id
     label_edges: dict[str, Lists] = field(default_factory=dict)  # by source; never sampled
+    positions: np.ndarray | None = None  # the inverse of `ids`, where it is stored
+    transposed: EdgeStore | None = None  # by source, in a graph that samples out-edges
+
+    def with_transposed(self, arrays: Mapping[str, Any]) -> EdgeStore:
+        """`arrays` are those that `transpose` makes, with edge ids as `ids`."""
+        tensors = {name: torch.from_numpy(arrays[name]) for name in ("out_degree", "ids")}
+        return replace(self, transposed=replace(self, label_edges={}, **{**arrays, **tensors}))
+
+    @cached_property
+    def weights(self) -> np.ndarray | None:
+        """float32, by position."""
+        if self.weight is None:
+            return None
+        weights = self._by_position(self.weight.float())
+        # A build has checked its own.
+        if not self.built and (
+            weights.ndim != 1 or not (np.isfinite(weights) & (weights >= 0)).all()
+        ):
+            raise InputError(
+                "To sample by edge_weight, give one finite number from 0 for each edge."
+            )
+        return weights
+
+    @cached_property
+    def times(self) -> np.ndarray | None:
+        """By position."""
+        return None if self.time is None else self._by_position(self.time)
+
+    def _by_position(self, values: Tensor) -> np.ndarray:
+        return values.numpy() if self.ids is None else values.numpy()[self.ids.numpy()]
 
     def ends(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Sources and destinations, as int64."""
@@ -57,11 +102,35 @@ class EdgeStore(Store):
         return positions if self.ids is None else self.ids.numpy()[positions].astype(np.int64)
 
     def positions_of(self, ids: np.ndarray) -> np.ndarray:
-        return ids if self.ids is None else self._positions[ids]
+        return ids if self.ids is None else self._positions[ids].astype(np.int64)
 
     @cached_property
     def _positions(self) -> np.ndarray:
-        return np.argsort(self.ids_at(np.arange(len(self.indices))))
+        assert self.ids is not None
+        return invert(self.ids.numpy()) if self.positions is None else self.positions
+
+
+def invert(order: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    out = np.empty_like(order) if out is None else out
+    for part in chunks(len(order)):
+        out[order[part]] = part
+    return out
+
+
+def transpose(
+    indptr: np.ndarray, indices: np.ndarray, num_src: int, create: Callable[..., np.ndarray]
+) -> dict[str, np.ndarray]:
+    """The arrays of the edges by source, made by `create(name, shape, dtype)`. Its `ids` are the
+    given positions.
+    """
+    count, num_dst, offset = len(indices), len(indptr) - 1, indptr.dtype
+    dst = np.repeat(np.arange(num_dst, dtype=index_dtype(num_dst)), np.diff(indptr))
+    kinds = {"indptr": (num_src + 1, offset), "indices": (count, dst.dtype), "ids": (count, offset)}
+    kinds |= {"out_degree": (num_dst, offset), "positions": (count, offset)}
+    arrays = {name: create(name, (size,), dtype) for name, (size, dtype) in kinds.items()}
+    fill_csc(dst, indices, *list(arrays.values())[:4])
+    invert(arrays["ids"], arrays["positions"])
+    return arrays
 
 
 def as_integers(place: str, values: Any) -> np.ndarray:
@@ -92,6 +161,10 @@ def split_ids(place: str, values: Any, count: int) -> Tensor:
         if tuple(values.shape) != (count,):
             raise InputError(f"{place}: the mask has shape {tuple(values.shape)}, not ({count},).")
         values = torch.as_tensor(values).nonzero()
+    if sum(size > 1 for size in values.shape) > 1:
+        raise InputError(
+            f"{place} have the shape {tuple(values.shape)}. Give a list of ids, not pairs."
+        )
     ids = as_ids(place, values, count)
     if len(ids) == count > 2 and ids.max() <= 1:
         raise InputError(f"{place} has a 0 or 1 for each id. Give such a mask as booleans.")

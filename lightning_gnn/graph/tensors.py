@@ -10,10 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gnn.errors import InputError, check_int, suggest
+from lightning_gnn.errors import InputError, check_choice, check_int, suggest
+from lightning_gnn.features.column import Column
+from lightning_gnn.features.frame import Frame
+from lightning_gnn.features.store import FeatureStore
 from lightning_gnn.graph.ids import IdMap
 from lightning_gnn.graph.lists import Lists, check_inside_graphs
 from lightning_gnn.graph.schema import (
+    DIRECTIONS,
     LABEL_EDGES,
     SPLITS,
     FeatureSchema,
@@ -29,7 +33,9 @@ from lightning_gnn.graph.stores import (
     Store,
     as_integers,
     check_range,
+    invert,
     split_ids,
+    transpose,
 )
 from lightning_gnn.kernels.cpu.csc import fill_csc, index_dtype
 
@@ -39,7 +45,7 @@ _MAX_CLASSES = 1 << 24
 
 
 def assemble(
-    edge_index: Any, by_node: dict[str, Any], by_edge: dict[str, Any], graph_y: Any
+    edge_index: Any, by_node: dict[str, Any], by_edge: dict[str, Any], graph_y: Any, direction: str
 ) -> tuple[Schema, dict[str, NodeStore], dict[Relation, EdgeStore], GraphStore | None]:
     """The parts of a Graph from the arguments of `Graph.from_tensors`, by name."""
     by_node = {name: value for name, value in by_node.items() if value is not None}
@@ -66,12 +72,16 @@ def assemble(
     nodes = {name: _nodes(name, _pick(by_node, name), pairs) for name in sorted(types)}
     counts = {name: store.partitions[-1] for name, store in nodes.items()}
     edges = {r: _edges(r, pairs[r], _pick(by_edge, r), counts) for r in sorted(pairs)}
+    check_choice("direction", direction, DIRECTIONS)
+    if direction == "out":
+        edges = {r: _with_transposed(store, counts[r[0]]) for r, store in edges.items()}
     graphs = _graphs(by_node.get("graph_index"), graph_y, nodes, edges)
     schema = Schema(
         {name: _describe(store, counts[name]) for name, store in nodes.items()},
         {relation: _describe(store, len(store.indices)) for relation, store in edges.items()},
         {name: IdMap(count) for name, count in counts.items()},
         _describe(graphs, graphs.ids.count) if graphs else None,
+        direction,
     )
     return schema, nodes, edges, graphs
 
@@ -80,7 +90,9 @@ def fingerprint(schema: Schema, stores: Iterable[Store | None]) -> str:
     digest = hashlib.sha256(json.dumps(schema.to_dict()).encode())
 
     def add(value: Any) -> None:
-        if isinstance(value, dict | tuple):
+        if isinstance(value, Frame):  # a FeatureStore is known only by its shape and dtype
+            add({name: column.storage for name, column in value.columns.items()})
+        elif isinstance(value, dict | tuple):
             for part in value.values() if isinstance(value, dict) else value:
                 add(part)
         elif isinstance(value, Tensor | np.ndarray) and len(value):
@@ -107,7 +119,7 @@ def _pairs(relation: Any, value: Any, name: str = "edge_index") -> np.ndarray:
 
 
 def _nodes(name: str, given: dict[str, Any], pairs: dict[Relation, np.ndarray]) -> NodeStore:
-    features = dict(given.get("features", {}))
+    features = dict(_unread(given.get("features", {})))
     if "x" in given:
         features["x"] = given["x"]
     lengths = [len(rows) for rows in (*features.values(), given.get("y", ())) if len(rows)]
@@ -118,7 +130,7 @@ def _nodes(name: str, given: dict[str, Any], pairs: dict[Relation, np.ndarray]) 
         count = lengths[0] if lengths else 1 + max(int(e.max()) if e.size else -1 for e in ends)
     place = f"of node type {name!r}"
     return NodeStore(
-        features={k: _finite(f"Feature {k!r} {place}", v, count) for k, v in features.items()},
+        features=as_features(place, features, count),
         splits={s: split_ids(f"{s} {place}", given[s], count) for s in SPLITS if s in given},
         label=_label(f"y {place}", given["y"], count) if "y" in given else None,
         time=_time(f"node_time {place}", given.get("node_time"), count),
@@ -146,9 +158,7 @@ def _edges(
         check_range(f"Targets in {name} of {relation}", targets, num_dst)
         label_edges[name] = Lists.of(anchors, targets, num_src)
     return EdgeStore(
-        features={
-            k: _finite(f"Feature {k!r} of {relation}", v, count) for k, v in features.items()
-        },
+        features=as_features(f"of {relation}", features, count),
         time=_time(f"edge_time of {relation}", given.get("edge_time"), count),
         weight=None if weight is None else _finite(f"edge_weight of {relation}", weight, count),
         label=_label(f"edge_y of {relation}", given["edge_y"], count)
@@ -160,6 +170,38 @@ def _edges(
         out_degree=torch.from_numpy(out_degree),
         ids=torch.from_numpy(order),
     )
+
+
+def _with_transposed(store: EdgeStore, num_src: int) -> EdgeStore:
+    arrays = transpose(store.indptr, store.indices, num_src, lambda _, *kind: np.empty(*kind))
+    arrays["ids"] = store.ids_at(arrays["ids"])
+    return store.with_transposed(arrays | {"positions": invert(arrays["ids"])})
+
+
+def as_features(place: str, given: Mapping[str, Any], count: int) -> Frame:
+    """The user's tensors, columns and stores, checked."""
+    columns = {}
+    for name, value in _unread(given).items():
+        if isinstance(value, Column):  # a whole stored one stays as it is stored
+            whole = value.is_lazy and value.index is None and value.device.type == "cpu"
+            value = value.to() if whole and not value.is_direct else value.read()
+        if not isinstance(value, Column | FeatureStore):
+            value = _finite(f"Feature {name!r} {place}", value, count)
+        elif len(value) != count:
+            raise InputError(f"Feature {name!r} {place} has {len(value):,} rows, not {count:,}.")
+        columns[name] = value
+    return Frame(columns, count)
+
+
+def describe_features(features: Frame) -> dict[str, FeatureSchema]:
+    return {
+        name: FeatureSchema(column.scheme.shape, str(column.storage.dtype).removeprefix("torch."))
+        for name, column in features.columns.items()
+    }
+
+
+def _unread(features: Mapping[str, Any]) -> Mapping[str, Any]:
+    return features.columns if isinstance(features, Frame) else features
 
 
 def _graphs(
@@ -181,7 +223,8 @@ def _graphs(
     for r, csc in edges.items():
         src, dst = csc.ends(np.arange(len(csc.indices)))
         check_inside_graphs(f"edge_index of {r}", graph_of[r[0]][src], graph_of[r[2]][dst])
-    return GraphStore(label=None if y is None else _label("graph_y", y, count), ids=IdMap(count))
+    label = None if y is None else _label("graph_y", y, count)
+    return GraphStore(features=Frame(num_rows=count), label=label, ids=IdMap(count))
 
 
 def _rows(place: str, value: Any, count: int) -> Tensor:
@@ -243,10 +286,7 @@ def _is_binary(label: Tensor) -> bool:
 
 
 def _describe(store: Store, count: int) -> TypeSchema:
-    features = {
-        name: FeatureSchema(tuple(rows.shape[1:]), str(rows.dtype).removeprefix("torch."))
-        for name, rows in store.features.items()
-    }
+    features = describe_features(store.features)
     label = None if store.label is None else _describe_label(store.label)
     splits = {name: len(ids) for name, ids in store.splits.items()}
     lists = store.label_edges if isinstance(store, EdgeStore) else {}

@@ -8,7 +8,8 @@ import ctypes
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,11 @@ from torch import Tensor
 
 # Flags of cuMemHostRegister.
 _PORTABLE, _DEVICE_MAP, _READ_ONLY = 1, 2, 8
+# Where versions 2 and 1 of control groups keep a group's memory limit.
+_LIMITS = {
+    "": "/sys/fs/cgroup{}/memory.max",
+    "memory": "/sys/fs/cgroup/memory{}/memory.limit_in_bytes",
+}
 # Triton's compiler and its interpreter both keep global state.
 _launching = threading.Lock()
 
@@ -141,7 +147,15 @@ def open_device(device: torch.device) -> Device | None:
 
 
 def host_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    """The machine's memory, or less where this process's control groups limit it."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    groups = Path("/proc/self/cgroup")
+    for line in groups.read_text().splitlines() if groups.exists() else ():
+        _, kind, group = line.split(":", 2)
+        for folder in (Path(group), *Path(group).parents) if kind in _LIMITS else ():
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                limits.append(int(Path(_LIMITS[kind].format(folder)).read_text()))
+    return min(limits)
 
 
 @contextmanager

@@ -50,6 +50,29 @@ class Screen(NamedTuple):
 OPEN = Screen()
 
 
+BY_EDGE, BY_SOURCE, BY_TIME = range(3)
+
+
+class Race(NamedTuple):
+    """How edges get their keys: a variate for each edge or for each source, or their times."""
+
+    by: int
+    weights: np.ndarray  # float32, by position; empty for none
+    key: np.uint64
+    # By source: those whose 32-bit phase is below `moved` take `next_key`.
+    next_key: np.uint64 = np.uint64(0)
+    phase_key: np.uint64 = np.uint64(0)
+    moved: int = 0
+
+
+class Cutoffs(NamedTuple):
+    """Frontier node i may draw only edges with a time below `limits[i]`."""
+
+    limits: np.ndarray
+    times: np.ndarray  # by position; empty for no cut-off
+    of_sources: bool  # whether `times` is by source instead
+
+
 class Drawn(NamedTuple):
     """The edges drawn for a frontier, grouped by destination."""
 
@@ -81,6 +104,18 @@ class Kernels(ABC):
         screen: Screen = OPEN,
     ) -> Counted:
         """Draw `fanout` in-edges (-1: all) of each node, as a function of `key` and its id."""
+
+    @abstractmethod
+    def race_neighbors(
+        self,
+        indptr: np.ndarray,
+        indices: np.ndarray,
+        frontier: Ids,
+        fanout: int,
+        race: Race,
+        screen: Screen = OPEN,
+    ) -> Counted:
+        """Keep the `fanout` in-edges (-1: all) with the lowest keys, and none of weight 0."""
 
     @abstractmethod
     def compact(self, parts: Sequence[Tensor], num_nodes: int) -> tuple[Ids, list[Tensor]]:

@@ -12,7 +12,7 @@ from lightning_gnn.kernels.cpu.backend import CpuKernels
 from lightning_gnn.kernels.cpu.bits import BitSet
 from lightning_gnn.kernels.cpu.draws import derive_key
 from lightning_gnn.kernels.device import Device
-from lightning_gnn.kernels.interface import OPEN, Ids, Kernels, Screen
+from lightning_gnn.kernels.interface import BY_EDGE, BY_SOURCE, OPEN, Ids, Kernels, Race, Screen
 
 # How far sums in float32 may differ, relative to the sum of their terms' magnitudes.
 AGGREGATION_TOLERANCE = 1e-5
@@ -83,6 +83,13 @@ def _run(
     for bounds in ([], [0, 90, 200, _NODES]):
         ordered, places, _ = kernels.bucket(frontier.exact, np.array(bounds, np.int64), 1, 3)
         yield from (("bucketing", ordered), ("bucketing", places))
+    few, weights = Ids.of(kernels.from_host(np.arange(0, _NODES, 50))), (indices % 4).astype("f4")
+    labor = Race(BY_SOURCE, weights[:0], derive_key(0), derive_key(1), derive_key(2), 2**31)
+    for race in (Race(BY_EDGE, weights, derive_key(0)), labor):
+        kernels.resolve(
+            [counted := kernels.race_neighbors(indptr, indices, few, 3, race, screened)]
+        )
+        yield from (("racing", array) for array in counted.finish(len(counted)))
     yield "gather", kernels.take(kernels.from_host(x), frontier.exact)
 
 

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from lightning_gnn.distributed.visit import FIX, Visit, Visitor
 from lightning_gnn.errors import InputError
-from lightning_gnn.features.frame import Move
+from lightning_gnn.features.column import Move
 from lightning_gnn.graph.graph import Graph
+from lightning_gnn.kernels.cpu.draws import derive_key
 from lightning_gnn.loading.pyg import merge_blocks
 from lightning_gnn.loading.segments import reduce_rows
 from lightning_gnn.sampling.block import Block, Nodes, like, take_rows, typed_rows
@@ -33,13 +34,20 @@ class Batch(Visitor):
     # Not a dataclass: Lightning would rebuild it, and cast its labels along with its features.
 
     def __init__(
-        self, graph: Graph, seeds: Seeds, subgraph: Subgraph, global_batch_size: int, ranks: int
+        self,
+        graph: Graph,
+        seeds: Seeds,
+        subgraph: Subgraph,
+        global_batch_size: int,
+        ranks: int,
+        key: int,
     ) -> None:
         self.global_batch_size = global_batch_size
         self.device = torch.device("cpu")
         self.graph = graph
         self._subgraph = subgraph
         self._ranks = ranks
+        self._key = key
         self._seeds = seeds
         self._visit = None
         if subgraph.output_route:
@@ -188,6 +196,10 @@ class Batch(Visitor):
         ]
         return sum(sums[1:], sums[0]) * (self._ranks / self.global_batch_size)
 
+    def generator(self, purpose: str = "") -> torch.Generator:
+        """A new CPU generator for a transform, whose seed depends on no thread or worker."""
+        return torch.Generator().manual_seed(int(derive_key(self._key, purpose)))
+
     def to_pyg(self) -> Any:
         """The blocks merged into one `Data` or `HeteroData`, seeds first, as PyG's loaders give."""
         if self._visit:
@@ -204,10 +216,13 @@ class Batch(Visitor):
             batch = copy.copy(self)
         else:
             batch = self.moved(Move(device, lambda t: t.to(device, non_blocking=non_blocking)))
-        for name, value in vars(self).items():
-            if name not in _OWN_FIELDS:
-                setattr(batch, name, move_data_to_device(value, device))
+        for name, value in self.added().items():
+            setattr(batch, name, move_data_to_device(value, device))
         return batch
+
+    def added(self) -> dict[str, Any]:
+        """The attributes that the user has set."""
+        return {name: value for name, value in vars(self).items() if name not in _OWN_FIELDS}
 
     def moved(self, move: Move) -> Batch:
         batch, old = copy.copy(self), self._subgraph
@@ -251,7 +266,7 @@ class Batch(Visitor):
 
 
 _OWN_FIELDS = frozenset(
-    ("global_batch_size", "device", "graph", "_subgraph", "_ranks", "_seeds", "_visit")
+    ("global_batch_size", "device", "graph", "_subgraph", "_ranks", "_key", "_seeds", "_visit")
 )
 
 

@@ -112,6 +112,7 @@ class Pass(Iterator[Batch]):
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
         self._prefetcher: Prefetcher[Callable[[], Batch]] | None = None
+        self._pipeline: Pipeline | None = None
         self._closed = False
         self._step = self._num_steps = 0
 
@@ -134,6 +135,8 @@ class Pass(Iterator[Batch]):
     def close(self) -> None:
         """End the pass and its threads. Safe to repeat."""
         self._closed = True
+        if self._pipeline:
+            self._pipeline.close()  # first, so that no thread goes on waiting for a worker
         if self._prefetcher:
             self._prefetcher.close()
 
@@ -142,7 +145,8 @@ class Pass(Iterator[Batch]):
         self._cursor = self._loader.begin(runtime)
         self._step = self._cursor.step
         self._num_steps = plan.num_steps(runtime.world)
-        pipeline = Pipeline(plan, runtime, self._cursor.epoch)
+        self._pipeline = pipeline = Pipeline(plan, runtime, self._cursor.epoch)
+        weakref.finalize(self, pipeline.close)  # for a pass that is dropped
         jobs = map(pipeline.job, range(self._step, self._num_steps))
         self._prefetcher = Prefetcher(jobs, runtime.prefetch, runtime.threads)
         return self._prefetcher

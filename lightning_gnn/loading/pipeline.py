@@ -1,8 +1,9 @@
-"""From a position in the run to a batch: seeds, sample, fetch, hand over."""
+"""From a position in the run to a batch: seeds, sample, transform, fetch, hand over."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,18 +11,25 @@ import torch
 from lightning_gnn.distributed.routing import Router, TeamRouter
 from lightning_gnn.distributed.team import Team
 from lightning_gnn.distributed.world import World
+from lightning_gnn.features.column import Move, in_place
 from lightning_gnn.features.fetcher import Fetcher
+from lightning_gnn.features.store import Storage
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.backend import CpuKernels
 from lightning_gnn.kernels.cpu.draws import derive_key, shuffled_range
 from lightning_gnn.loading.batch import Batch
+from lightning_gnn.loading.host_placement import feature_arrays
 from lightning_gnn.loading.placement import Placed
-from lightning_gnn.sampling.loop import BlockSampler, Subgraph
+from lightning_gnn.loading.stages import Stages, apply, fetch_with_placeholders
+from lightning_gnn.loading.workers import Workers
+from lightning_gnn.sampling.assembly import Assembler
+from lightning_gnn.sampling.loop import BlockSampler
 from lightning_gnn.sampling.ownership import owner_bounds
+from lightning_gnn.sampling.request import Position
 from lightning_gnn.sampling.sampler import Sampler
-from lightning_gnn.tasks.seeds import Seeds
+from lightning_gnn.sampling.timeline import Timeless, Timeline
 from lightning_gnn.tasks.task import SeedSet, Step
 
 
@@ -32,6 +40,7 @@ class Plan:
     graph: Graph
     seeds: SeedSet
     sampler: Sampler
+    stages: Stages
     batch_size: int  # per rank
     seed: int
     training: bool
@@ -53,71 +62,91 @@ class Runtime:
     pool: BufferPool
     prefetch: int
     threads: int
+    workers: int
     placed: Callable[[], Placed]  # places the graph at the first call
     floats: torch.dtype | None = None  # None: as stored
     steps_done: int | None = None  # in this epoch, by the Trainer's count
     running: bool = False  # whether a Trainer is
     team: Team | None = None  # in cooperative mode
+    lazy: frozenset[str] = frozenset()  # features that the model reads straight from a tensor
 
 
 class Pipeline:
     """Makes the batch of any step."""
 
     def __init__(self, plan: Plan, runtime: Runtime, epoch: int) -> None:
-        self._plan = plan
-        self._runtime = runtime
-        self._epoch = epoch
-        graph, pool, placed, router = plan.graph, runtime.pool, runtime.placed(), Router()
+        self._plan, self._runtime, self._epoch = plan, runtime, epoch
+        self._placed = placed = runtime.placed()
+        self._before = plan.stages.before_with(plan.sampler)
+        # The user's code gets batches that lie wholly on the host, in a worker or not.
+        self._on_host = bool(self._before or runtime.workers)
+        self._features = {id(array) for array in feature_arrays(plan.graph)}
+        # A worker must not inherit the lock of a pool that other threads use.
+        pool = BufferPool() if runtime.workers else runtime.pool
+        graph, messages, router = plan.graph.flow, plan.seeds.messages, Router()
         kernels = placed.kernels or CpuKernels(pool)
         if runtime.team:
             counts = {name: node.count for name, node in graph.schema.nodes.items()}
-            bounds = owner_bounds(graph, runtime.world.size)
+            bounds = owner_bounds(plan.graph, runtime.world.size)
             router = TeamRouter(runtime.team, counts, bounds, kernels, pool)
         if placed.store and placed.kernels:
-            placed.store.adopt(plan.seeds.messages.arrays)
-        self._transfer = placed.transfer
-        self._sampler = BlockSampler(
-            graph,
-            plan.seeds.messages,
-            plan.sampler.bind(graph),
-            plan.sampler.num_hops,
-            kernels,
-            router,
-            pool,
-            runtime.floats,
-            placed.store,
-            placed.triton,
-        )
+            placed.store.adopt(messages.arrays)
+        locate = in_place if self._on_host else placed.locate
+        beside_ids = placed.locate if placed.kernels else in_place
+        assembler = Assembler(graph, messages, runtime.floats, locate, beside_ids, placed.triton)
+        draw, hops = plan.sampler.bind(plan.graph), plan.sampler.num_hops
+        self._sampler = BlockSampler(graph, messages, draw, hops, kernels, router, pool, assembler)
+        self._workers = self._fork() if runtime.workers else None
 
     def job(self, step: int) -> Callable[[], Callable[[], Batch]]:
         """The training thread calls this, any thread the job, and the first again its result."""
-        sample: Callable[[], tuple[Seeds, Subgraph, int]] = partial(self.sample, step)
+        if workers := self._workers:
+            return lambda: self.fetch(step, workers.run(step))
+        sample: Callable[[], Batch] = partial(self.sample, step)
         if team := self._runtime.team:
             # Sampling is then collective. It runs on the lane, in the order of these calls.
             sample = team.lane.submit(sample).result
-        return lambda: self.fetch(step, *sample())
+        return lambda: self.fetch(step, apply(self._before, sample()))
 
-    def sample(self, step: int) -> tuple[Seeds, Subgraph, int]:
-        place = self._step(step)
-        seeds = self._plan.seeds.take(place)
-        with self._transfer.stream(step):
-            subgraph = self._sampler.sample(seeds.outputs, place.position, seeds.hidden)
-        return seeds, subgraph, len(place.positions)
+    def sample(self, step: int) -> Batch:
+        if self._on_host:
+            return self._sample(step, self._step(step))
+        with self._placed.transfer.stream(step):
+            return self._sample(step, self._step(step))
 
-    def fetch(
-        self, step: int, seeds: Seeds, subgraph: Subgraph, global_size: int
-    ) -> Callable[[], Batch]:
-        runtime, allocate = self._runtime, self._runtime.pool.tensor
-        with self._transfer.stream(step):
-            runtime.node_fetcher.fetch(
-                {t: n.features for t, n in subgraph.inputs.items()}, allocate
+    def fetch(self, step: int, batch: Batch) -> Callable[[], Batch]:
+        runtime, placed, after = self._runtime, self._placed, self._plan.stages.after
+        with placed.transfer.stream(step):
+            if self._on_host:
+                batch = batch.moved(Move(batch.device, lambda t: t, locate=self._locate))
+            inputs = {name: nodes.features for name, nodes in batch.sources.items()}
+            columns = runtime.node_fetcher.columns(inputs, runtime.lazy)
+            for block in batch.blocks:
+                edges = {relation: each.features for relation, each in block.edges.items()}
+                columns += runtime.edge_fetcher.columns(edges)
+            fetch_with_placeholders(
+                batch, columns, runtime.floats, placed.locate, runtime.pool.tensor
             )
-            for block in subgraph.blocks:
-                runtime.edge_fetcher.fetch(
-                    {r: e.features for r, e in block.edges.items()}, allocate
-                )
-            batch = Batch(self._plan.graph, seeds, subgraph, global_size, runtime.world.size)
-            return self._transfer.send(batch)
+            if not placed.store:
+                batch = apply(after, batch)
+                return lambda: batch
+            receive = placed.transfer.send(batch)
+        # On the training thread's stream, so that the tensors that the user makes need no guard.
+        device = placed.store.device
+        return (lambda: apply(after, receive().to(device))) if after or self._before else receive
+
+    def close(self) -> None:
+        if self._workers:
+            self._workers.close()
+
+    def _sample(self, number: int, step: Step) -> Batch:
+        plan, seeds = self._plan, self._plan.seeds.take(step)
+        timeline = Timeline(seeds.times) if plan.sampler.temporal else Timeless()
+        subgraph = self._sampler.sample(seeds.outputs, step.position, seeds.hidden, timeline)
+        key = int(step.key("batch", number, step.mine.start)) >> 1
+        return Batch(
+            plan.graph, seeds, subgraph, len(step.positions), self._runtime.world.size, key
+        )
 
     def _step(self, step: int) -> Step:
         plan, runtime = self._plan, self._runtime
@@ -127,7 +156,23 @@ class Pipeline:
         if plan.shuffle:
             key = derive_key(plan.seed, "shuffle", self._epoch)
             positions = shuffled_range(first, last, len(plan.seeds), key)
-        # Evaluation leaves out epoch and step, so a score depends on no batch size.
-        when = ("train", self._epoch, step) if plan.training else ("evaluate",)
+        when = (self._epoch, step, plan.num_steps(runtime.world)) if plan.training else ()
         mine = slice(*runtime.world.share(0, last - first))
-        return Step(positions, mine, (plan.seed, *when), bool(runtime.team), runtime.floats)
+        return Step(positions, mine, Position(plan.seed, *when), bool(runtime.team), runtime.floats)
+
+    def _locate(self, storage: Storage) -> Storage:
+        return self._placed.locate(storage) if id(storage) in self._features else storage
+
+    def _fork(self) -> Workers:
+        graph, first = self._plan.graph, self._step(0)
+        # Loads the kernels here, once, and not in each worker of each pass.
+        self._sample(0, replace(first, positions=first.positions[:1], mine=slice(0, 1)))
+        shared: list[Any] = [graph, graph.flow.schema, self._placed.triton, *feature_arrays(graph)]
+        shared += self._plan.seeds.messages.out_degree.values()
+        for store in graph.flow.edge_stores.values():
+            shared += [store.ids, store.label, store.time, store.weight]
+
+        def work(step: int) -> Batch:  # the parent does not keep it, which would be a cycle
+            return apply(self._before, self.sample(step))
+
+        return Workers(self._runtime.workers, work, (each for each in shared if each is not None))

@@ -19,6 +19,7 @@ class Placer:
         self._close_passes = close_passes
         self._current: tuple[torch.device, Placed] | None = None
         self._hit_rate: float | None = None
+        self._cpu_hit_rate: float | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_current": None}
@@ -28,6 +29,10 @@ class Placer:
         store = self._current and self._current[1].store
         return store.hit_rate() if store else self._hit_rate
 
+    @property
+    def cpu_hit_rate(self) -> float | None:
+        return self._current[1].tiers.hit_rate() if self._current else self._cpu_hit_rate
+
     def place(
         self,
         graph: Graph,
@@ -36,6 +41,7 @@ class Placer:
         device: torch.device,
         num_streams: int,
         view: TrainerView,
+        host_stages: bool,
     ) -> Placed:
         if self._current is None or self._current[0] != device:
             self.release()
@@ -47,6 +53,7 @@ class Placer:
                 num_streams=num_streams,
                 processes=view.local_processes,
                 owner=view.world if view.team else None,
+                host_stages=host_stages,
             )
             self._current, self.summary = (device, placed), placed.summary
         return self._current[1]
@@ -55,9 +62,9 @@ class Placer:
         if not self._current:
             return
         self._close_passes()
-        self._hit_rate = self.hit_rate
-        if store := self._current[1].store:
-            store.close()
+        self._hit_rate, self._cpu_hit_rate = self.hit_rate, self.cpu_hit_rate
+        self._current[1].close()
         self._current = None
-        if self._hit_rate is not None:
-            log.info("lightning_gnn: %.1f%% of rows came from the GPU cache", 100 * self._hit_rate)
+        for name, rate in (("GPU", self._hit_rate), ("CPU", self._cpu_hit_rate)):
+            if rate is not None:
+                log.info("lightning_gnn: %.1f%% of rows came from the %s cache", 100 * rate, name)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gnn.features.frame import Column
+from lightning_gnn.features.column import Column
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.sampling.loop import Subgraph
@@ -52,7 +52,7 @@ def merge_blocks(graph: Graph, subgraph: Subgraph, seeds: Seeds, global_batch_si
         data.y, data.global_batch_size = seeds.labels.get(GRAPHS), global_batch_size
         data.num_graphs = len(seeds.ids[GRAPHS])
 
-    for relation in graph.schema.edges:
+    for relation in graph.schema.relations:
         src_type, _, dst_type = relation
         parts = [
             _hop(subgraph, relation, hop, rows[dst_type], *bounds[dst_type][hop : hop + 2])
@@ -65,8 +65,9 @@ def merge_blocks(graph: Graph, subgraph: Subgraph, seeds: Seeds, global_batch_si
         for key in parts[0] if parts else ():
             store[key] = torch.cat([part[key] for part in parts], dim=int(key == "edge_index"))
         store.edge_index[0] = first_row[src_type][store.edge_index[0]]
-        if relation in seeds.pairs:
-            store.edge_label_index, store.edge_label, store.pair_seed = seeds.pairs[relation]
+    for relation, pairs in seeds.pairs.items():
+        store = data if homogeneous else data[relation]
+        store.edge_label_index, store.edge_label, store.pair_seed = pairs
     return data
 
 

@@ -3,6 +3,16 @@
 from lightning_gnn.nn.embedding import NodeEmbedding
 from lightning_gnn.nn.hetero import HeteroConv
 from lightning_gnn.nn.layers import GATConv, GCNConv, GINConv, SAGEConv
+from lightning_gnn.nn.sparse import SparseEmbedding
 from lightning_gnn.nn.stack import GNN
 
-__all__ = ["GNN", "GATConv", "GCNConv", "GINConv", "HeteroConv", "NodeEmbedding", "SAGEConv"]
+__all__ = [
+    "GNN",
+    "GATConv",
+    "GCNConv",
+    "GINConv",
+    "HeteroConv",
+    "NodeEmbedding",
+    "SAGEConv",
+    "SparseEmbedding",
+]

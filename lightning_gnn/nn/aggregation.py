@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from lightning_gnn.features.frame import Column
+from lightning_gnn.features.column import Column
 from lightning_gnn.kernels.cpu.aggregate import spread_to_sources, sum_sources
 from lightning_gnn.kernels.device import Device
 from lightning_gnn.nn.dense import activations, is_native
@@ -74,9 +74,9 @@ def bag_sums(h: Tensor, indices: Tensor, indptr: Tensor, weights: Tensor | None)
 
 def _source(h: Rows, adjacency: Adjacency) -> tuple[Tensor, Tensor]:
     """A matrix, and each edge's row in it."""
-    if isinstance(h, Column) and h.is_lazy and h.index is not None:
-        unchanged = (h.dtype, h.device) == (h.storage.dtype, h.storage.device)
-        if unchanged and is_native(h.storage):
+    if isinstance(h, Column) and h.is_lazy and h.is_direct and h.index is not None:
+        assert isinstance(h.storage, Tensor)
+        if is_native(h.storage):
             return h.storage, Column(h.index, adjacency.indices).read(activations.tensor)
     return dense(h), adjacency.indices
 

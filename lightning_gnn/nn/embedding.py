@@ -65,20 +65,25 @@ class NodeEmbedding(SchemaBound):
             self.weight.data, self.weight.grad = rows.clone(), None
 
     def _remap(self, rows: Tensor, old: IdMap, new: IdMap) -> Tensor:
-        original = new.original(np.arange(new.count))
-        found = torch.from_numpy(old.internal(original)).to(rows.device)
-        unknown = found < 0
-        if unknown.all():
-            raise InputError(
-                f"None of this dataset's {new.count:,} {self.node_type!r} nodes has an embedding "
-                "in the model. Use the dataset that it was trained on, or train anew."
-            )
+        found = find_rows(old, new, self.node_type).to(rows.device)
         moved = rows[found]
-        if unknown.any():
-            warnings.warn(
-                f"{int(unknown.sum()):,} {self.node_type!r} node(s) have no learned embedding, for "
-                f"example {str(original[int(unknown.nonzero()[0])])!r}. They get the mean of all.",
-                stacklevel=2,
-            )
-            moved[unknown] = rows.mean(0)
+        moved[found < 0] = rows.mean(0)
         return moved
+
+
+def find_rows(old: IdMap, new: IdMap, node_type: str) -> Tensor:
+    """For each node of a new build, its row in the old one, or -1."""
+    original = new.original(np.arange(new.count))
+    found = old.internal(original)
+    if (unknown := found < 0).all():
+        raise InputError(
+            f"None of this dataset's {new.count:,} {node_type!r} nodes has an embedding "
+            "in the model. Use the dataset that it was trained on, or train anew."
+        )
+    if unknown.any():
+        warnings.warn(
+            f"{int(unknown.sum()):,} {node_type!r} node(s) have no learned embedding, for "
+            f"example {str(original[unknown][0])!r}. They get the mean of all.",
+            stacklevel=2,
+        )
+    return torch.from_numpy(found)

@@ -19,9 +19,11 @@ from lightning_gnn.nn.dense import Linear, relu_
 from lightning_gnn.nn.embedding import NodeEmbedding
 from lightning_gnn.nn.hetero import HeteroConv
 from lightning_gnn.nn.layers import GATConv, GCNConv, GINConv, SAGEConv, Size
+from lightning_gnn.nn.sparse import SparseEmbedding
 from lightning_gnn.sampling.block import Block, Nodes
 
 LAYERS: dict[str, Any] = {"sage": SAGEConv, "gcn": GCNConv, "gat": GATConv, "gin": GINConv}
+EMBEDDINGS: dict[str, Any] = {"embedding": NodeEmbedding, "sparse": SparseEmbedding}
 
 
 class GNN(SchemaBound):
@@ -37,7 +39,8 @@ class GNN(SchemaBound):
         input_dropout: On the input rows.
         heads: Of "gat". A last layer whose width they do not divide has one.
         layer_norm: Normalise each row between layers.
-        featureless: The input of a type with no "x": a learned "embedding", or "constant".
+        featureless: The input of a type with no "x": a learned "embedding", a "sparse" one
+            (see `SparseEmbedding`), or "constant".
     """
 
     def __init__(
@@ -56,7 +59,7 @@ class GNN(SchemaBound):
     ) -> None:
         super().__init__()
         check_choice("layer", layer, LAYERS)
-        check_choice("featureless", featureless, ("embedding", "constant"))
+        check_choice("featureless", featureless, (*EMBEDDINGS, "constant"))
         check_choice("layer_norm", layer_norm, (True, False))
         for option, rate in (("dropout", dropout), ("input_dropout", input_dropout)):
             if not isinstance(rate, int | float) or not 0 <= rate < 1:
@@ -80,9 +83,9 @@ class GNN(SchemaBound):
                     f"{list(node.features)}. Name its input 'x', as `features: [COLUMNS]` does.",
                     stacklevel=2,
                 )
-            learned = not schema.feature_size(name) and featureless == "embedding"
+            learned = not schema.feature_size(name) and featureless in EMBEDDINGS
             self.inputs.append(
-                NodeEmbedding(schema, hidden_size, name) if learned else nn.Identity()
+                EMBEDDINGS[featureless](schema, hidden_size, name) if learned else nn.Identity()
             )
             sizes[name] = hidden_size if learned else schema.feature_size(name) or 1
         self.layers = nn.ModuleList()
@@ -126,7 +129,7 @@ class GNN(SchemaBound):
     def bind(self, schema: Schema) -> None:
         check_same_meaning(self.schema, schema)
         for module in self.inputs:
-            if isinstance(module, NodeEmbedding):
+            if isinstance(module, NodeEmbedding | SparseEmbedding):
                 module.bind(schema)
         self._bound = schema
 
@@ -141,13 +144,13 @@ class GNN(SchemaBound):
     def _input(self, name: str, nodes: Nodes, module: nn.Module) -> Rows:
         dtype = next(self.parameters()).dtype
         rows: Rows
-        if isinstance(module, NodeEmbedding):
+        if isinstance(module, NodeEmbedding | SparseEmbedding):
             rows = module(nodes.ids)
         elif not self.schema.feature_size(name):
             return torch.ones(len(nodes.ids), 1, dtype=dtype, device=nodes.ids.device)
         else:
             rows = nodes.features.column("x")
-            if rows.dtype != dtype or rows.storage.dim() != 2:
+            if rows.dtype != dtype or len(rows.scheme.shape) != 1:
                 rows = dense(rows).reshape(len(rows), self.schema.feature_size(name)).to(dtype)
         if self.input_dropout and self.training:
             return F.dropout(dense(rows), self.input_dropout)
@@ -166,11 +169,13 @@ class _Layer(nn.Module):
     ) -> None:
         super().__init__()
         convs = {}
-        for src, name, dst in schema.edges:
+        for src, name, dst in schema.relations:
             in_size = in_sizes[src] if src == dst else (in_sizes[src], in_sizes[dst])
             convs[src, name, dst] = make(in_size, out_size)
         self.conv = HeteroConv(convs)
-        self.unreached = [name for name in schema.nodes if all(r[2] != name for r in schema.edges)]
+        self.unreached = [
+            name for name in schema.nodes if all(r[2] != name for r in schema.relations)
+        ]
         self.carry = nn.ModuleList(Linear(in_sizes[name], out_size) for name in self.unreached)
 
     def forward(self, block: Block, h: dict[str, Any]) -> dict[str, Tensor]:

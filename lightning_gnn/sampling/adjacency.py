@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gnn.features.frame import Column, Move
+from lightning_gnn.features.column import Column, Move
 from lightning_gnn.kernels.device import Device
 
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from lightning_gnn.distributed.exchange import exchange
 from lightning_gnn.distributed.routing import Route
 from lightning_gnn.errors import InputError
-from lightning_gnn.features.frame import Column, Frame, Move
+from lightning_gnn.features.column import Column, Move
+from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.sampling.adjacency import Adjacency
 
@@ -23,9 +24,11 @@ class Nodes:
 
     ids: Tensor  # int64, in the graph
     features: Frame
+    times: Tensor | None = None  # their cut-offs, in a temporal batch, where ids may repeat
 
     def moved(self, move: Move) -> Nodes:
-        return Nodes(move.send(self.ids), self.features.moved(move))
+        times = None if self.times is None else move.send(self.times)
+        return Nodes(move.send(self.ids), self.features.moved(move), times)
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,12 @@ class Edges:
     ids: Column  # int64, in the graph
     features: Frame
     labels: Column | None
+    times: Column | None
+    weights: Column | None
 
     def moved(self, move: Move) -> Edges:
-        labels = None if self.labels is None else self.labels.moved(move)
-        return Edges(
-            self.adjacency.moved(move), self.ids.moved(move), self.features.moved(move), labels
-        )
+        parts: Any = (None if part is None else part.moved(move) for part in vars(self).values())
+        return Edges(*parts)
 
 
 class Block:
@@ -102,6 +105,20 @@ class Block:
     @property
     def edge_features(self) -> Any:
         return self.schema.unwrap({r: edges.features for r, edges in self.edges.items()})
+
+    @property
+    def edge_times(self) -> Any:
+        """None for a relation that has none; likewise `edge_weights`."""
+        return self.schema.unwrap({r: _read(edges.times) for r, edges in self.edges.items()})
+
+    @property
+    def edge_weights(self) -> Any:
+        return self.schema.unwrap({r: _read(edges.weights) for r, edges in self.edges.items()})
+
+    @property
+    def src_times(self) -> Any:
+        """In a temporal batch, the time of the seed that each source was reached from."""
+        return self.schema.unwrap({name: nodes.times for name, nodes in self.sources.items()})
 
     @property
     def src_features(self) -> Any:
@@ -172,6 +189,10 @@ def typed_rows(caller: str, h: Any, counts: Mapping[str, int]) -> dict[str, Any]
 def like(given: Any, typed: dict[str, Any]) -> Any:
     """Undo `typed_rows`: a dict only if the caller gave one."""
     return typed if isinstance(given, Mapping) else next(iter(typed.values()))
+
+
+def _read(column: Column | None) -> Tensor | None:
+    return None if column is None else column.read()
 
 
 def _head(rows: Tensor | Column, count: int) -> Tensor | Column:

@@ -15,24 +15,31 @@ Positions = dict[Relation, np.ndarray]
 
 
 class Messages:
-    """All edges but those that are `held_out`, which count in no draw and no degree."""
+    """All edges but those that are `held_out`, which count in no draw and no degree.
+
+    It takes the user's relations and positions, and gives samplers those of `graph.flow`.
+    """
 
     def __init__(self, graph: Graph, held_out: Mapping[Relation, BitSet] | None = None) -> None:
-        self._graph = graph
+        self._graph, stores = graph, graph.flow.edge_stores
         self._kept = {r: ~edges for r, edges in (held_out or {}).items() if len(edges)}
-        self.out_degree = {r: store.out_degree for r, store in graph.edge_stores.items()}
+        self._flowing: dict[Relation, BitSet] = {}
+        self.out_degree = {r: store.out_degree for r, store in stores.items()}
         for relation, kept in self._kept.items():
-            indices, degree = graph.edge_stores[relation].indices, self.out_degree[relation].numpy()
-            degree = degree.copy()
+            along = graph.schema.flowing(relation)
+            if graph.flow is not graph:
+                parts = (self._along(relation, part) for part in (~kept).parts())
+                kept = ~BitSet.of(parts, kept.size)
+            degree = self.out_degree[along].numpy().copy()
             for positions in (~kept).parts():
-                np.subtract.at(degree, indices[positions], degree.dtype.type(1))
-            self.out_degree[relation] = torch.from_numpy(degree)
+                np.subtract.at(degree, stores[along].indices[positions], degree.dtype.type(1))
+            self._flowing[along], self.out_degree[along] = kept, torch.from_numpy(degree)
 
     @property
     def arrays(self) -> list[Tensor]:
         """What a device that samples must hold, besides the graph."""
-        tables = [torch.from_numpy(kept.table) for kept in self._kept.values()]
-        return tables + [self.out_degree[relation] for relation in self._kept]
+        tables = [torch.from_numpy(kept.table) for kept in self._flowing.values()]
+        return tables + [self.out_degree[relation] for relation in self._flowing]
 
     def kept(self, relation: Relation) -> np.ndarray:
         """As `Screen.kept`."""
@@ -44,14 +51,25 @@ class Messages:
 
     def without(self, hidden: Positions) -> tuple[dict[Relation, Screen], dict[Relation, Tensor]]:
         """One step's screens, and the sorted sources of the edges that only this step hides."""
-        screens = {r: Screen(self.kept(r)) for r in self._graph.schema.edges}
-        sources = {}
+        stores, sources = self._graph.flow.edge_stores, {}
+        screens = dict.fromkeys(stores, OPEN) | {
+            r: Screen(v.table) for r, v in self._flowing.items()
+        }
         for relation, positions in hidden.items():
-            positions = ranks = np.unique(positions)
-            if (kept := self._kept.get(relation)) is not None:
+            along = self._graph.schema.flowing(relation)
+            positions = ranks = np.unique(self._along(relation, positions))
+            if (kept := self._flowing.get(along)) is not None:
                 positions = positions[kept.has(positions)]
                 ranks = kept.ranks(positions)
-            screens[relation] = Screen(self.kept(relation), ranks)
-            indices = self._graph.edge_stores[relation].indices
-            sources[relation] = torch.from_numpy(np.sort(indices[positions]).astype(np.int64))
+            screens[along] = screens[along]._replace(hidden=ranks)
+            lost = np.sort(stores[along].indices[positions]).astype(np.int64)
+            sources[along] = torch.from_numpy(lost)
         return screens, sources
+
+    def _along(self, relation: Relation, positions: np.ndarray) -> np.ndarray:
+        store = self._graph.edge_stores[relation]
+        return (
+            store.transposed.positions_of(store.ids_at(positions))
+            if store.transposed
+            else positions
+        )

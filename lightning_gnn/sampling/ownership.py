@@ -3,8 +3,14 @@
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from lightning_gnn.distributed.world import World
 from lightning_gnn.graph.graph import Graph
+from lightning_gnn.kernels.buffers import BufferPool
+from lightning_gnn.kernels.cpu.bits import chunks
+from lightning_gnn.kernels.cpu.buckets import bucket_by_owner
 
 _TOLERANCE = 1.05
 _BY_HASH = np.empty(0, np.int64)
@@ -18,8 +24,17 @@ def owner_bounds(graph: Graph, ranks: int) -> dict[str, np.ndarray]:
     """
     known = _known.setdefault(graph, {})
     if ranks not in known:
-        known[ranks] = {name: _bounds(graph, name, ranks) for name in graph.schema.nodes}
+        known[ranks] = {name: _bounds(graph.flow, name, ranks) for name in graph.schema.nodes}
     return known[ranks]
+
+
+def owned_ids(graph: Graph, name: str, world: World) -> Tensor:
+    """This rank's nodes of a type, ascending."""
+    bounds, parts = owner_bounds(graph, world.size)[name], [np.empty(0, np.int64)]
+    for ids in chunks(graph.num_nodes(name)):
+        ordered, _, counts = bucket_by_owner(ids, bounds, world.rank, world.size, BufferPool())
+        parts.append(ordered[: counts[world.rank]].copy())
+    return torch.from_numpy(np.concatenate(parts))
 
 
 def _bounds(graph: Graph, name: str, ranks: int) -> np.ndarray:

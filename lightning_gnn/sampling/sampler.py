@@ -1,127 +1,101 @@
 """Samplers choose one hop's edges. `sampling.loop` does the rest."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from lightning_gnn.errors import InputError, check_choice, check_int
+from lightning_gnn.errors import InputError, check_int
+from lightning_gnn.features.column import row_ids
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.graph.schema import Relation, Schema
-from lightning_gnn.graph.stores import EdgeStore
-from lightning_gnn.kernels.cpu.draws import derive_key
-from lightning_gnn.kernels.interface import Counted, Ids, Kernels, Screen
-
-Position = tuple[int | str, ...]  # names a place in the run, and no rank
-_OTHERS = "*"
-_MAX_FANOUT = 2**31 - 1
-_MAX_GPU_FANOUT = 1024  # the kernel keeps a node's choices in registers
+from lightning_gnn.kernels.cpu.backend import counted
+from lightning_gnn.kernels.cpu.draws import GOLDEN, mix_all
+from lightning_gnn.kernels.cpu.neighbors import DrawnArrays, check_block_edges, sample_neighbors
+from lightning_gnn.kernels.interface import Counted
+from lightning_gnn.sampling.request import Draw, Request
 
 
-@dataclass(frozen=True)
-class Request:
-    """One relation in one hop. A node's edges must depend on the position and its id alone."""
+class Hop:
+    """All edges of one relation that one hop may draw, grouped by the node that they lead to.
 
-    position: Position
-    hop: int
-    relation: Relation
-    store: EdgeStore
-    screen: Screen
-    frontier: Ids
-    kernels: Kernels
-
-    @property
-    def key(self) -> np.uint64:
-        return derive_key(*self.position, self.hop, *self.relation)
-
-
-Draw = Callable[[Request], Counted]
-
-
-class Sampler(ABC):
-    """Settings only, so that one sampler can serve any graph. `repr` must show all of them."""
-
-    @property
-    @abstractmethod
-    def num_hops(self) -> int: ...
-
-    @abstractmethod
-    def bind(self, graph: Graph) -> Draw:
-        """Check the settings against a graph. The result is called from several threads."""
-
-    @abstractmethod
-    def gpu_problem(self) -> str | None:
-        """Why these settings cannot be sampled on a GPU, or None."""
-
-
-class NeighborSampler(Sampler):
-    """Draws each node's in-neighbours uniformly.
-
-    Args:
-        fanouts: Neighbours per node at each hop, starting next to the seeds; -1 takes all. An
-            entry may be a dict by relation (a name or a triple), with "*" for all others.
-            An empty list gives batches with no blocks.
-        replace: Draw with replacement, so that each node with a neighbour gets the full fan-out.
+    Attributes:
+        graph: The graph.
+        number: 0 next to the seeds.
+        relation: As messages flow.
+        nodes: The ids of the nodes to expand.
+        dst: For each edge, ascending, its node's position in `nodes`.
+        src, edge_ids: For each edge, its neighbour's id and its own, in the graph.
     """
 
-    def __init__(
-        self, fanouts: Iterable[int | Mapping[Any, int]], *, replace: bool = False
-    ) -> None:
-        if not isinstance(fanouts, Iterable) or isinstance(fanouts, str | Mapping):
-            raise InputError(
-                f"fanouts must be a list with one entry per hop, such as [15, 10], not {fanouts!r}."
-            )
-        check_choice("replace", replace, (True, False))
-        self.fanouts = [_check_entry(hop, entry) for hop, entry in enumerate(fanouts)]
-        self.replace = bool(replace)
+    def __init__(self, graph: Graph, ask: Request, edges: DrawnArrays) -> None:
+        self.graph, self.number, self.relation, self._key = graph, ask.hop, ask.relation, ask.key
+        self.nodes = ask.frontier.exact.clone()
+        self.dst = torch.from_numpy(np.repeat(np.arange(len(self.nodes)), np.diff(edges.indptr)))
+        self.src = torch.from_numpy(edges.neighbors.astype(np.int64))
+        self.edge_ids = torch.from_numpy(ask.store.ids_at(edges.positions).astype(np.int64))
 
-    @property
-    def num_hops(self) -> int:
-        return len(self.fanouts)
+    def random(self, ids: Tensor) -> Tensor:
+        """A float64 in [0, 1) for each id, that depends only on it and on the place in the run."""
+        bits = mix_all(self._key + GOLDEN * ids.numpy().astype(np.uint64).ravel())
+        return torch.from_numpy((bits >> np.uint64(11)) / 2.0**53).view(ids.shape)
+
+    def top(self, scores: Tensor, count: int) -> Tensor:
+        """A mask of each node's `count` edges with the highest scores. Of equals, the first."""
+        order = np.lexsort([-scores.double().numpy(), dst := self.dst.numpy()])
+        mask = np.empty(len(dst), bool)
+        mask[order] = np.arange(len(dst)) - np.searchsorted(dst, dst) < count
+        return torch.from_numpy(mask)
+
+
+class Sampler:
+    """Subclass this and write `choose` for a sampler of your own. It runs on the CPU."""
+
+    weighted = False
+    temporal: str | None = None
+
+    def __init__(self, num_hops: int) -> None:
+        self.num_hops = check_int("num_hops", num_hops, 0)
+
+    def choose(self, hop: Hop) -> Any:
+        """Which of the hop's edges to keep: a mask, or their positions, which may repeat.
+
+        Draw with `hop.random` alone, and results depend on no rank, worker or batch size.
+        It is called from several threads.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define `choose(self, hop)`.")
+
+    def finish(self, batch: Any) -> None:
+        """Edit a sampled batch before it is fetched, for instance to add a `Fetch`."""
 
     def bind(self, graph: Graph) -> Draw:
-        fanouts = [_by_relation(i, entry, graph.schema) for i, entry in enumerate(self.fanouts)]
-
-        def draw(ask: Request) -> Counted:
-            store, fanout = ask.store, fanouts[ask.hop][ask.relation]
-            return ask.kernels.sample_neighbors(
-                store.indptr, store.indices, ask.frontier, fanout, self.replace, ask.key, ask.screen
-            )
-
-        return draw
+        """Check the settings against a graph."""
+        return partial(self._draw, graph)
 
     def gpu_problem(self) -> str | None:
-        entries = [entry.values() if isinstance(entry, dict) else [entry] for entry in self.fanouts]
-        largest = max((fanout for entry in entries for fanout in entry), default=0)
-        if largest <= _MAX_GPU_FANOUT or self.replace:
-            return None
-        return f"The GPU samples fan-outs of -1 or up to {_MAX_GPU_FANOUT}, not {largest}"
+        """Why these settings cannot be sampled on a GPU, or None."""
+        return f"{type(self).__name__} has no GPU kernel"
 
     def __repr__(self) -> str:
-        return f"NeighborSampler({self.fanouts}, replace={self.replace})"
-
-
-def _check_entry(hop: int, entry: Any) -> int | dict[Any, int]:
-    def check(option: str, fanout: Any) -> int:
-        return min(check_int(option, fanout, -1), _MAX_FANOUT)
-
-    if isinstance(entry, Mapping):
-        return {
-            key: check(f"fanouts[{hop}][{key!r}]", entry[key]) for key in sorted(entry, key=str)
+        """Ranks compare it."""
+        plain = {
+            k: v for k, v in vars(self).items() if isinstance(v, int | float | str | list | None)
         }
-    return check(f"fanouts[{hop}]", entry)
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in plain.items())})"
 
-
-def _by_relation(hop: int, entry: int | dict[Any, int], schema: Schema) -> dict[Relation, int]:
-    if isinstance(entry, int):
-        return dict.fromkeys(schema.edges, entry)
-    fanouts = dict.fromkeys(schema.edges, entry[_OTHERS]) if _OTHERS in entry else {}
-    fanouts |= {schema.relation(key): value for key, value in entry.items() if key != _OTHERS}
-    if missing := [relation for relation in schema.edges if relation not in fanouts]:
-        raise InputError(
-            f"fanouts[{hop}] leaves out {len(missing)} relation(s), for example {missing[0]}. "
-            f'Give each a fan-out (0 skips it), or add "{_OTHERS}" for all others.'
+    def _draw(self, graph: Graph, ask: Request) -> Counted:
+        csc, nodes = (ask.store.indptr, ask.store.indices), ask.frontier.exact.numpy()
+        edges = sample_neighbors(*csc, nodes, -1, False, ask.key, ask.pool, ask.screen)
+        chosen = self.choose(Hop(graph, ask, edges)) if len(edges.positions) else []
+        try:
+            kept = np.sort(row_ids(chosen, len(edges.positions)).numpy())
+        except (InputError, RuntimeError, TypeError) as error:
+            raise InputError(
+                f"{type(self).__name__}.choose gave no choice of edges. {error}"
+            ) from None
+        check_block_edges(len(kept), -1)
+        offsets = np.searchsorted(kept, edges.indptr).astype(np.int32)
+        return counted(
+            DrawnArrays(offsets, edges.positions[kept], edges.neighbors[kept], edges.degrees)
         )
-    return fanouts

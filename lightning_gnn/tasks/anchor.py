@@ -24,7 +24,7 @@ from lightning_gnn.tasks.hiding import Hider
 from lightning_gnn.tasks.node import NodeSeeds
 from lightning_gnn.tasks.seeds import Candidates, Pairs, Seeds, distinct_outputs
 from lightning_gnn.tasks.splitting import Splitting
-from lightning_gnn.tasks.task import SeedSet, Step, Task, digest_of
+from lightning_gnn.tasks.task import SeedSet, Step, Task, digest_of, refuse_times
 
 
 class AnchorTask(Task):
@@ -40,7 +40,8 @@ class AnchorTask(Task):
         remove_accidental_hits: No candidate counts as a negative of an anchor that has it as a
             positive or, in training's message graph, as a neighbour in the relation.
         train, val, test, predict, split, fold: As for `NodeTask`, of anchors. By default, 10% and
-            10% of the nodes that have a positive are held out by hash.
+            10% of the nodes that have a positive are held out by hash. `predict` may also be
+            "anchors" (the default) or "candidates", for all nodes of that type.
     """
 
     def __init__(
@@ -72,6 +73,10 @@ class AnchorTask(Task):
         self.random_negatives = check_int("random_negatives", random_negatives, 0)
         self.in_batch_negatives = bool(in_batch_negatives)
         self.remove_accidental_hits = bool(remove_accidental_hits)
+        if isinstance(predict, str):
+            check_choice("predict", predict, ("anchors", "candidates"))
+        self._candidates = isinstance(predict, str) and predict == "candidates"
+        predict = None if isinstance(predict, str) else predict
         given = {"train": train, "val": val, "test": test, "predict": predict}
         self._splitting = Splitting(given, split, fold)
 
@@ -81,7 +86,8 @@ class AnchorTask(Task):
             raise InputError(f"An AnchorTask has one target relation, not {targets}.")
         return targets
 
-    def bind(self, graph: Graph) -> Callable[[str], SeedSet]:
+    def bind(self, graph: Graph, temporal: bool = False) -> Callable[[str], SeedSet]:
+        refuse_times(self, temporal)
         (relation,) = self.targets(graph)
         tables = graph.edge_stores[relation].label_edges
         if tables and self.fraction is not None:
@@ -94,7 +100,12 @@ class AnchorTask(Task):
         hider = Hider(graph, [relation], "pair")
         fraction = None if tables else self.fraction or DEFAULT_FRACTION
         labels = cache(lambda: label_edges(graph, relation, fraction, self._splitting, hider))
-        return lambda split: AnchorSeeds(self, graph, relation, labels(), split, hider)
+
+        def seeds(split: str) -> SeedSet:
+            anchors = AnchorSeeds(self, graph, relation, labels(), split, hider)
+            return anchors.candidates() if split == "predict" and self._candidates else anchors
+
+        return seeds
 
 
 @dataclass(frozen=True)
@@ -179,7 +190,7 @@ class AnchorSeeds(SeedSet):
         """
         store, kept = self._graph.edge_stores[self.relation], self.messages.kept(self.relation)
         found = [
-            joined(*self._labels.positives, OPEN.kept, candidates, anchors)[::-1],
+            joined(*self._labels.all_positives, OPEN.kept, candidates, anchors)[::-1],
             joined(store.indptr, store.indices, kept, anchors, candidates),
         ]
         if self.relation[0] == self.relation[2]:

@@ -16,7 +16,7 @@ from lightning_gnn.kernels.interface import OPEN
 from lightning_gnn.sampling.messages import Messages
 from lightning_gnn.tasks.edge_splits import pair_hash_parts
 from lightning_gnn.tasks.hiding import Hider
-from lightning_gnn.tasks.splitting import Splitting, split_items
+from lightning_gnn.tasks.splitting import Splitting, overlap, rest_of, split_items
 
 DEFAULT_FRACTION = 0.3
 DEFAULT_SPLIT = SplitRule(val=0.1, test=0.1)
@@ -25,6 +25,7 @@ DEFAULT_SPLIT = SplitRule(val=0.1, test=0.1)
 @dataclass(frozen=True)
 class AnchorLabels:
     positives: Lists
+    all_positives: Lists  # with those that no split asks about, which are still no negatives
     negatives: Lists
     anchors: dict[str, np.ndarray]  # by split, "predict" included
     messages: Messages
@@ -47,15 +48,17 @@ def label_edges(
     if splitting.has_ids:
         anchors = {split: given.get(split, none) for split in SPLITS}
         if "train" not in given:
-            held = np.concatenate([anchors["val"], anchors["test"]])
-            anchors["train"] = np.setdiff1d(np.flatnonzero(eligible), held)
+            anchors["train"] = rest_of(count, [anchors["val"], anchors["test"]])
+        for i, split in enumerate(SPLITS):
+            ids, later = anchors[split], [anchors[other] for other in SPLITS[i + 1 :]]
+            anchors[split] = ids[~overlap(split, ids, later, "anchor(s)", "They are left out.")]
     else:
         rule, store = splitting.rule or splitting.fold or DEFAULT_SPLIT, graph.node_stores[name]
         anchors = split_items(repr(name), rule, graph.schema.id_maps[name].hashes, store, eligible)
 
     stage = np.zeros(count, np.uint8)
     stage[anchors["val"]], stage[anchors["test"]] = 1, 2
-    src, dst = positives.pairs()
+    (src, dst), everything = positives.pairs(), positives
     asked = slice(None) if fraction else stage[src] > 0
     messages = Messages(graph, hider.hold_out(relation, [(src[asked], dst[asked])]))
     if name == relation[2]:
@@ -71,8 +74,12 @@ def label_edges(
                 stacklevel=2,
             )
     anchors["predict"] = given.get("predict", np.arange(count))
-    negatives = tables.get("negatives") or Lists.of(none, none, count)
-    return AnchorLabels(positives, negatives, anchors, messages, are_edges_too=fraction is None)
+    src, dst = tables["negatives"].pairs() if "negatives" in tables else (none, none)
+    true = ~are_edges(*everything, OPEN.kept, dst, src)  # a pair in both tables is a positive
+    negatives = Lists.of(src[true], dst[true], count)
+    return AnchorLabels(
+        positives, everything, negatives, anchors, messages, are_edges_too=fraction is None
+    )
 
 
 def _choose(graph: Graph, relation: Relation, fraction: float) -> Lists:

@@ -14,7 +14,7 @@ from lightning_gnn.kernels.cpu.bits import BitSet
 from lightning_gnn.sampling.messages import Messages, Positions
 from lightning_gnn.tasks.edge_splits import Chosen, EdgeSplits
 from lightning_gnn.tasks.hiding import Hider, check_hide
-from lightning_gnn.tasks.seeds import Pairs, Seeds, distinct_outputs, features_of, labels_of
+from lightning_gnn.tasks.seeds import Pairs, Seeds, features_of, labels_of, timed_outputs
 from lightning_gnn.tasks.splitting import Splitting
 from lightning_gnn.tasks.task import SeedSet, Step, Task, by_target, digest_of
 
@@ -53,17 +53,17 @@ class EdgeSeeded(Task):
             graph.schema, target, lambda edge: (self._by_label and edge.label) or edge.splits
         )
 
-    def bind(self, graph: Graph) -> Callable[[str], SeedSet]:
-        hider = Hider(graph, targets := self.targets(graph), self.hide)
+    def bind(self, graph: Graph, temporal: bool = False) -> Callable[[str], SeedSet]:
+        hider = Hider(graph, targets := self.targets(graph), self.hide, temporal)
         splits = EdgeSplits(graph, targets, self._splitting, hider, self._by_label)
         messages = cache(lambda *held_out: Messages(graph, splits.held_out(*held_out)))
 
         def seeds(split: str) -> SeedSet:
             late = self.val_edges_at_test and split in ("test", "predict")
-            held_out = () if not self.hold_out else ("test",) if late else ("val", "test")
-            edges = EdgeSeeds(
-                graph, splits.seeds(split), messages(*held_out), hider if split == "train" else None
-            )
+            held_out = ["val"] * (not late) + ["test"] + ["predict"] * (split == "predict")
+            held_out *= self.hold_out
+            hiding = hider if split == "train" and not temporal else None  # the cut-off hides
+            edges = EdgeSeeds(graph, splits.seeds(split), messages(*held_out), hiding, temporal)
             return self._finish(edges, split)
 
         return seeds
@@ -84,7 +84,8 @@ class EdgeTask(EdgeSeeded):
         hold_out: False lets validation and test edges carry messages, which leaks them.
         val_edges_at_test: Let validation edges carry messages in testing and prediction.
         train, val, test, predict, split, fold: As for `NodeTask`, of edges. A relation without a
-            split holds out 5% and 10% by hash. `predict` defaults to the test edges.
+            split holds out 5% and 10% by hash. `predict` defaults to the test edges and the
+            unlabelled ones.
     """
 
     _by_label = True
@@ -113,10 +114,15 @@ def target_relations(
 
 class EdgeSeeds(SeedSet):
     def __init__(
-        self, graph: Graph, chosen: dict[Relation, Chosen], messages: Messages, hider: Hider | None
+        self,
+        graph: Graph,
+        chosen: dict[Relation, Chosen],
+        messages: Messages,
+        hider: Hider | None,
+        temporal: bool,
     ) -> None:
         self.graph, self.chosen, self.messages = graph, chosen, messages
-        self._hider = hider
+        self._hider, self._temporal = hider, temporal
 
     def __len__(self) -> int:
         return sum(map(len, self.chosen.values()))
@@ -125,7 +131,8 @@ class EdgeSeeds(SeedSet):
         stores, mine = self.graph.edge_stores, self._positions(step.positions[step.mine])
         ids = {r: torch.from_numpy(stores[r].ids_at(positions)) for r, positions in mine.items()}
         ends = [end for r in mine for end in zip(r[::2], stores[r].ends(mine[r]))]
-        outputs, rows = distinct_outputs(self.graph, ends)
+        when = [each for r in mine for each in self.times(r, mine[r], mine[r])]
+        outputs, rows, times = timed_outputs(self.graph, ends, when)
         labels = labels_of(stores, ids)
         pairs = {
             r: Pairs(
@@ -136,7 +143,12 @@ class EdgeSeeds(SeedSet):
             for i, r in enumerate(mine)
         }
         features = features_of(stores, ids, step.floats)
-        return Seeds(ids, labels, outputs, features, pairs, hidden=self.hidden(step))
+        return Seeds(ids, labels, outputs, features, pairs, hidden=self.hidden(step), times=times)
+
+    def times(self, relation: Relation, *positions: np.ndarray) -> list[np.ndarray]:
+        """Of each array of edges; of none unless sampling is temporal."""
+        times = self.graph.edge_stores[relation].times if self._temporal else None
+        return [] if times is None else [times[each] for each in positions]
 
     def hidden(self, step: Step) -> Positions:
         """For the targets of all ranks."""

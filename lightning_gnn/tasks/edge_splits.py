@@ -36,6 +36,11 @@ class Chosen:
             self.positions.parts() if isinstance(self.positions, BitSet) else iter([self.positions])
         )
 
+    def as_set(self, size: int) -> BitSet:
+        return (
+            self.positions if isinstance(self.positions, BitSet) else BitSet.of(self.parts(), size)
+        )
+
     def less(self, edges: BitSet) -> "Chosen":
         if isinstance(self.positions, BitSet):
             return Chosen(self.positions - edges)
@@ -70,12 +75,7 @@ class EdgeSplits:
 
     def seeds(self, split: str) -> dict[Relation, Chosen]:
         if split == "predict":
-            given = self._given[split]
-            return (
-                {r: self._listed(r, ids) for r, ids in given.items()}
-                if given
-                else self.seeds("test")
-            )
+            return {r: self._predicted(r) for r in self._rules}
         later = self.held_out(*SPLITS[SPLITS.index(split) + 1 :])
         seeds = {}
         for relation, splits in self._splits[0].items():
@@ -84,6 +84,9 @@ class EdgeSplits:
             if relation in later and (rest or not self._by_label or self._is_undirected(relation)):
                 why = "join the same two nodes as an edge of a later split"
                 chosen = _drop(chosen, later[relation], relation, None if rest else split, why)
+            for other in SPLITS[SPLITS.index(split) + 1 :]:
+                theirs = splits[other].as_set(self._graph.num_edges(relation))
+                chosen = _drop(chosen, theirs, relation, split, f"are {other} edges too")
             if (labelled := self._labelled(relation)) is not None:
                 chosen = _drop(
                     chosen, ~labelled, relation, None if rest else split, "have no label"
@@ -92,10 +95,17 @@ class EdgeSplits:
         return seeds
 
     def held_out(self, *splits: str) -> dict[Relation, BitSet]:
-        """Of "val" and "test": every edge that joins one of their pairs."""
+        """Of "val", "test" and the user's "predict": every edge that joins one of their pairs."""
         edges: dict[Relation, BitSet] = {}
         for split in splits:
-            unite(edges, self._splits[1][split])
+            if split != "predict":
+                unite(edges, self._splits[1][split])
+                continue
+            for relation, ids in (self._given[split] or {}).items():
+                positions = self._graph.edge_stores[relation].positions_of(ids)
+                unite(
+                    edges, self._hider.hold_out(relation, [self._hider.ends(relation, positions)])
+                )
         return edges
 
     @cached_property
@@ -105,7 +115,6 @@ class EdgeSplits:
         chosen = {}
         held: dict[str, dict[Relation, BitSet]] = {"val": {}, "test": {}}
         for relation, rule in self._rules.items():
-            store = self._graph.edge_stores[relation]
             sets, single = self._by_rule(relation, rule) if rule else self._stored(relation)
             chosen[relation] = {
                 split: self._listed(relation, given[relation])
@@ -116,10 +125,19 @@ class EdgeSplits:
             # A pair's hash puts all of its edges into one split, which saves searching for them.
             closed = rule and rule.is_local and self._labelled(relation) is None
             for split, edges in held.items():
-                ends = map(store.ends, chosen[relation][split].parts())
+                ends = (self._hider.ends(relation, p) for p in chosen[relation][split].parts())
                 unite(edges, self._hider.hold_out(relation, ends, own=not closed))
                 unite(edges, {relation: sets[split]} if closed else {})
         return chosen, held
+
+    def _predicted(self, relation: Relation) -> Chosen:
+        if given := self._given["predict"]:
+            return self._listed(relation, given[relation])
+        test, labelled = self._splits[0][relation]["test"], self._labelled(relation)
+        if labelled is None:
+            return test
+        single = self._single(relation, (m for _, m in pair_hash_parts(self._graph, relation)))
+        return Chosen(test.as_set(labelled.size) | (single - labelled))
 
     def _listed(self, relation: Relation, ids: np.ndarray) -> Chosen:
         return Chosen(

@@ -12,8 +12,15 @@ from lightning_gnn.graph.splits import SplitRule
 from lightning_gnn.graph.stores import GraphStore
 from lightning_gnn.sampling.messages import Messages
 from lightning_gnn.tasks.seeds import GRAPHS, Seeds, features_of, labels_of
-from lightning_gnn.tasks.splitting import Splitting, labelled_only, split_items, stored_split
-from lightning_gnn.tasks.task import SeedSet, Step, Task, digest_of
+from lightning_gnn.tasks.splitting import (
+    Splitting,
+    labelled_only,
+    overlap,
+    rest_of,
+    split_items,
+    stored_split,
+)
+from lightning_gnn.tasks.task import SeedSet, Step, Task, digest_of, refuse_times
 
 DEFAULT_SPLIT = SplitRule(val=0.1, test=0.1)
 
@@ -44,7 +51,8 @@ class GraphTask(Task):
     def targets(self, graph: Graph) -> list[str]:
         return list(GRAPHS)
 
-    def bind(self, graph: Graph) -> Callable[[str], SeedSet]:
+    def bind(self, graph: Graph, temporal: bool = False) -> Callable[[str], SeedSet]:
+        refuse_times(self, temporal)
         if not (store := graph.graph_store):
             raise InputError(
                 "GraphTask needs a collection of small graphs, and this dataset is one graph. "
@@ -52,15 +60,22 @@ class GraphTask(Task):
             )
         rule = self._splitting.rule_for(store, DEFAULT_SPLIT)
 
-        def seeds(split: str) -> SeedSet:
+        def members(split: str) -> np.ndarray:
             if given := self._splitting.ids(split, {"graphs": store.ids.count}, str):
-                ids = given["graphs"]
-            elif split == "predict":
-                ids = np.arange(store.ids.count)
-            elif rule:
-                ids = split_items("graphs", rule, store.ids.hashes, store)[split]
-            else:
-                ids = stored_split(store, split)
+                return given["graphs"]
+            if split == "predict":
+                return np.arange(store.ids.count)
+            if rule:
+                return split_items("graphs", rule, store.ids.hashes, store)[split]
+            if split == "train" and not store.splits:
+                return rest_of(store.ids.count, [members("val"), members("test")])
+            return stored_split(store, split)
+
+        def seeds(split: str) -> SeedSet:
+            ids = members(split)
+            if split == "train":
+                later = [members("val"), members("test")]
+                ids = ids[~overlap(split, ids, later, "graph(s)", "They are left out.")]
             ids = labelled_only(store, split, ids, "graph(s)", graph.original_graph_ids)
             return _GraphSeeds(graph, store, ids)
 

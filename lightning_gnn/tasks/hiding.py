@@ -11,12 +11,14 @@ from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.graph.stores import as_integers, check_range
 from lightning_gnn.kernels.cpu.bits import BitSet, chunks
-from lightning_gnn.kernels.cpu.draws import GOLDEN, mix
 from lightning_gnn.kernels.cpu.pairs import find_pairs
 from lightning_gnn.sampling.messages import Positions
 from lightning_gnn.tasks.splitting import for_targets
+from lightning_gnn.tasks.task import require_times
 
+_PROBES = 4096
 MODES = ("pair", "edge", "none")
+Ends = tuple[np.ndarray, ...]  # sources, destinations, and times if they count
 Found = Iterator[tuple[Relation, np.ndarray]]
 
 
@@ -29,17 +31,21 @@ def check_hide(hide: Any) -> Any:
 class Hider:
     """A task's `hide` option on one graph."""
 
-    def __init__(self, graph: Graph, targets: Sequence[Relation], hide: Any) -> None:
-        self._graph = graph
+    def __init__(
+        self, graph: Graph, targets: Sequence[Relation], hide: Any, temporal: bool = False
+    ) -> None:
+        self._graph, self._temporal = graph, temporal
         self._mode = hide if isinstance(hide, str) else "pair"
         self._reverses = {relation: reverse_relations(graph, relation) for relation in targets}
         self._named: dict[Relation, list[Relation]] = {}
         self._maps: dict[Relation, tuple[Relation, np.ndarray]] = {}
         if not isinstance(hide, str):
-            for relation, value in for_targets(
-                "hide", hide, targets, graph.schema.relation
-            ).items():
+            given = for_targets("hide", hide, targets, graph.schema.relation)
+            for relation, value in given.items():
                 self._add(relation, value)
+        for target in targets if temporal else ():
+            for relation in (target, *self._reverses[target], *self._named.get(target, ())):
+                require_times(f"the edges of {relation}", graph.edge_stores[relation].time)
 
     def hide(self, targets: Positions) -> Positions:
         """What a training step hides of these target edges."""
@@ -47,16 +53,25 @@ class Hider:
 
     def hide_pairs(self, relation: Relation, src: np.ndarray, dst: np.ndarray) -> Positions:
         """The same for pairs that need not be edges."""
-        return _merge(self._by_pair(relation, src, dst, self._reverses[relation]))
+        return _merge(self._by_pair(relation, (src, dst), self._reverses[relation]))
+
+    def ends(self, relation: Relation, positions: np.ndarray) -> Ends:
+        """Of edges, for `hold_out`."""
+        store = self._graph.edge_stores[relation]
+        times = store.times if self._temporal else None
+        return store.ends(positions) + (() if times is None else (times[positions],))
 
     def hold_out(
-        self, relation: Relation, ends: Iterable[tuple[np.ndarray, np.ndarray]], own: bool = True
+        self, relation: Relation, ends: Iterable[Ends], own: bool = True
     ) -> dict[Relation, BitSet]:
-        """Every edge that joins these pairs, whatever `hide` is; in `relation` itself if `own`."""
+        """Every edge that joins these pairs, whatever `hide` is; in `relation` itself if `own`.
+
+        In temporal sampling, only those of the same time: an earlier edge is a different event.
+        """
         reverses = self._reverses[relation] + self._named.get(relation, [])
         held: dict[Relation, BitSet] = {}
-        for src, dst in ends if own or reverses else ():
-            for other, positions in self._by_pair(relation, src, dst, reverses, own):
+        for part in ends if own or reverses else ():
+            for other, positions in self._by_pair(relation, part, reverses, own):
                 unite(held, {other: BitSet.of([positions], self._graph.num_edges(other))})
         return held
 
@@ -71,24 +86,26 @@ class Hider:
             yield relation, positions
         elif self._mode == "pair":
             reverses = self._named.get(relation, self._reverses[relation])
-            yield from self._by_pair(relation, *store.ends(positions), reverses)
+            yield from self._by_pair(relation, store.ends(positions), reverses)
 
     def _by_pair(
         self,
         relation: Relation,
-        src: np.ndarray,
-        dst: np.ndarray,
+        ends: Ends,
         reverses: list[Relation],
         own: bool = True,
     ) -> Found:
+        src, dst, *times = ends
         if relation[0] == relation[2]:
             src, dst = np.concatenate([src, dst]), np.concatenate([dst, src])
         for other in dict.fromkeys([relation] * own + reverses):
-            store, ends = (
-                self._graph.edge_stores[other],
-                (src, dst)[:: 1 if other == relation else -1],
-            )
-            yield other, find_pairs(store.indptr, store.indices, *ends)
+            store, pairs = self._graph.edge_stores[other], (src, dst)
+            pairs = pairs if other == relation else (dst, src)
+            positions, counts = find_pairs(store.indptr, store.indices, *pairs)
+            if times and store.times is not None:
+                when = np.repeat(np.resize(times[0], len(src)), counts)
+                positions = positions[store.times[positions] == when]
+            yield other, positions
 
     def _add(self, relation: Relation, value: Any) -> None:
         """`value` is a relation, reverse ids, or both."""
@@ -118,14 +135,16 @@ class Hider:
             )
         theirs, size = self._graph.edge_stores[other], len(store.indices)
         ends = (store.ends(positions) for positions in chunks(size))
-        if size and not any(len(find_pairs(theirs.indptr, theirs.indices, b, a)) for a, b in ends):
+        if size and not any(
+            len(find_pairs(theirs.indptr, theirs.indices, b, a)[0]) for a, b in ends
+        ):
             raise InputError(f"hide: no edge of {other} is the reverse of an edge of {relation}.")
         return other
 
 
 def reverse_relations(graph: Graph, relation: Relation) -> list[Relation]:
     """The other relations that are declared as its reverse, are named `rev_NAME` as in PyG, or
-    hold exactly its edges reversed.
+    consist mostly of its edges reversed.
     """
     declared, name = graph.schema.edges[relation].reverse, relation[1]
     return [
@@ -136,7 +155,7 @@ def reverse_relations(graph: Graph, relation: Relation) -> list[Relation]:
         and (
             other[1] in (declared, f"rev_{name}")
             or name == f"rev_{other[1]}"
-            or _is_transpose(graph, relation, other)
+            or _mirrors(graph, relation, other)
         )
     ]
 
@@ -146,16 +165,14 @@ def unite(sets: dict[Relation, BitSet], more: Mapping[Relation, BitSet]) -> None
         sets[relation] = sets[relation] | edges if relation in sets else edges
 
 
-def _is_transpose(graph: Graph, relation: Relation, other: Relation) -> bool:
+def _mirrors(graph: Graph, relation: Relation, other: Relation) -> bool:
+    """Two tables that were exported apart rarely match exactly, so a majority decides."""
     ours, theirs = graph.edge_stores[relation], graph.edge_stores[other]
-    if not len(ours.indices) or not np.array_equal(np.diff(ours.indptr), theirs.out_degree):
-        return False
-    sums = []  # of the pairs' hashes, which does not depend on their order
-    for store, turn in ((ours, 1), (theirs, -1)):
-        ends = (store.ends(part)[::turn] for part in chunks(len(store.indices)))
-        hashes = (mix(mix(a.view(np.uint64) + GOLDEN) + b.view(np.uint64)) for a, b in ends)
-        sums.append(sum(int(part.sum()) for part in hashes) % 2**64)
-    return sums[0] == sums[1]
+    if graph.schema.edges[other].reverse not in (None, other[1]):
+        return False  # it is declared as the reverse of a third relation
+    size = len(theirs.indices)
+    dst, src = theirs.ends(np.unique(np.linspace(0, size - 1, min(size, _PROBES)).astype(np.int64)))
+    return 2 * len(find_pairs(ours.indptr, ours.indices, src, dst)[1].nonzero()[0]) > len(src)
 
 
 def _check_map(graph: Graph, relation: Relation, other: Relation, given: Any) -> np.ndarray:

@@ -9,7 +9,7 @@ from lightning_gnn.errors import InputError
 from lightning_gnn.kernels.cpu.draws import GOLDEN, mix
 from lightning_gnn.tasks.edge import EdgeSeeded, EdgeSeeds, Target
 from lightning_gnn.tasks.negatives import NegativeSampler, Positives, RandomNegatives, as_negatives
-from lightning_gnn.tasks.seeds import Pairs, Seeds, distinct_outputs, features_of
+from lightning_gnn.tasks.seeds import Pairs, Seeds, features_of, timed_outputs
 from lightning_gnn.tasks.task import SeedSet, Step, by_target
 
 
@@ -46,25 +46,33 @@ class LinkTask(EdgeSeeded):
 
     def _finish(self, edges: EdgeSeeds, split: str) -> SeedSet:
         if split == "predict":
-            return _LinkSeeds(edges, RandomNegatives(0), "test")
-        return _LinkSeeds(edges, self.negatives if split == "train" else self.eval_negatives, split)
+            return _LinkSeeds(edges, RandomNegatives(0), "test", [])
+        samplers = {
+            "train": self.negatives,
+            "val": self.eval_negatives,
+            "test": self.eval_negatives,
+        }
+        tabled = [name for name, sampler in samplers.items() if sampler._reads_table(name)]
+        return _LinkSeeds(edges, samplers[split], split, tabled)
 
 
 class _LinkSeeds(SeedSet):
-    def __init__(self, edges: EdgeSeeds, negatives: NegativeSampler, split: str) -> None:
+    def __init__(
+        self, edges: EdgeSeeds, negatives: NegativeSampler, split: str, tabled: list[str]
+    ) -> None:
         self._edges, self._split, self.messages = edges, split, edges.messages
         drawn = {
             r: negatives if len(chosen) else RandomNegatives(0)
             for r, chosen in edges.chosen.items()
         }
-        self._draws = {r: sampler._bind(edges, r, split) for r, sampler in drawn.items()}
+        self._draws = {r: sampler._bind(edges, r, split, tabled) for r, sampler in drawn.items()}
 
     def __len__(self) -> int:
         return len(self._edges)
 
     def take(self, step: Step) -> Seeds:
         graph, chosen = self._edges.graph, self._edges.chosen
-        ids, owners, ends = {}, {}, []
+        ids, owners, ends, when = {}, {}, [], []
         for relation, places, at in by_target(chosen, step.positions[step.mine]):
             store, positions = graph.edge_stores[relation], chosen[relation].positions[at]
             src, dst = store.ends(positions)
@@ -80,13 +88,16 @@ class _LinkSeeds(SeedSet):
             ids[relation] = torch.from_numpy(store.ids_at(positions))
             owners[relation] = torch.from_numpy(np.concatenate([np.arange(len(src)), of_others]))
             ends += [(relation[0], src), (relation[2], np.concatenate([dst, others]))]
-        outputs, rows = distinct_outputs(graph, ends)
+            when += self._edges.times(relation, positions, positions[owners[relation].numpy()])
+        outputs, rows, times = timed_outputs(graph, ends, when)
         pairs = {}
         for (relation, owner), src_rows, dst_rows in zip(owners.items(), rows[::2], rows[1::2]):
             labels = torch.from_numpy((np.arange(len(owner)) < len(src_rows)).astype(np.float32))
             pairs[relation] = Pairs(torch.stack([src_rows[owner], dst_rows]), labels, owner)
         features = features_of(graph.edge_stores, ids, step.floats)
-        return Seeds(ids, {}, outputs, features, pairs, hidden=self._edges.hidden(step))
+        return Seeds(
+            ids, {}, outputs, features, pairs, hidden=self._edges.hidden(step), times=times
+        )
 
     def digest(self) -> str:
         return self._edges.digest()

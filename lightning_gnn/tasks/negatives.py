@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,10 @@ from torch import Tensor
 
 from lightning_gnn.errors import InputError, check_choice, check_int
 from lightning_gnn.graph.graph import Graph
+from lightning_gnn.graph.lists import Lists
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.graph.stores import as_integers, check_range
+from lightning_gnn.kernels.cpu.draws import mix_all
 from lightning_gnn.kernels.cpu.negatives import ANY_SIDE, draw_negatives, pick_many
 from lightning_gnn.kernels.cpu.pairs import are_edges, joined
 from lightning_gnn.kernels.interface import OPEN
@@ -53,7 +56,9 @@ class NegativeSampler:
         """
         raise NotImplementedError
 
-    def _bind(self, seeds: EdgeSeeds, relation: Relation, split: str) -> DrawNegatives:
+    def _bind(
+        self, seeds: EdgeSeeds, relation: Relation, split: str, tabled: list[str]
+    ) -> DrawNegatives:
         known, count = _known(seeds, relation, split), seeds.graph.num_nodes(relation[2])
 
         def draw(positives: Positives) -> tuple[np.ndarray, np.ndarray]:
@@ -65,6 +70,10 @@ class NegativeSampler:
             return seed[free], dst[free]
 
         return draw
+
+    def _reads_table(self, split: str) -> bool:
+        """The splits for which this holds are `tabled`, and share the dataset's table."""
+        return False
 
     def __repr__(self) -> str:
         return type(self).__name__
@@ -85,7 +94,9 @@ class RandomNegatives(NegativeSampler):
         self.count = check_int("The count of negatives", count, 0)
         self.by, self.shared = by, bool(shared)
 
-    def _bind(self, seeds: EdgeSeeds, relation: Relation, split: str) -> DrawNegatives:
+    def _bind(
+        self, seeds: EdgeSeeds, relation: Relation, split: str, tabled: list[str]
+    ) -> DrawNegatives:
         known, loops = _known(seeds, relation, split), relation[0] != relation[2]
         totals = np.empty(0)
         if self.by == "degree":
@@ -113,38 +124,51 @@ class GivenNegatives(NegativeSampler):
     Args:
         train, val, test: Destination ids, [positives, k], with -1 for none: a row for each id that
             the task is given for that split. A dict by relation for several targets. Where there
-            are none, a positive takes all of its source's pairs in the dataset's `negatives`.
+            are none, a positive takes all of its source's pairs in the dataset's `negatives`,
+            which are divided evenly among the splits that use them.
     """
 
     def __init__(self, *, train: Any = None, val: Any = None, test: Any = None) -> None:
         self._given = {"train": train, "val": val, "test": test}
 
-    def _bind(self, seeds: EdgeSeeds, relation: Relation, split: str) -> DrawNegatives:
+    def _reads_table(self, split: str) -> bool:
+        return self._given[split] is None
+
+    def _bind(
+        self, seeds: EdgeSeeds, relation: Relation, split: str, tabled: list[str]
+    ) -> DrawNegatives:
         graph, chosen = seeds.graph, seeds.chosen[relation]
         place, given = f"The {split} negatives of {relation}", {}
         if self._given[split] is not None:
             given = for_targets(
                 place, self._given[split], list(seeds.chosen), graph.schema.relation
             )
-        if relation not in given:
+        if not given:
             if not (table := graph.edge_stores[relation].label_edges.get("negatives")):
                 raise InputError(
                     f"{place} are missing. Give `GivenNegatives({split}=...)`, or a `negatives` "
                     "table in the spec."
                 )
-            return lambda positives: table.take(positives.src.numpy())
+            src, dst = table.pairs()
+            hashes = [graph.schema.id_maps[name].hashes for name in relation[::2]]
+            turns = mix_all(hashes[0][src] + hashes[1][dst]) % np.uint64(len(tabled))
+            mine = turns == tabled.index(split)
+            share = Lists.of(src[mine], dst[mine], graph.num_nodes(relation[0]))
+            return lambda positives: share.take(positives.src.numpy())
         if (rows := chosen.rows) is None:
             raise InputError(
                 f"{place} need their positives. Give the task `{split}=` edge ids too."
             )
-        matrix = _matrix(place, given[relation], chosen.listed, graph.num_nodes(relation[2]))
+        matrix = _matrix(
+            place, given.get(relation, []), chosen.listed, graph.num_nodes(relation[2])
+        )
         return lambda positives: _flat(matrix[rows[positives._seeds]])
 
 
 def as_negatives(option: str, value: Any) -> NegativeSampler:
     if isinstance(value, NegativeSampler):
         return value
-    if isinstance(value, bool) or not isinstance(value, int):
+    if isinstance(value, bool) or not isinstance(value, Integral):
         raise InputError(
             f"{option} must be a count or a NegativeSampler such as `RandomNegatives(5)`, "
             f"not {value!r:.80}."

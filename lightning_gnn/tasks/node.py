@@ -13,8 +13,14 @@ from lightning_gnn.graph.schema import Relation
 from lightning_gnn.kernels.cpu.bits import BitSet, chunks
 from lightning_gnn.sampling.messages import Messages
 from lightning_gnn.tasks.seeds import Seeds, labels_of
-from lightning_gnn.tasks.splitting import Splitting, labelled_only, split_items, stored_split
-from lightning_gnn.tasks.task import SeedSet, Step, Task, by_target, digest_of
+from lightning_gnn.tasks.splitting import (
+    Splitting,
+    labelled_only,
+    overlap,
+    split_items,
+    stored_split,
+)
+from lightning_gnn.tasks.task import SeedSet, Step, Task, by_target, digest_of, require_times
 
 
 class NodeTask(Task):
@@ -54,6 +60,8 @@ class NodeTask(Task):
             return sorted({schema.node_type(name) for name in names})
         if named := self._splitting.named:
             return sorted({schema.node_type(name) for name in named})
+        if schema.graphs and not any(node.label or node.splits for node in schema.nodes.values()):
+            raise InputError("The dataset is a collection of graphs. Use GraphTask, or task=graph.")
         labelled = [name for name, node in schema.nodes.items() if node.label]
         candidates = labelled or [name for name, node in schema.nodes.items() if node.splits]
         candidates = candidates or schema.node_types
@@ -64,8 +72,10 @@ class NodeTask(Task):
             )
         return candidates
 
-    def bind(self, graph: Graph) -> Callable[[str], SeedSet]:
+    def bind(self, graph: Graph, temporal: bool = False) -> Callable[[str], SeedSet]:
         counts = {name: graph.num_nodes(name) for name in self.targets(graph)}
+        for name in counts if temporal else ():
+            require_times(f"the {name!r} nodes", graph.node_stores[name].time)
         rule = self._splitting.rule or self._splitting.fold
 
         @cache
@@ -88,8 +98,11 @@ class NodeTask(Task):
                 what = f"node(s) of type {name!r}"
                 ids[name] = labelled_only(store, split, ids[name], what, original)
             if self.inductive and split == "train":
-                held_out = _edges_at(graph, [members("val"), members("test")])
-            return NodeSeeds(graph, ids, Messages(graph, held_out))
+                held_out = _edges_at(graph, later := [members("val"), members("test")])
+                for name, mine in ids.items():
+                    theirs = [group[name] for group in later]
+                    ids[name] = mine[~overlap(split, mine, theirs, "node(s)", "They are left out.")]
+            return NodeSeeds(graph, ids, Messages(graph, held_out), temporal)
 
         return seeds
 
@@ -110,7 +123,10 @@ def _edges_at(graph: Graph, groups: list[dict[str, np.ndarray]]) -> dict[Relatio
 
 
 class NodeSeeds(SeedSet):
-    def __init__(self, graph: Graph, ids: dict[str, np.ndarray], messages: Messages) -> None:
+    def __init__(
+        self, graph: Graph, ids: dict[str, np.ndarray], messages: Messages, temporal: bool = False
+    ) -> None:
+        self._temporal = temporal
         self._graph = graph
         self._ids = ids
         self.messages = messages
@@ -123,7 +139,11 @@ class NodeSeeds(SeedSet):
         ids = {name: torch.from_numpy(self._ids[name][places]) for name, _, places in chosen}
         none = torch.from_numpy(np.empty(0, np.int64))
         outputs = {name: ids.get(name, none) for name in self._graph.schema.nodes}
-        return Seeds(ids, labels_of(self._graph.node_stores, ids), outputs)
+        stores, times = self._graph.node_stores, {}
+        for name, rows in outputs.items() if self._temporal else ():
+            time = stores[name].time
+            times[name] = (rows if time is None else time[rows]).numpy()  # only targets have rows
+        return Seeds(ids, labels_of(stores, ids), outputs, times=times)
 
     def digest(self) -> str:
         return digest_of(self._ids)

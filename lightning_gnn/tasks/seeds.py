@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gnn.features.frame import Column, Frame, Move
+from lightning_gnn.features.column import Column, Move
+from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.graph.stores import Store
@@ -47,6 +48,7 @@ class Seeds:
     candidates: Candidates | None = None
     graph_index: dict[str, Tensor] = field(default_factory=dict)  # each output's seed
     hidden: Positions = field(default_factory=dict)  # edges that no hop of any rank may hold
+    times: dict[str, np.ndarray] = field(default_factory=dict)  # each output's cut-off, if temporal
 
     def moved(self, move: Move) -> Seeds:
         def send(tensors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
@@ -76,11 +78,25 @@ def features_of(
     stores: Mapping[Any, Store], ids: Mapping[Any, Tensor], floats: torch.dtype | None
 ) -> dict[Any, Frame]:
     """Read at once, as there is only a row for each seed."""
-    frames = {key: Frame.select(stores[key].features, ids[key], floats) for key in ids}
+    frames = {key: stores[key].inputs(floats).at(ids[key]) for key in ids}
     for frame in frames.values():
         for name in frame:
             frame.column(name).read()
     return frames
+
+
+def timed_outputs(
+    graph: Graph, wanted: Sequence[tuple[str, np.ndarray]], times: Sequence[np.ndarray]
+) -> tuple[dict[str, Tensor], list[Tensor], dict[str, np.ndarray]]:
+    """As `distinct_outputs`, and their times. Given any, each entry has a row of its own."""
+    if not times:
+        return *distinct_outputs(graph, wanted), {}
+    outputs = {name: np.empty(0, np.int64) for name in graph.schema.nodes}
+    cutoffs, rows = dict(outputs), []
+    for (name, ids), when in zip(wanted, times):
+        rows.append(torch.from_numpy(len(outputs[name]) + np.arange(len(ids))))
+        outputs[name], cutoffs[name] = np.append(outputs[name], ids), np.append(cutoffs[name], when)
+    return {name: torch.from_numpy(ids) for name, ids in outputs.items()}, rows, cutoffs
 
 
 def distinct_outputs(

@@ -91,6 +91,20 @@ def times_for(place: str, rule: SplitRule, store: Store) -> np.ndarray | None:
     return None if store.time is None else store.time.numpy()
 
 
+def rest_of(count: int, held_out: Sequence[np.ndarray]) -> np.ndarray:
+    return np.setdiff1d(np.arange(count), np.concatenate(held_out))
+
+
+def overlap(
+    split: str, ids: np.ndarray, later: Sequence[np.ndarray], what: str, then: str
+) -> np.ndarray:
+    """Which of `ids` are in a later split too. It warns if any are."""
+    if (both := np.isin(ids, np.concatenate([ids[:0], *later]))).any():
+        count = np.count_nonzero(both)
+        warnings.warn(f"{count:,} {split} {what} are in a later split too. {then}", stacklevel=2)
+    return both
+
+
 def stored_split(store: Store, split: str) -> np.ndarray:
     return store.splits[split].numpy() if split in store.splits else np.empty(0, np.int64)
 

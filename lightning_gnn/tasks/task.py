@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from lightning_gnn.errors import InputError
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.kernels.cpu.draws import derive_key
 from lightning_gnn.sampling.messages import Messages
-from lightning_gnn.sampling.sampler import Position
+from lightning_gnn.sampling.request import Position
 from lightning_gnn.tasks.seeds import Seeds
 
 K = TypeVar("K")
@@ -29,7 +29,7 @@ class Step:
     floats: torch.dtype | None  # that floating features are cast to
 
     def key(self, *purpose: int | str) -> np.uint64:
-        return derive_key(*self.position, *purpose)
+        return self.position.key(*purpose)
 
 
 class SeedSet(ABC):
@@ -57,8 +57,11 @@ class Task(ABC):
         """The types that seeds are drawn from."""
 
     @abstractmethod
-    def bind(self, graph: Graph) -> Callable[[str], SeedSet]:
-        """Check the settings. The result gives the seeds of "train", "val", "test" or "predict"."""
+    def bind(self, graph: Graph, temporal: bool = False) -> Callable[[str], SeedSet]:
+        """Check the settings. The result gives the seeds of "train", "val", "test" or "predict".
+
+        For a `temporal` sampler, they come with times.
+        """
 
     def seeds(self, graph: Graph, split: str) -> SeedSet:
         return self.bind(graph)(split)
@@ -78,6 +81,22 @@ def by_target(
         places = np.flatnonzero((positions >= start) & (positions < start + len(group)))
         yield key, places, positions[places] - start
         start += len(group)
+
+
+def require_times(what: str, times: object) -> None:
+    if times is None:
+        raise InputError(
+            f"Temporal sampling needs the time of each seed, and {what} have none. Set `time` in "
+            "the spec, or give `node_time=` or `edge_time=` to `from_tensors`."
+        )
+
+
+def refuse_times(task: Task, temporal: bool) -> None:
+    if temporal:
+        raise InputError(
+            f"{type(task).__name__} has no time for each of its outputs, so it cannot be sampled "
+            "by time. Leave out `temporal`, or use a node, edge or link task."
+        )
 
 
 def digest_of(arrays: Mapping[Any, np.ndarray]) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.loading.batch import Batch
+from lightning_gnn.tasks.anchor import AnchorTask
 from lightning_gnn.tasks.edge import target_relations
 from lightning_gnn.training.base import Predictor, as_schema, typed
 from lightning_gnn.training.metrics import retrieval_scores, widen
@@ -27,6 +28,8 @@ class AnchorPredictor(Predictor):
         ks: For Recall@k and NDCG@k.
         schema, layer, lr, weight_decay, **options: As for `NodePredictor`.
     """
+
+    _task = AnchorTask
 
     def __init__(
         self,
@@ -58,9 +61,12 @@ class AnchorPredictor(Predictor):
         return self.gnn.schema.unwrap(self._embed(batch))
 
     def predict_step(self, batch: Batch, _: int) -> dict[str, Any]:
-        """The anchors' original `ids` and their `embeddings`."""
-        ids = batch.graph.original_ids(typed(batch.seeds, [self._src])[self._src], self._src)
-        return {"ids": ids, "embeddings": self._embed(batch)[self._src][batch.candidates.anchors]}
+        """The seeds' original `ids` and their `embeddings`."""
+        ((name, seeds),) = typed(batch.seeds, [self._src]).items()
+        rows, outputs = self._embed(batch)[name], typed(batch.output_ids, [name])[name]
+        order = outputs.argsort()
+        rows = rows[order[torch.searchsorted(outputs[order], seeds)]]
+        return {"ids": batch.graph.original_ids(seeds, name), "embeddings": rows}
 
     def setup(self, stage: str) -> None:
         super().setup(stage)

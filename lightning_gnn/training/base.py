@@ -7,11 +7,14 @@ import lightning as L
 import torch
 from torch import Tensor, nn
 
+from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.schema import Schema
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.nn.dense import activations
+from lightning_gnn.nn.sparse import SparseEmbedding
 from lightning_gnn.nn.stack import GNN
+from lightning_gnn.tasks.task import Task
 from lightning_gnn.training.metrics import Scores
 
 _SHOWN = ("accuracy", "auroc", "mae", "recall@10")
@@ -19,6 +22,8 @@ _SHOWN = ("accuracy", "auroc", "mae", "recall@10")
 
 class Predictor(L.LightningModule):
     """A `GNN` that Adam trains, and `Scores` for each of the task's targets."""
+
+    _task: type[Task]
 
     def __init__(
         self,
@@ -32,10 +37,13 @@ class Predictor(L.LightningModule):
         for option in ("lr", "weight_decay"):
             if not isinstance(value := settings[option], int | float) or not value >= 0:
                 raise InputError(f"{option} must be a number of at least 0, not {value!r}.")
+        options = {"featureless": "sparse", **options}
         # Plain types, so that the checkpoint loads with `weights_only=True`.
         self.save_hyperparameters({**settings, **options})
         self.hparams["schema"] = schema.to_dict()  # set apart, so that loggers do not get it
         self.gnn = GNN(schema, settings["layer"], **options)
+        for table in self._tables():
+            table.lr, table.weight_decay = settings["lr"], settings["weight_decay"]
         self.targets = list(scores)
         self.scores = nn.ModuleList(scores.values())
 
@@ -65,9 +73,18 @@ class Predictor(L.LightningModule):
         return [f"{split}/loss", *names]
 
     def setup(self, stage: str) -> None:
+        task = getattr(getattr(self.trainer, "datamodule", None), "task", None)
+        if isinstance(task, Task) and not isinstance(task, self._task):
+            raise InputError(
+                f"{type(self).__name__} goes with {self._task.__name__}, but the DataModule has "
+                f"{type(task).__name__}. Use {type(task).__name__.removesuffix('Task')}Predictor."
+            )
         for scores in self._scores().values():
             scores.reset()  # an interrupted evaluation may have left seeds in them
         self._scored: set[Any] = set()
+        if not isinstance(getattr(self.trainer, "datamodule", None), GraphDataModule):
+            for table in self._tables():
+                table.attach(self.trainer, None)
 
     def teardown(self, stage: str) -> None:
         activations.clear()
@@ -98,6 +115,9 @@ class Predictor(L.LightningModule):
                 " Give both the same `target`."
             )
         return by_target
+
+    def _tables(self) -> list[SparseEmbedding]:
+        return [module for module in self.gnn.inputs if isinstance(module, SparseEmbedding)]
 
     def _scores(self) -> dict[Any, Any]:
         return dict(zip(self.targets, self.scores))

@@ -12,7 +12,9 @@ from lightning_gnn.loading.segments import reduce_rows
 
 class KnownLabels:
     def __init__(self, schema: Schema, enabled: bool) -> None:
-        self.labels = {r: edge.label for r, edge in schema.edges.items() if edge.label and enabled}
+        self.labels = {
+            r: edge.label for r, edge in schema.flow.edges.items() if edge.label and enabled
+        }
 
     def size(self, pair: Relation) -> int:
         """The columns for both ends together."""

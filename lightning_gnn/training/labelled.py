@@ -10,7 +10,9 @@ from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph.schema import LabelSchema, Schema, TypeSchema
 from lightning_gnn.loading.batch import Batch
-from lightning_gnn.tasks.edge import Target, target_relations
+from lightning_gnn.tasks.edge import EdgeTask, Target, target_relations
+from lightning_gnn.tasks.graph import GraphTask
+from lightning_gnn.tasks.node import NodeTask
 from lightning_gnn.training.base import Predictor, as_schema, typed
 from lightning_gnn.training.known_labels import KnownLabels
 from lightning_gnn.training.metrics import label_scores, losses, predictions
@@ -77,6 +79,8 @@ class NodePredictor(_Labelled):
         **options: For `lightning_gnn.nn.GNN`, such as `hidden_size`, `num_layers` and `dropout`.
     """
 
+    _task = NodeTask
+
     def __init__(
         self,
         schema: Schema | Mapping[str, Any],
@@ -113,6 +117,8 @@ class EdgePredictor(_Labelled):
     mean label of the edges sampled next to it. The task must then hide its targets' reverses.
     The other arguments are those of `NodePredictor`, with relations as `target`.
     """
+
+    _task = EdgeTask
 
     def __init__(
         self,
@@ -170,6 +176,8 @@ class GraphPredictor(_Labelled):
     `pooling` is "sum", "mean" or "max". The other arguments are those of `NodePredictor`, but a
     featureless type is "constant" by default: no held-out graph shares a node with training.
     """
+
+    _task = GraphTask
 
     def __init__(
         self,

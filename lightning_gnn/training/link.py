@@ -11,6 +11,7 @@ from lightning_gnn.errors import check_choice
 from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.tasks.edge import Target, target_relations
+from lightning_gnn.tasks.link import LinkTask
 from lightning_gnn.training.base import Predictor, as_schema
 from lightning_gnn.training.metrics import link_scores, widen
 from lightning_gnn.training.pairs import DotHead, PairHead, original_ends
@@ -25,6 +26,8 @@ class LinkPredictor(Predictor):
         ks: For Hits@k.
         schema, layer, lr, weight_decay, **options: As for `NodePredictor`.
     """
+
+    _task = LinkTask
 
     def __init__(
         self,

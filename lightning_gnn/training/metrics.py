@@ -62,6 +62,8 @@ class Scores(nn.Module):
                 value = metric.compute()
                 scores |= value if isinstance(value, dict) else {name: value}
         self.reset()
+        if "mrr" in scores and scores["mrr"].isnan():  # no positive had a negative
+            return dict.fromkeys(scores, scores["mrr"])
         return scores
 
     def reset(self) -> None:

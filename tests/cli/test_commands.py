@@ -130,7 +130,9 @@ def test_checkpoints_are_written_without_validation_and_take_overrides(tmp_path)
         ["fit", "ckpt_path=out/checkpoints/last.ckpt", "model.lr=0", "trainer.max_steps=14", *QUIET]
     )
     assert torch.load("out/checkpoints/last.ckpt")["global_step"] == 14
-    torch.testing.assert_close(weights("out/checkpoints/last.ckpt"), last["state_dict"])
+    for name, weight in weights("out/checkpoints/last.ckpt").items():
+        moved = not weight.equal(last["state_dict"][name])
+        assert moved == name.endswith(("exp_avg", "exp_avg_sq", "steps"))  # a table's own optimiser
 
 
 def test_build_and_inspect(tmp_path, capsys):

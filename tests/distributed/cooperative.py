@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from lightning.pytorch.callbacks import EarlyStopping
 
 import lightning_gnn as lg
-from lightning_gnn.features import frame
-from tests.distributed import scenarios
+from lightning_gnn.features import store as reading
+from tests.distributed import scenarios, tasks
 from tests.distributed.scenarios import PygModel, make_trainer, train
 from tests.helpers import datamodule, heterogeneous, homogeneous, predictor, shop_spec
 
@@ -122,17 +122,17 @@ def record_collectives():
 def rows_read(size, strategy):
     """The rows that each step really gathered from the feature store, and what was logged."""
     data, reads = datamodule(homogeneous(), [3, 3], 12 // size, prefetch=0, node_features=["x"]), []
-    store, gather = data.graph.node_features()["x"], frame.gather_rows
+    store, gather = data.graph.node_features()["x"], reading.gather_rows
 
     def spy(source, index, out):
         if source is store:
             reads.append(index.tolist())
         gather(source, index, out)
 
-    frame.gather_rows = spy
+    reading.gather_rows = spy
     run = make_trainer(size, strategy, limit_val_batches=0)
     run.fit(predictor(data), data)
-    frame.gather_rows = gather
+    reading.gather_rows = gather
     return reads, {name: float(value) for name, value in run.callback_metrics.items()}
 
 
@@ -230,4 +230,6 @@ def cooperative_ddp(size, folder):
     results["threads"] = [thread.name for thread in threading.enumerate()]
     results["groups"] = dist.get_pg_count(), len(dist.distributed_c10d._world.pg_map)
     results["faults"] = faults(size)
+    if size == scenarios.TASK_RANKS:
+        results["refused"] = tasks.temporal(size, STRATEGY, folder)
     return results

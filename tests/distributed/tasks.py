@@ -1,11 +1,14 @@
-"""The tasks beyond nodes, whose results must not depend on the number of ranks."""
+"""Tasks, samplers, tiers and tables whose results must not depend on the number of ranks."""
 
+import lightning as L
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lightning_gnn as lg
 from tests.distributed.scenarios import GLOBAL_BATCH, Trace, make_trainer
-from tests.helpers import datamodule
-from tests.tasks.graphs import collection, linked
+from tests.helpers import datamodule, heterogeneous, homogeneous
+from tests.loading.test_stages import Coin, doubled
+from tests.tasks.graphs import collection, linked, tensors
 from tests.tasks.test_anchors import with_tables
 
 SPLIT = {"val": 0.15, "test": 0.15}
@@ -30,28 +33,90 @@ def cases():
     task = lg.NodeTask(inductive=True, fold=(1, 4))
     yield "inductive", (linked("heterogeneous"), task, lg.NodePredictor, {"layer": "gcn"})
 
+    weights = {r: torch.arange(n.count) % 4 for r, n in heterogeneous().schema.edges.items()}
+    graph, node = heterogeneous(edge_weight=weights), (None, lg.NodePredictor, {})
+    labor = lg.LaborSampler([3, 2], layer_dependency=True, batch_dependency=4)
+    yield "labor", (graph, *node, {"sampler": labor})
+    yield "weighted", (graph, *node, {"sampler": lg.NeighborSampler([3, 2], weighted=True)})
+    stages = {"sampler": Coin(2), "after_fetch": doubled}
+    yield "own stages", (homogeneous(), *node, stages)
+    x = lg.CachedStore(homogeneous().node_features()["x"], 3000)
+    yield "caches", (homogeneous(x=x), *node, {"placement": lg.Placement(cpu_cache_bytes=999)})
+    yield "sharded", (featureless(), lg.LinkTask("buys"), *SHARDED, {"sampler": labor})
 
+
+def featureless(**more):
+    given = tensors("heterogeneous")[0]
+    return lg.Graph.from_tensors(given["edge_index"], num_nodes=given["num_nodes"], **more)
+
+
+SHARDED = (lg.LinkPredictor, {"target": "buys", "featureless": "sparse", "weight_decay": 0.1})
 CASES = [name for name, _ in cases()]
 
 
-def train(size, strategy, folder, graph, task, module, options):
+def train(size, strategy, folder, graph, task, module, options, loading=None, ckpt_path=None):
     root = {"root": folder / "graphs"} if isinstance(graph, list) else {}
-    data = datamodule(graph, batch_size=GLOBAL_BATCH // size, task=task, **root)
+    data = datamodule(graph, batch_size=GLOBAL_BATCH // size, task=task, **root, **(loading or {}))
     torch.manual_seed(0)
     model, trace = module(data.schema, hidden_size=8, **options), Trace()
+    saver = ModelCheckpoint(folder / "tables", "{step}", every_n_train_steps=2, save_top_k=-1)
+    saving = options is SHARDED[1] and not ckpt_path
     run = make_trainer(
-        size, strategy, callbacks=trace, max_epochs=2, limit_train_batches=3, num_sanity_val_steps=0
+        size,
+        strategy,
+        callbacks=[trace, Holdings(held := []), *[saver] * saving],
+        enable_checkpointing=saving,
+        max_epochs=2,
+        limit_train_batches=3,
+        num_sanity_val_steps=0,
     )
-    run.fit(model, data)
+    run.fit(model, data, ckpt_path=ckpt_path)
     scores = {k: float(v) for k, v in run.callback_metrics.items() if "cooperation" not in k}
+    scores |= run.test(model, data, verbose=False)[0]
     return {
+        "held": held,
         "weights": model.state_dict(),
         "gradients": trace.gradients,
-        "scores": scores | run.test(model, data, verbose=False)[0],
+        "scores": scores,
         "outputs": {},
         "seeds": trace.seeds,
     }
 
 
+class Holdings(L.Callback):
+    def __init__(self, held):
+        self.held = held
+
+    def on_train_end(self, trainer, model):
+        self.held += [
+            len(m.weight) for m in model.modules() if isinstance(m, lg.nn.SparseEmbedding)
+        ]
+
+
+def resume(size, strategy, folder, path):
+    return train(size, strategy, folder, *dict(cases())["sharded"], ckpt_path=path)
+
+
+def temporal(size, strategy, folder):
+    """With workers too. Cooperative mode refuses both."""
+    times = {r: torch.arange(n.count) % 9 for r, n in featureless().schema.edges.items()}
+    case = (featureless(edge_time=times), lg.LinkTask("buys"), lg.LinkPredictor, {"target": "buys"})
+    results = []
+    for loading in (
+        {"sampler": lg.NeighborSampler([3, 2], temporal="uniform")},
+        {"num_workers": 2},
+    ):
+        try:
+            results.append(train(size, strategy, folder, *case, loading))
+        except lg.InputError as error:
+            results.append(str(error))
+    return results
+
+
 def run_all(size, strategy, folder):
-    return {name: train(size, strategy, folder, *case) for name, case in cases()}
+    results = {name: train(size, strategy, folder, *case) for name, case in cases()}
+    results["checkpoint"] = folder / "tables/step=4.ckpt"
+    results["resumed"] = resume(size, strategy, folder, results["checkpoint"])
+    return results | (
+        {} if "cooperative" in strategy else {"temporal": temporal(size, strategy, folder)}
+    )

@@ -15,7 +15,7 @@ from lightning_gnn.kernels.cpu import aggregate
 from lightning_gnn.kernels.cpu.backend import CpuKernels
 from lightning_gnn.kernels.cpu.bits import BitSet
 from lightning_gnn.kernels.cpu.draws import derive_key
-from lightning_gnn.kernels.interface import OPEN, Ids, Screen
+from lightning_gnn.kernels.interface import BY_EDGE, BY_SOURCE, OPEN, Ids, Race, Screen
 from lightning_gnn.kernels.selftest import AGGREGATION_TOLERANCE
 from tests.helpers import batch_tensors, datamodule, predictor, trainer, typed
 
@@ -70,6 +70,27 @@ def check_sampling(gpu, degrees, width):
             counted = kernels.sample_neighbors(
                 indptr, indices, frontier, fanout, replace, key, screen
             )
+            kernels.resolve([counted])
+            results.append(counted.finish(len(counted)))
+        assert_same(*results)
+
+
+def check_races(gpu, degrees):
+    rng, indptr = np.random.default_rng(0), np.cumsum([0, *degrees])
+    indices = rng.integers(40, size=indptr[-1], dtype=np.int32)  # with ties
+    weights = (rng.lognormal(0, 3, len(indices)) * (indices % 5 > 0)).astype(np.float32)
+    kept = BitSet.of([np.flatnonzero(rng.random(len(indices)) < 0.7)], len(indices))
+    screen, keys = Screen(kept.table, np.arange(0, len(kept), 4)), [derive_key(i) for i in range(3)]
+    for fanout, race, passing in (
+        (5, Race(BY_SOURCE, weights[:0], *keys, 2**30), OPEN),
+        (3, Race(BY_SOURCE, weights, keys[0]), screen),
+        (4, Race(BY_EDGE, weights, keys[0]), screen),
+        (-1, Race(BY_EDGE, weights, keys[0]), OPEN),
+    ):
+        results = []
+        for kernels in (triton_kernels(gpu), CPU):
+            frontier = Ids.of(kernels.from_host(np.arange(len(degrees))))
+            counted = kernels.race_neighbors(indptr, indices, frontier, fanout, race, passing)
             kernels.resolve([counted])
             results.append(counted.finish(len(counted)))
         assert_same(*results)

@@ -83,7 +83,7 @@ def test_a_thousand_overlapped_batches_equal_synchronous_ones(places, monkeypatc
     graph, fetch = homogeneous(40_000, 400_000, train=32_000, x=x), Pipeline.fetch
 
     def delayed(self, step, *sampled):
-        with self._transfer.stream(step):
+        with self._placed.transfer.stream(step):
             torch.cuda._sleep(random.choice([0, 0, 4_000_000]))
             torch.full((random.randrange(1, 50_000),), -1.0, device="cuda")
         time.sleep(random.random() / 2000)
@@ -190,3 +190,19 @@ def test_memory_is_flat():
 @pytest.mark.parametrize(("task", "kind", "fanouts"), test_matrix.CASES, ids=str)
 def test_the_whole_matrix_of_tasks(task, kind, fanouts):
     test_matrix.check_case(task, kind, fanouts, "cuda")
+
+
+@pytest.mark.parametrize("case", checks.DEGREES)
+def test_races(gpu, case):
+    checks.check_races(gpu, checks.DEGREES[case])
+
+
+def test_a_frame_is_pinned_and_unpinned():
+    frame = lg.Frame({"x": (x := torch.randn(9, 3))}).select([4, 2])
+    frame.pin()
+    assert frame.is_pinned()
+    moved = frame.to("cuda").half()
+    assert moved["x"].equal(x[[4, 2]].cuda().half())
+    moved.record_stream(torch.cuda.Stream())
+    frame.unpin()
+    assert not frame["x"].is_pinned() and frame["x"].equal(x[[4, 2]])

@@ -119,6 +119,7 @@ def test_other_batch_sizes_need_no_new_compilation(launches):
 def test_every_kernel_compiles_for_sm_80_and_sm_90(gpu, launches, tmp_path):
     for width in (np.int32, np.int64):
         checks.check_sampling(gpu, checks.DEGREES["isolated nodes"], width)
+    checks.check_races(gpu, [9])
     checks.check_compact(gpu, (3, 4), 5)
     checks.check_buckets(gpu, 5, 3)
     for dtype, shape in checks.ROWS[:5:2]:

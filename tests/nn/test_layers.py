@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lightning_gnn as lg
-from lightning_gnn.features.frame import Column
+from lightning_gnn.features.column import Column
 from lightning_gnn.kernels.cpu import aggregate as kernels
 from lightning_gnn.nn import dense
 from lightning_gnn.nn.aggregation import aggregate, bag_sums

@@ -37,7 +37,9 @@ def test_label_tables_give_the_pairs_and_never_a_message():
     assert sorted(pair for pairs in found.values() for pair in pairs) == sorted(positives)
     for batch in (batch for v in each.values() for batch in v):
         anchors = batch.seeds["user"].tolist()
-        assert set(labelled_pairs([batch], BUYS, 0)) == {p for p in negatives if p[0] in anchors}
+        assert set(labelled_pairs([batch], BUYS, 0)) == {
+            p for p in negatives - positives if p[0] in anchors
+        }
         edges = {*carried(batch, BUYS), *((b, a) for a, b in carried(batch, BOUGHT))}
         assert not edges & {*labelled_pairs([batch], BUYS, 1), *found["val"], *found["test"]}
 

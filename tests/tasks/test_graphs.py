@@ -130,3 +130,26 @@ def test_from_tensors_and_its_refusals():
         whole(lg.Graph.from_tensors([[0], [2]]))
     with pytest.raises(lg.InputError, match="Item 0 of the source is int"):
         whole([1, 2])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"y": torch.tensor([[1, 2]])}, "has 2 integers"),
+        ({"edge_index": torch.tensor([[0, 1]] * 3), "edge_attr": None}, r"not \[2, edges\]"),
+    ],
+)
+def test_ambiguous_pyg_graphs_are_refused(change, message):
+    graphs = collection(4)
+    for data in graphs:
+        for name, value in change.items():
+            data[name] = value
+    with pytest.raises(lg.InputError, match=message):
+        lg.build_dataset(graphs)
+
+
+def test_a_binary_float_is_a_class():
+    graphs = collection(3)
+    for data, y in zip(graphs, (1.0, float("nan"), 0.0)):
+        data.y = y
+    assert whole(graphs).y.tolist() == [1, -1, 0]

@@ -221,6 +221,43 @@ def test_the_users_own_negatives():
     )
 
 
+def test_no_split_shares_a_negative_of_the_table():
+    table = torch.cartesian_prod(torch.arange(30), torch.arange(25)).T
+    given = dict.fromkeys(("negatives", "eval_negatives"), lg.GivenNegatives())
+    each = loaders(
+        linked("heterogeneous", negatives={BUYS: table}), lg.LinkTask("buys", fold=(0, 3), **given)
+    )
+    negatives = [set(labelled_pairs(loader, BUYS, 0)) for loader in each.values()]
+    assert all(negatives) and sum(map(len, negatives)) == len(set.union(*negatives))
+
+
+def test_a_reverse_relation_need_not_be_exact():
+    buys = tensors("heterogeneous")[0]["edge_index"][BUYS]
+    graph = lg.Graph.from_tensors({BUYS: buys, BOUGHT: buys.flip(0)[:, 9:]})
+    for batch in (
+        batch for loader in loaders(graph, lg.LinkTask("buys")).values() for batch in loader
+    ):
+        assert not {(b, a) for a, b in labelled_pairs([batch], BUYS, 1)} & set(
+            carried(batch, BOUGHT)
+        )
+
+
+def test_no_labelled_edge_is_in_two_splits_or_in_its_own_prediction(tmp_path):
+    graph = table(tmp_path, edge={"split": {"val": 0.1, "test": 0.1}})
+    data = datamodule(graph, [-1], 999, task=lg.EdgeTask(test=range(100), predict=range(200, 300)))
+    with pytest.warns(UserWarning, match="are test edges too"):
+        (train,) = data.train_dataloader()
+    (predict,) = data.predict_dataloader()
+    assert train.seeds.min() >= 100
+    assert not torch.isin(predict.blocks[0].edge_ids, predict.seeds).any()
+
+
+def test_unlabelled_edges_are_predicted():
+    graph = lg.Graph.from_tensors(random_edges(9, 9, 6, None), edge_y=[0, -1, 1, 0, -1, 1])
+    (batch,) = datamodule(graph, task=lg.EdgeTask(test=[3])).predict_dataloader()
+    assert sorted(batch.seeds.tolist()) == [1, 3, 4]
+
+
 def test_negatives_from_a_table():
     graph = linked("heterogeneous", negatives={BUYS: [[0, 0, 1], [5, 6, 7]]})
     loader = loaders(graph, lg.LinkTask("buys", negatives=lg.GivenNegatives()))["train"]
@@ -293,6 +330,7 @@ def test_the_triton_kernels_hide_too():
         ({"hide": torch.arange(5)}, "Give one for each of its 110 edges"),
         ({"hide": torch.arange(110) + 1}, "out of range"),
         ({"train": []}, "train split of .* is empty"),
+        ({"test": [[0, 1], [2, 3]]}, "not pairs"),
         ({"train": [110]}, "out of range"),
         ({"fold": (5, 5)}, "fold must be"),
         ({"fold": (0, 5), "val": [1]}, "only one of"),

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import lightning_gnn as lg
-from lightning_gnn.features.frame import Column
+from lightning_gnn.features.column import Column
 from tests.helpers import datamodule, typed
 from tests.tasks.graphs import pairs_of, tensors
 

@@ -58,3 +58,30 @@ def test_a_checkpoint_scores_and_predicts_as_its_model(kind, precision):
     else:
         assert len(out["scores"][BUYS]) == len(out["ids"][BUYS]) == data.num_seeds("test")
         assert data.graph.has_edges(out["src"][BUYS], out["dst"][BUYS], BUYS).all()
+
+
+def test_candidates_are_embedded_too():
+    data = datamodule(
+        linked("heterogeneous"), batch_size=64, task=lg.AnchorTask("buys", predict="candidates")
+    )
+    (out,) = trainer().predict(lg.AnchorPredictor(data.schema, target="buys", hidden_size=8), data)
+    assert (out["ids"].tolist(), out["embeddings"].shape) == (list(range(25)), (25, 8))
+
+
+def test_without_negatives_there_is_no_score():
+    data = datamodule(linked("homogeneous"), task=lg.LinkTask(eval_negatives=0))
+    (scores,) = trainer().test(lg.LinkPredictor(data.schema, hidden_size=8), data, verbose=False)
+    assert [name for name, value in scores.items() if not np.isnan(value)] == ["test/loss"]
+
+
+def test_another_task_is_refused_and_another_split_warned_of():
+    def data(task):
+        return datamodule(linked("homogeneous"), task=task)
+
+    model, run = lg.LinkPredictor(linked("homogeneous").schema, hidden_size=8), trainer(max_steps=1)
+    with pytest.raises(lg.InputError, match="Use EdgePredictor"):
+        trainer().fit(model, data(lg.EdgeTask()))
+    run.fit(model, data(lg.LinkTask(fold=(0, 3))))
+    run.save_checkpoint("model.ckpt")
+    with pytest.warns(UserWarning, match="trained on other seeds"):
+        trainer().test(model, data(lg.LinkTask(fold=(1, 3))), "model.ckpt", verbose=False)

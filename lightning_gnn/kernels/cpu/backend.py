@@ -10,8 +10,14 @@ from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.buckets import bucket_by_owner
 from lightning_gnn.kernels.cpu.compact import compact
 from lightning_gnn.kernels.cpu.gather import gather_rows
-from lightning_gnn.kernels.cpu.neighbors import sample_neighbors
-from lightning_gnn.kernels.interface import OPEN, Counted, Drawn, Ids, Kernels, Screen, Sized
+from lightning_gnn.kernels.cpu.neighbors import DrawnArrays, sample_neighbors
+from lightning_gnn.kernels.cpu.races import race_neighbors
+from lightning_gnn.kernels.interface import OPEN, Counted, Drawn, Ids, Kernels, Race, Screen, Sized
+
+
+def counted(arrays: DrawnArrays) -> Counted:
+    drawn = Drawn(*map(torch.from_numpy, arrays))
+    return Counted(len(drawn.positions), lambda _: drawn)
 
 
 class CpuKernels(Kernels):
@@ -29,9 +35,21 @@ class CpuKernels(Kernels):
         screen: Screen = OPEN,
     ) -> Counted:
         nodes = frontier.exact.numpy()
-        arrays = sample_neighbors(indptr, indices, nodes, fanout, replace, key, self._pool, screen)
-        drawn = Drawn(*map(torch.from_numpy, arrays))
-        return Counted(len(drawn.positions), lambda _: drawn)
+        return counted(
+            sample_neighbors(indptr, indices, nodes, fanout, replace, key, self._pool, screen)
+        )
+
+    def race_neighbors(
+        self,
+        indptr: np.ndarray,
+        indices: np.ndarray,
+        frontier: Ids,
+        fanout: int,
+        race: Race,
+        screen: Screen = OPEN,
+    ) -> Counted:
+        nodes = frontier.exact.numpy()
+        return counted(race_neighbors(indptr, indices, nodes, fanout, race, self._pool, screen))
 
     def compact(self, parts: Sequence[Tensor], num_nodes: int) -> tuple[Ids, list[Tensor]]:
         unique, local = compact([part.numpy() for part in parts], num_nodes, self._pool)

@@ -49,8 +49,8 @@ def are_edges(
 @kernel
 def find_pairs(
     indptr: np.ndarray, indices: np.ndarray, src: np.ndarray, dst: np.ndarray
-) -> np.ndarray:
-    """The positions of all edges from a `src` to its `dst`, parallel copies included."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of all edges from a `src` to its `dst`, and how many each pair has."""
     firsts, counts, last = np.empty(len(src), np.int64), np.zeros(len(src), np.int64), len(src) - 1
     for i in range(len(src)):
         prefetch(indptr, dst[min(i + 2 * _AHEAD, last)])
@@ -61,7 +61,7 @@ def find_pairs(
         firsts[i] = count_below(indices, np.int64(indptr[dst[i]]), stop, src[i])
         while firsts[i] + counts[i] < stop and indices[firsts[i] + counts[i]] == src[i]:
             counts[i] += 1
-    return expand(firsts, counts)
+    return expand(firsts, counts), counts
 
 
 @kernel

@@ -9,11 +9,22 @@ from triton import cdiv, next_power_of_2
 
 from lightning_gnn.kernels.cpu.compact import check_batch_nodes
 from lightning_gnn.kernels.cpu.neighbors import check_block_edges, count_drawn
-from lightning_gnn.kernels.cuda import buckets, compact, neighbors
+from lightning_gnn.kernels.cpu.races import LOGS
+from lightning_gnn.kernels.cuda import buckets, compact, neighbors, races
 from lightning_gnn.kernels.cuda.gather import gather_rows
 from lightning_gnn.kernels.cuda.jit import BLOCK
 from lightning_gnn.kernels.device import Device
-from lightning_gnn.kernels.interface import OPEN, Counted, Drawn, Ids, Kernels, Screen, Sized
+from lightning_gnn.kernels.interface import (
+    BY_SOURCE,
+    OPEN,
+    Counted,
+    Drawn,
+    Ids,
+    Kernels,
+    Race,
+    Screen,
+    Sized,
+)
 
 
 class TritonKernels(Kernels):
@@ -40,9 +51,7 @@ class TritonKernels(Kernels):
             int(key.view(np.int64)),
         )
         starts, degrees = (device.empty((len(nodes),), torch.int64) for _ in range(2))
-        counts, size = device.empty((len(nodes) + 1,), torch.int64), frontier.size
-        if isinstance(size, int):
-            size = device.empty((1,), torch.int32).fill_(size)
+        counts, size = device.empty((len(nodes) + 1,), torch.int64), self._size(frontier)
         # Where a screen lacks a part, its stand-in is never read.
         kept = self._locate(screen.kept) if len(screen.kept) else counts
         num_hidden, hidden, gaps = len(screen.hidden), counts, counts
@@ -78,6 +87,57 @@ class TritonKernels(Kernels):
             return Counted(ends[-1:], finish)
         # The host has the seeds and the offsets, so the first hop need not wait for the device.
         return Counted(count_drawn(indptr, frontier.on_host, fanout, replace, screen), finish)
+
+    def race_neighbors(
+        self,
+        indptr: np.ndarray,
+        indices: np.ndarray,
+        frontier: Ids,
+        fanout: int,
+        race: Race,
+        screen: Screen = OPEN,
+    ) -> Counted:
+        device, nodes = self._device, frontier.padded
+        bounds, sources = self._locate(indptr), self._locate(indices)
+        bars, degrees = (device.empty((n * len(nodes),), torch.int64) for n in (2, 1))
+        counts = device.empty((len(nodes) + 1,), torch.int64).zero_()
+        # Where a part is lacking, its stand-in is never read.
+        weights, kept = (self._locate(a) if len(a) else counts for a in (race.weights, screen.kept))
+        logs = self.from_host(LOGS) if len(race.weights) else counts
+        hidden = self.from_host(screen.hidden) if len(screen.hidden) else counts
+        arrays = (
+            bounds,
+            sources,
+            weights,
+            logs,
+            kept,
+            hidden,
+            nodes,
+            self._size(frontier),
+            bars,
+            degrees,
+        )
+        keys = (int(key.view(np.int64)) for key in (race.key, race.next_key, race.phase_key))
+        numbers = (len(screen.hidden), fanout, *keys, race.moved)
+        mode = {"BY_SOURCE": race.by == BY_SOURCE, "WEIGHTED": bool(len(race.weights))}
+        tile = {"SLOTS": next_power_of_2(max(fanout, 1)), "TILE": 128, "num_warps": 1}
+
+        def run(size: int, *outputs: Tensor, listing: bool) -> None:
+            options = {"LIST": listing, "MASKED": bool(len(screen.kept)), **mode, **tile}
+            device.launch(races.race_edges, (size,), *arrays, *outputs, *numbers, **options)
+
+        run(len(nodes), counts, counts, counts, listing=False)
+        ends = counts.cumsum(0)
+
+        def finish(total: int) -> Drawn:
+            check_block_edges(total, fanout)
+            positions, found = (device.empty((total,), a.dtype) for a in (bounds, sources))
+            run(len(frontier) if total else 0, ends, positions, found, listing=True)
+            return Drawn(
+                ends[: len(frontier) + 1].int(), positions, found, degrees[: len(frontier)]
+            )
+
+        return Counted(ends[-1:], finish)
 
     def compact(self, parts: Sequence[Tensor], num_nodes: int) -> tuple[Ids, list[Tensor]]:
         device, sizes = self._device, [len(part) for part in parts]
@@ -130,6 +190,10 @@ class TritonKernels(Kernels):
 
     def to_host(self, tensor: Tensor) -> np.ndarray:
         return self._device.download(tensor).numpy()
+
+    def _size(self, ids: Ids) -> Tensor:
+        size = ids.size
+        return self._device.empty((1,), torch.int32).fill_(size) if isinstance(size, int) else size
 
     def _each(self, kernel: object, size: int, *args: object, **options: object) -> None:
         self._device.launch(kernel, (cdiv(size, BLOCK),), *args, BLOCK=BLOCK, **options)

@@ -1,0 +1,241 @@
+"""Lazy rows of a tensor or a store."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_gnn.errors import InputError
+from lightning_gnn.features.store import (
+    Allocator,
+    FeatureStore,
+    Pending,
+    Storage,
+    check_rows,
+    start_read,
+)
+
+Locate = Callable[[Storage], Storage]
+
+
+def in_place(storage: Storage) -> Storage:
+    return storage
+
+
+@dataclass(frozen=True)
+class Move:
+    """A transfer to `device`: `send` takes what exists now, and lazy rows follow when read."""
+
+    device: torch.device
+    send: Callable[[Tensor], Tensor]
+    keep: Callable[[Tensor], object] = id  # is shown each tensor that a later read will use
+    locate: Locate = in_place  # gives the tier that a later read will use
+
+
+class Scheme(NamedTuple):
+    """What one row is."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def __repr__(self) -> str:
+        return f"Scheme(shape={self.shape}, dtype={self.dtype})"
+
+
+class Column:
+    """The rows of a tensor or a `FeatureStore`. `select` and `to` only record their step, and the
+    first `read` does one gather, one transfer and one cast.
+    """
+
+    def __init__(
+        self,
+        storage: Storage,
+        index: Tensor | Column | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | None = None,
+        *,
+        scale: Tensor | None = None,
+    ) -> None:
+        """`scale` has a factor over an offset for each number of a row, and makes it float32."""
+        if not isinstance(storage, Tensor | FeatureStore) or not storage.shape:
+            raise InputError(f"A column takes a tensor with rows, not {storage!r:.80}.")
+        self.storage, self.scale = storage, scale
+        self.device = device or storage.device
+        self._index = index  # stays where it was made, wherever the rows go
+        self._casts: tuple[torch.dtype, ...] = ()
+        self._casts = self._casts_to(dtype or self.dtype)
+        self._pending: Pending | None = None
+        self._rows: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.storage if self._index is None else self._index)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._casts[-1] if self._casts else self._stored_dtype
+
+    @property
+    def scheme(self) -> Scheme:
+        return Scheme(tuple(self.storage.shape[1:]), self.dtype)
+
+    @property
+    def index(self) -> Tensor | None:
+        return self._index.read() if isinstance(self._index, Column) else self._index
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether it has not been read yet."""
+        return self._rows is None
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether its rows are a tensor's, as they are."""
+        same = not self._casts and self.scale is None and self.device == self.storage.device
+        return same and isinstance(self.storage, Tensor)
+
+    def start(self, allocate: Allocator | None = None) -> None:
+        """Begin the read, for `read` to finish."""
+        if self.is_lazy and not self._pending:
+            index = self.index
+            if index is None and isinstance(self.storage, FeatureStore):
+                index = torch.arange(len(self))
+            self._pending = None if index is None else start_read(self.storage, index, allocate)
+
+    def read(self, allocate: Allocator | None = None) -> Tensor:
+        """The rows. `allocate` gives the memory for those that are made on the host."""
+        if self._rows is None:
+            self.start(allocate)
+            pending, self._pending = self._pending, None
+            rows: Any = pending.result() if pending else self.storage
+            rows = rows.to(self.device)  # first, so that compact rows travel as they are
+            if self.scale is not None:
+                factor, offset = self.scale.to(self.device, non_blocking=True)
+                rows = _cast(rows, torch.float32, allocate).mul_(factor).add_(offset)
+            for dtype in self._casts:
+                rows = _cast(rows, dtype, allocate)
+            self._rows = rows
+        return self._rows
+
+    def select(self, rows: Any) -> Column:
+        """Some rows, by ids, a boolean mask or a slice."""
+        return self.at(row_ids(rows, len(self)))
+
+    def to(self, device: Any = None, dtype: torch.dtype | None = None, **_: Any) -> Column:
+        """On another device, as another dtype, or both."""
+        device, dtype = (None, device) if isinstance(device, torch.dtype) else (device, dtype)
+        column = self._derive()
+        column._casts = column._casts_to(dtype or self.dtype)
+        if device is not None:
+            column.device = torch.empty(0, device=device).device  # resolves "cuda" to an index
+        return column
+
+    def at(self, ids: Tensor | Column) -> Column:
+        """`select`, for ids that are known to be good."""
+        column = self._derive()
+        if (index := column.index) is not None:
+            ids = index[(ids.read() if isinstance(ids, Column) else ids).to(index.device)]
+        column._index = ids
+        return column
+
+    def head(self, count: int) -> Column:
+        """The first `count` rows, without reading any."""
+        column = self._derive()
+        if (index := column.index) is not None:
+            column._index = index[:count]
+        elif isinstance(column.storage, Tensor):
+            column.storage = column.storage[:count]
+        else:
+            column._index = torch.arange(count)
+        return column
+
+    def located(self, locate: Locate) -> Column:
+        """The same rows, read through the tier that `locate` gives, and onto its device."""
+        if not self.is_lazy or (tier := locate(self.storage)) is self.storage:
+            return self
+        column = self._derive()
+        column.storage, column.device = tier, tier.device
+        return column
+
+    def moved(self, move: Move) -> Column:
+        if not self.is_lazy:
+            return Column(move.send(self.read()))
+        self.show(move.keep)
+        column = self._derive()
+        column.device = move.device
+        return column.located(move.locate)
+
+    def show(self, visit: Callable[[Tensor], object]) -> None:
+        """Call `visit` on each tensor that the column holds."""
+        for part in (self.storage, self._index, self._rows):
+            if isinstance(part, Column):
+                part.show(visit)
+            elif isinstance(part, Tensor):
+                visit(part)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only the column's own rows are pickled."""
+        if self.is_lazy and self._index is None and isinstance(self.storage, FeatureStore):
+            return self.by_reference()
+        rows = self._derive().read()
+        return Column, (rows if rows.untyped_storage().nbytes() <= rows.nbytes else rows.clone(),)
+
+    def __copy__(self) -> Column:
+        column = object.__new__(Column)
+        vars(column).update(vars(self), _pending=None)
+        return column
+
+    def by_reference(self) -> tuple[Any, ...]:
+        """For pickle, where the other side has the storage."""
+        return _blank_column, (), vars(self._derive())
+
+    def __repr__(self) -> str:
+        return f"Column({len(self)} rows, {self.scheme}, on {self.device})"
+
+    @property
+    def _stored_dtype(self) -> torch.dtype:
+        return self.storage.dtype if self.scale is None else torch.float32
+
+    def _derive(self) -> Column:
+        """An unread column of the same rows. Once they are read, they may have been edited."""
+        return copy.copy(self) if self._rows is None else Column(self._rows)
+
+    def _casts_to(self, dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+        """A cast that loses nothing is skipped if another follows. One that rounds must stay."""
+        chain = [self._stored_dtype, *self._casts]
+        if len(chain) > 1 and _is_exact(chain[-2], chain[-1]):
+            chain.pop()
+        return tuple(chain[1:] + [dtype] * (dtype != chain[-1]))
+
+
+def row_ids(rows: Any, count: int) -> Tensor:
+    """Checked int64 ids, in memory of their own."""
+    if isinstance(rows, slice):
+        return torch.arange(count)[rows]
+    ids = torch.as_tensor(rows)
+    if ids.dtype == torch.bool and ids.shape == (count,):
+        return ids.nonzero()[:, 0]
+    if ids.dim() != 1 or (len(ids) and (ids.is_floating_point() or ids.dtype == torch.bool)):
+        raise InputError(
+            f"Rows are chosen by a list of ids, a mask of {count:,} booleans or a slice, not by "
+            f"{ids.dtype} of shape {tuple(ids.shape)}."
+        )
+    check_rows(ids := ids.to(torch.int64, copy=True), count)
+    return ids
+
+
+def _blank_column() -> Column:
+    return object.__new__(Column)
+
+
+def _is_exact(old: torch.dtype, new: torch.dtype) -> bool:
+    return old.is_floating_point and new.is_floating_point and new.itemsize > old.itemsize
+
+
+def _cast(rows: Tensor, dtype: torch.dtype, allocate: Allocator | None) -> Tensor:
+    pooled = rows.is_cpu and not rows.requires_grad and rows.dtype != dtype
+    return allocate(rows.shape, dtype).copy_(rows) if allocate and pooled else rows.to(dtype)

@@ -1,0 +1,47 @@
+"""Choosing the host's tiers: whether features are mapped or stay on disk, and their cache."""
+
+from torch import Tensor
+
+from lightning_gnn.errors import InputError, size_text
+from lightning_gnn.features.store import Storage
+from lightning_gnn.features.tiers import HostTiers
+from lightning_gnn.graph.graph import Graph
+from lightning_gnn.kernels.device import host_bytes
+
+
+def feature_arrays(graph: Graph, edges: bool = True) -> list[Storage]:
+    stores = [*graph.node_stores.values(), *(graph.edge_stores.values() if edges else ())]
+    return [column.storage for store in stores for column in store.features.columns.values()]
+
+
+def place_on_host(
+    graph: Graph, where: str, budget: int | None, processes: int
+) -> tuple[HostTiers, list[str]]:
+    """The tiers, and what to say of them."""
+    tiers, arrays, said = HostTiers(), feature_arrays(graph), []
+    if where in ("device", "pinned") and not all(isinstance(a, Tensor) for a in arrays):
+        raise InputError(
+            f"features={where!r} needs tensors, and a feature is in a FeatureStore. Leave it at "
+            "auto, with `cache_bytes` for the most-read rows."
+        )
+    if where == "disk" and not graph.path:
+        raise InputError(
+            'features="disk" needs a built dataset. For a file of your own, give a `DiskStore` '
+            "to `Graph.from_tensors`."
+        )
+    size = sum(a.nbytes for a in arrays if isinstance(a, Tensor) and graph.file_of(a))
+    if where == "disk" or (where == "auto" and size > host_bytes()):
+        tiers.read_from_disk(arrays, graph.file_of)
+        how = "direct" if all(disk.direct for disk in tiers.disks) else "buffered"
+        said.append(f"{size_text(size)} of features on disk, by {how} reads")
+        if budget is None and where == "auto":
+            budget = host_bytes() // 4 // processes
+    if budget:
+        tiers.cache(feature_arrays(graph, edges=False), budget)
+        if not tiers.caches:
+            raise InputError(
+                "cpu_cache_bytes is for node features on disk or in a FeatureStore, and these are "
+                'in memory or mapped. Set features="disk", or leave it out.'
+            )
+        said.append(f"CPU cache of {size_text(budget)}")
+    return tiers, said

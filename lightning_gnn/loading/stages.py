@@ -1,0 +1,107 @@
+"""Users' transforms of a batch, and the placeholder by which they ask for features."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+
+from lightning_gnn.errors import InputError, suggest
+from lightning_gnn.features.column import Column, Locate
+from lightning_gnn.features.fetcher import fetch
+from lightning_gnn.features.store import Allocator
+from lightning_gnn.graph.graph import Graph
+from lightning_gnn.graph.schema import Relation
+from lightning_gnn.graph.stores import Store, as_ids
+from lightning_gnn.loading.batch import Batch
+from lightning_gnn.sampling.sampler import Sampler
+
+Transform = Callable[[Batch], Batch | None]
+
+
+@dataclass(frozen=True)
+class Stages:
+    before: tuple[Transform, ...]
+    after: tuple[Transform, ...]
+
+    def before_with(self, sampler: Sampler) -> tuple[Transform, ...]:
+        """A sampler's own `finish` comes first."""
+        own = type(sampler).finish is not Sampler.finish
+        return (sampler.finish, *self.before) if own else self.before
+
+
+class Fetch:
+    """Stands for the rows of the feature `name` at `ids`, until the fetcher puts them in its place.
+
+    Set it as an attribute of a batch before fetching, bare or inside dicts, lists and tuples.
+    It is of the only node type, unless a `node_type` or, for edge ids, a `relation` is named.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        ids: Any,
+        node_type: str | None = None,
+        *,
+        relation: str | Relation | None = None,
+    ) -> None:
+        if node_type is not None and relation is not None:
+            raise InputError("Fetch takes a node_type or a relation, not both.")
+        self.name, self.ids, self.node_type, self.relation = name, ids, node_type, relation
+
+    def column(self, graph: Graph, floats: torch.dtype | None) -> Column:
+        store: Store
+        if self.relation is None:
+            store = graph.node_stores[graph.schema.node_type(self.node_type)]
+        else:
+            store = graph.edge_stores[graph.schema.relation(self.relation)]
+        if self.name not in store.features:
+            raise InputError(
+                f"Fetch: no feature {self.name!r}. {suggest(self.name, store.features)}"
+            )
+        ids = as_ids(f"Fetch of {self.name!r}", self.ids, store.features.num_rows)
+        return store.inputs(floats).column(self.name).at(torch.from_numpy(ids))
+
+
+def as_transforms(option: str, given: Any) -> tuple[Transform, ...]:
+    transforms = (given,) if callable(given) else given
+    if not isinstance(transforms, list | tuple) or not all(map(callable, transforms)):
+        raise InputError(
+            f"{option} must be a function of a batch, or a list of them, not {given!r}."
+        )
+    return tuple(transforms)
+
+
+def apply(transforms: Iterable[Transform], batch: Batch) -> Batch:
+    for transform in transforms:
+        result = transform(batch)
+        if not isinstance(batch := batch if result is None else result, Batch):
+            raise InputError(
+                f"{transform!r} gave {type(result).__name__}. Return the batch, or None."
+            )
+    return batch
+
+
+def fetch_with_placeholders(
+    batch: Batch,
+    columns: list[Column],
+    floats: torch.dtype | None,
+    locate: Locate,
+    allocate: Allocator,
+) -> None:
+    """Read `columns`, and with them what the batch's `Fetch`es ask for."""
+    asked: list[Fetch] = []
+    if added := batch.added():
+        apply_to_collection(added, Fetch, asked.append, allow_frozen=True)
+    wanted = {each: each.column(batch.graph, floats).located(locate) for each in asked}
+    fetch([*columns, *wanted.values()], allocate)
+
+    def rows(each: Fetch) -> torch.Tensor:
+        found = wanted[each].read()
+        return found.view(*torch.as_tensor(each.ids).shape, *found.shape[1:])
+
+    if wanted:
+        vars(batch).update(apply_to_collection(added, Fetch, rows, allow_frozen=True))

@@ -1,0 +1,244 @@
+"""Learned inputs for very many nodes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import lightning as L
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_gnn.distributed.tables import Rows, Table, concatenate
+from lightning_gnn.distributed.world import World
+from lightning_gnn.errors import InputError, check_int
+from lightning_gnn.graph.graph import Graph
+from lightning_gnn.graph.ids import IdMap
+from lightning_gnn.graph.meaning import SchemaBound
+from lightning_gnn.graph.schema import Schema
+from lightning_gnn.kernels.cpu.draws import GOLDEN, derive_key, mix_all
+from lightning_gnn.loading.trainer_view import TrainerBound, TrainerView
+from lightning_gnn.nn.embedding import find_rows
+from lightning_gnn.sampling.ownership import owned_ids
+
+_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+_MOMENTS = ("exp_avg", "exp_avg_sq", "steps")
+_MAX_WAITING = 100  # backward passes without a step, where no Trainer takes them
+_VALUES_AT_ONCE = 1 << 22
+
+
+class SparseEmbedding(Table, SchemaBound, TrainerBound):
+    """A learned row for each node of one type, as `NodeEmbedding`, whose step costs only as much
+    as the rows that it touches.
+
+    It has no Parameter, and updates itself by Adam with a step count for each row. A Trainer makes
+    it do so at each optimiser step; without one, call `step()`. In cooperative mode a rank holds
+    only the rows that it owns.
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        size: int,
+        node_type: str | None = None,
+        *,
+        lr: float = 0.003,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.node_type, self.size = schema.node_type(node_type), check_int("size", size, 1)
+        self.lr, self.weight_decay = lr, weight_decay
+        # None for a schema from a checkpoint: the ids then arrive with the weights.
+        self._ids = schema.id_maps.get(self.node_type)
+        self._count = schema.nodes[self.node_type].count
+        self._seed = int(torch.randint(2**62, ()))
+        self._like = torch.empty(0)  # has the module's device and dtype
+        self._waiting: list[tuple[Tensor, Tensor]] = []  # places in `rows`, and their gradients
+        self._driven = False
+
+    @property
+    def weight(self) -> Tensor:
+        """The rows that this process holds: all, or those of the ids `owned`."""
+        return self.materialize()["weight"]
+
+    def forward(self, ids: Tensor) -> Tensor:
+        weight, places = self.weight, self._places(ids.flatten())
+        rows = weight.index_select(0, places)
+        if self.training and torch.is_grad_enabled():
+            if len(self._waiting) > _MAX_WAITING and not self._driven:
+                raise InputError(
+                    "A SparseEmbedding is collecting gradients, but nothing updates it. Give the "
+                    "Trainer the GraphDataModule itself, or call `step()` after `backward()`."
+                )
+            rows.requires_grad_().register_hook(lambda grad: self._keep(places, grad))
+        return rows.view(*ids.shape, self.size).to(self._like.dtype)
+
+    @torch.no_grad()
+    def step(self, loss_scale: float | None = None) -> None:
+        """Update the rows that have had a gradient since the last step. Collective under DDP."""
+        rows, weight = self.materialize(), self.weight
+        none = (weight.new_empty(0, dtype=torch.int64), weight[:0])
+        places, grads = (torch.cat(parts) for parts in zip(none, *self._waiting))
+        self._waiting.clear()
+        if self.owned is None and self.world.size > 1:
+            places, grads = concatenate(self.world, [places, grads])
+        places, inverse = places.unique(return_inverse=True)
+        grad = grads.new_zeros(len(places), self.size).index_add_(0, inverse, grads)
+        grad /= self.world.size * (loss_scale or 1)
+        # A gradient of zero counts as none, since which of the two a row gets depends on the ranks.
+        live = (grad != 0).any(1) & (grad.isfinite().all(1) if loss_scale else True)
+        places, grad = places[live], grad[live]
+        old, steps = weight[places], rows["steps"][places] + 1
+        grad += self.weight_decay * old
+        first = rows["exp_avg"][places].lerp_(grad, 1 - _BETAS[0])
+        second = rows["exp_avg_sq"][places].lerp_(grad.square_(), 1 - _BETAS[1])
+        rows["steps"][places], rows["exp_avg"][places], rows["exp_avg_sq"][places] = (
+            steps,
+            first,
+            second,
+        )
+        fresh = [1 - beta ** steps[:, None].to(old.dtype) for beta in _BETAS]
+        spread = second.div_(fresh[1]).sqrt_().add_(_EPSILON)
+        weight[places] = old.addcdiv_(first.div_(fresh[0]), spread, value=-self.lr)
+
+    def materialize(self) -> Rows:
+        with torch.inference_mode(False):
+            if not self.rows:
+                self._take(self._initial(), {})
+            self._settle()
+        return self.rows
+
+    def bind(self, schema: Schema) -> None:
+        ids = schema.id_maps[schema.node_type(self.node_type)]
+        old = self._ids or IdMap(self._count)
+        if self.rows and old.digest != ids.digest and (self._ids or ids.count != old.count):
+            self._refuse_part(self.owned is not None)
+            self.rows = _remap(self.rows, old, ids, self.node_type)
+        self._ids, self._count = ids, ids.count
+
+    def follows_ids(self, node_type: str) -> bool:
+        return True
+
+    def attach(self, trainer: L.Trainer, graph: Graph | None) -> None:
+        view = TrainerView(trainer)
+        owned = owned_ids(graph, self.node_type, view.world) if view.team and graph else None
+        self._seed = view.world.gather(self._seed)[0]
+        self.spread(view.world, owned, self._count, trainer.strategy.root_device)
+        self._waiting.clear()
+        self._driven = True
+        callbacks: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]
+        if not any(isinstance(callback, _Stepper) for callback in callbacks):
+            callbacks.insert(0, _Stepper())
+
+    def extra_repr(self) -> str:
+        return f"{self._count}, {self.size}"
+
+    def _keep(self, places: Tensor, grad: Tensor | None) -> None:
+        if grad is not None:
+            self._waiting.append((places, grad))
+
+    def _places(self, ids: Tensor) -> Tensor:
+        if self.owned is None:
+            return ids.long()
+        places = torch.searchsorted(self.owned, ids)
+        # On a GPU, the check would make the host wait.
+        if ids.is_cpu and not torch.isin(ids, self.owned[places[places < len(self.owned)]]).all():
+            raise InputError(
+                "In cooperative mode, call a SparseEmbedding on `batch.input_ids` only."
+            )
+        return places
+
+    def _initial(self) -> Tensor:
+        """A function of the seed and the id, so that no rank needs the whole table."""
+        ids = np.arange(self._count) if self.owned is None else self.owned.cpu().numpy()
+        weight, key = np.empty((len(ids), self.size), np.float32), derive_key(self._seed)
+        for start in range(0, len(ids), size := max(_VALUES_AT_ONCE // self.size, 1)):
+            cells = ids[start : start + size, None] * self.size + np.arange(self.size)
+            bits = mix_all(key + GOLDEN * cells.ravel().view(np.uint64)).view(np.int64)
+            weight[start : start + size] = bits.reshape(cells.shape) * (
+                math.sqrt(3 / self.size) / 2**63
+            )
+        return torch.from_numpy(weight)
+
+    def _take(self, weight: Tensor, moments: Rows) -> None:
+        def zeros(*shape: int, dtype: Any = np.float32) -> Tensor:
+            return torch.from_numpy(np.zeros(shape, dtype))  # pages that stay untouched are free
+
+        blank = (zeros(*weight.shape), zeros(*weight.shape), zeros(len(weight), dtype=np.int32))
+        self.rows = {"weight": weight, **dict(zip(_MOMENTS, blank)), **moments}
+
+    def _settle(self) -> None:
+        """Rows follow the module's device, but never go below single precision."""
+        device, dtype = self._like.device, torch.promote_types(self._like.dtype, torch.float32)
+        for name, rows in self.rows.items():
+            self.rows[name] = rows.to(device, dtype if rows.is_floating_point() else None)
+        self.owned = None if self.owned is None else self.owned.to(device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SparseEmbedding":
+        self._like = fn(self._like)
+        if self._like.is_cpu:  # to a GPU they go at their first use, by when they may be fewer
+            self._settle()
+        return self
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        state |= {prefix + name: rows for name, rows in self.materialize().items()}
+        ids: Any = self._ids.parquet if self._ids else []
+        state[f"{prefix}_extra_state"] = torch.tensor(ids, dtype=torch.uint8)
+        if self.owned is not None:
+            state[f"{prefix}owned"] = self.owned
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, _: Any, __: bool, *lists: list[str]
+    ) -> None:
+        missing, _unexpected, errors = lists
+        self._refuse_part(f"{prefix}owned" in state)
+        rows = {
+            name: state[prefix + name] for name in ("weight", *_MOMENTS) if prefix + name in state
+        }
+        if "weight" not in rows or f"{prefix}_extra_state" not in state:
+            missing.append(f"{prefix}weight")
+            return
+        if rows["weight"].shape[1:] != (self.size,):
+            errors.append(f"{prefix}weight has rows of {rows['weight'].shape[1]}, not {self.size}")
+            return
+        saved = IdMap(len(rows["weight"]), state[f"{prefix}_extra_state"].cpu().numpy())
+        if self._ids is None:
+            self._ids, self._count = saved, saved.count
+        elif saved.digest != self._ids.digest:
+            rows = _remap(rows, saved, self._ids, self.node_type)
+        with torch.inference_mode(False):
+            rows = {
+                name: each.clone() if self.owned is None else each[self.owned.to(each.device)]
+                for name, each in rows.items()
+            }
+            self._take(rows.pop("weight"), rows)
+
+    def _refuse_part(self, is_part: bool) -> None:
+        if is_part:
+            raise InputError(
+                f"These are one rank's rows of the embedding of {self.node_type!r}. For all of "
+                "them, use `trainer.save_checkpoint`, or rank 0's model after the run."
+            )
+
+
+class _Stepper(L.Callback):
+    def on_before_optimizer_step(
+        self, trainer: L.Trainer, model: L.LightningModule, _: Any
+    ) -> None:
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        for module in model.modules():
+            if isinstance(module, SparseEmbedding):
+                module.step(scaler.get_scale() if scaler else None)
+
+    def teardown(self, trainer: L.Trainer, model: L.LightningModule, stage: str) -> None:
+        for module in model.modules():
+            if isinstance(module, SparseEmbedding):
+                module.world, module._driven = World(), False
+
+
+def _remap(rows: Rows, old: IdMap, new: IdMap, node_type: str) -> Rows:
+    found = find_rows(old, new, node_type).to(rows["weight"].device)
+    moved = {name: each[found] for name, each in rows.items()}
+    for name, each in moved.items():
+        each[found < 0] = rows[name].mean(0) if name == "weight" else 0
+    return moved
