@@ -87,7 +87,7 @@ class Bench:
         index = torch.randperm(len(self.x), device=self.device)[: len(self.x) // 4]
         rows = gpu.pinned((len(index), FEATURES), self.x.dtype)
         copy = self.ms(itertools.repeat(rows), gpu.upload)
-        gather = self.ms(itertools.repeat(index), lambda ids: store.gather(self.x, ids))
+        gather = self.ms(itertools.repeat(index), lambda ids: store.start(self.x, ids).result())
         store.close()
         return rows.nbytes / copy / 1e6, rows.nbytes / gather / 1e6
 

@@ -177,6 +177,8 @@ def test_own_config_groups(tmp_path, capsys):
         ("fit task=link task.negatives_by=degre", "Did you mean 'degree'"),
         ("fit task=edge", "has no labels"),
         ("fit task=graph", "this dataset is one graph"),
+        ("fit sampler=labor sampler.replace=true", "sampler=labor: unknown key 'replace'"),
+        ("fit sampler.weighted=true", "needs edge weights"),
         ("fit monitor=val/acuracy", "Did you mean 'val/accuracy'"),
         ("test", "Name the checkpoint"),
         ("test ckpt_path=nowhere", "is not a file"),

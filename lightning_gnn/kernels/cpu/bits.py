@@ -91,7 +91,7 @@ def chunks(size: int) -> Iterator[np.ndarray]:
 
 
 @intrinsic
-def _count_bits(_: Any, word: Any) -> Any:
+def count_bits(_: Any, word: Any) -> Any:
     return types.int64(types.int64), lambda _, builder, __, args: builder.ctpop(args[0])
 
 
@@ -106,7 +106,7 @@ def rank(table: np.ndarray, position: int) -> int:
     if not len(table):
         return position
     at = position >> 6 << 1
-    return table[np.uint64(at + 1)] + _count_bits(table[np.uint64(at)] & ~(-1 << (position & 63)))
+    return table[np.uint64(at + 1)] + count_bits(table[np.uint64(at)] & ~(-1 << (position & 63)))
 
 
 @inlined
@@ -123,7 +123,7 @@ def select(table: np.ndarray, number: int, start: int, stop: int) -> Any:
     sums = word - ((word >> _ONE) & u(0x5555555555555555))
     sums = (sums & u(0x3333333333333333)) + ((sums >> u(2)) & u(0x3333333333333333))
     sums = ((sums + (sums >> u(4))) & u(0x0F0F0F0F0F0F0F0F)) * _ONES
-    shift = u(8 * _count_bits(np.int64(((rest * _ONES | _HIGHS) - sums) & _HIGHS)))
+    shift = u(8 * count_bits(np.int64(((rest * _ONES | _HIGHS) - sums) & _HIGHS)))
     rest -= (sums << u(8) >> shift) & u(255)
     return 64 * at + np.int64(shift) + np.int64(_PLACES[((word >> shift) & u(255)) * u(8) + rest])
 
@@ -146,7 +146,7 @@ def _interleave(words: np.ndarray, size: int, table: np.ndarray) -> None:
     for w in range(len(words)):
         word = words[w] & ~(-1 << (size & 63)) if w == len(words) - 1 else words[w]
         table[2 * w], table[2 * w + 1] = word, before
-        before += _count_bits(word)
+        before += count_bits(word)
 
 
 @kernel

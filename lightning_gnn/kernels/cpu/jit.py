@@ -31,6 +31,11 @@ def inlined(function: Callable[..., Any]) -> Any:
     return numba.njit(function, nogil=True, error_model="numpy", forceinline=True, _nrt=False)
 
 
+def pasted(function: Callable[..., Any]) -> Any:
+    """For loops that must be vectorised. Optimised apart first, they would be unrolled instead."""
+    return numba.njit(function, nogil=True, error_model="numpy", inline="always")
+
+
 @functools.cache
 def _warn_uncached() -> None:
     warnings.warn(

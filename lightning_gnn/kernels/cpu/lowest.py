@@ -1,0 +1,96 @@
+"""Finding the few lowest of some keys, with few branches that cannot be predicted."""
+
+import numpy as np
+
+from lightning_gnn.kernels.cpu.bits import count_bits
+from lightning_gnn.kernels.cpu.jit import inlined, pasted
+
+MAX_KEY = np.iinfo(np.int64).max
+_FEW = 64  # keys that are faster to compare all with all than to put through a heap
+
+
+@pasted
+def keep_lowest(
+    keys: np.ndarray,
+    count: int,
+    limit: np.int64,
+    wanted: int,
+    spare: np.ndarray,
+    places: np.ndarray,
+) -> None:
+    """The ascending places of the `wanted` lowest keys. Of equal keys, the first wins.
+
+    Any `limit` gives the same result, and one just above those keys is fastest. `keys` is
+    overwritten, and needs 64 entries to spare.
+    """
+    u, found = np.uint64, 0
+    for start in range(0, count, 64):
+        marks = np.int64(0)
+        for j in range(u(64)):
+            marks |= np.int64(keys[u(start) + j] <= limit) << np.int64(j)
+        marks &= np.int64(~u(0) >> u(max(start + 64 - count, 0)))
+        while marks:
+            places[u(found)] = start + count_bits(~marks & (marks - 1))
+            found, marks = found + 1, marks & (marks - 1)
+    if found < wanted:
+        found = count
+        for j in range(u(count)):
+            places[j] = j
+    for j in range(u(found)):
+        keys[j] = keys[u(places[j])]
+    bar, ties = (
+        _by_counting(keys, found, wanted) if found <= _FEW else _by_heap(keys, found, wanted, spare)
+    )
+    won = 0
+    for j in range(u(found)):
+        places[u(won)], tie = places[j], (keys[j] == bar) & (ties > 0)
+        won, ties = won + ((keys[j] < bar) | tie), ties - tie
+
+
+@pasted
+def highest_of_lowest(keys: np.ndarray, count: int, groups: int, lowest: np.ndarray) -> np.int64:
+    """Of interleaved groups of keys, so that at least one of each is not above it."""
+    u = np.uint64
+    for j in range(u(groups)):
+        lowest[j] = keys[j]
+    for start in range(groups, count, groups):
+        for j in range(u(min(groups, count - start))):
+            lowest[j] = min(lowest[j], keys[u(start) + j])
+    highest = lowest[0]
+    for j in range(u(groups)):
+        highest = max(highest, lowest[j])
+    return highest
+
+
+@pasted
+def _by_counting(keys: np.ndarray, count: int, wanted: int) -> tuple[int, int]:
+    """The highest key that wins, and how many equal ones win."""
+    bar, most = np.int64(0), np.int64(-1)
+    for j in range(np.uint64(count)):
+        key, lower = keys[j], np.int64(0)
+        for k in range(np.uint64(count)):
+            lower += keys[k] < key
+        better = -np.int64((lower < wanted) & (lower > most))
+        bar, most = bar ^ (bar ^ key) & better, most ^ (most ^ lower) & better
+    return int(bar), int(wanted - most)
+
+
+@inlined
+def _by_heap(keys: np.ndarray, count: int, wanted: int, heap: np.ndarray) -> tuple[int, int]:
+    for j in range(wanted):
+        heap[j] = MAX_KEY
+    for j in range(count - 1, -1, -1):  # later edges tend to have later times, and so lower keys
+        key, at = keys[np.uint64(j)], 0
+        if key >= heap[0]:
+            continue
+        while 2 * at + 1 < wanted:
+            child = 2 * at + 1
+            child += child + 1 < wanted and heap[child + 1] > heap[child]
+            if heap[child] <= key:
+                break
+            heap[at], at = heap[child], child
+        heap[at] = key
+    ties = 0
+    for j in range(wanted):
+        ties += heap[j] == heap[0]
+    return heap[0], ties
