@@ -1,5 +1,6 @@
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,10 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+# With more ranks than cores, a thread of gloo's that preempts another spins on that one's lock.
+# Threads and processes inherit this policy, under which they do not preempt on waking.
+with suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 # Triton reads this when it is imported, and Lightning imports it.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

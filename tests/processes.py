@@ -65,8 +65,11 @@ def run(*command, timeout=280, check=True, env=None):
     return process.returncode, log.read_text()
 
 
-def run_ranks(function, size, folder, timeout=500, **variables):
-    """Call `function(size, folder)` on each of `size` ranks. Returns their results, by rank."""
+def run_ranks(function, size, folder, timeout=500, fork=False, **variables):
+    """Call `function(size, folder)` on each of `size` ranks. Returns their results, by rank.
+
+    With `fork`, one process imports everything and forks the others, which saves seconds for each.
+    """
     import torch
 
     with socket.socket() as probe:
@@ -74,14 +77,13 @@ def run_ranks(function, size, folder, timeout=500, **variables):
         port = probe.getsockname()[1]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(size)}
     command = [sys.executable, "-m", __name__, function.__module__, function.__name__, str(folder)]
-    logs = [folder / f"rank-{rank}.log" for rank in range(size)]
+    logs = [folder / f"rank-{rank}.log" for rank in range(1 if fork else size)]
     ranks = []
     for rank, log in enumerate(logs):
         with log.open("w") as output:
             env = environment(**shared, **variables, LOCAL_RANK=str(rank), NODE_RANK="0")
-            ranks.append(
-                subprocess.Popen(command, stdout=output, stderr=output, env=env, cwd=folder)
-            )
+            options = {"stdout": output, "stderr": output, "env": env, "start_new_session": True}
+            ranks.append(subprocess.Popen(command + ["fork"] * fork, cwd=folder, **options))
     deadline = time.monotonic() + timeout
     try:
         while time.monotonic() < deadline:
@@ -89,24 +91,30 @@ def run_ranks(function, size, folder, timeout=500, **variables):
             if any(codes) or None not in codes:
                 break
             time.sleep(0.1)
-        assert codes == [0] * size, f"{codes}\n" + "\n".join(
-            log.read_text()[-1500:] for log in logs
-        )
+        assert set(codes) == {0}, f"{codes}\n" + "\n".join(log.read_text()[-4000:] for log in logs)
     finally:
         for process in ranks:
-            process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
             process.wait()
     return [torch.load(folder / f"rank-{rank}.pt", weights_only=False) for rank in range(size)]
 
 
 if __name__ == "__main__":
+    import gc
     import logging
 
     import torch
+    from lightning.pytorch.utilities import rank_zero_only
 
-    module, name, folder = sys.argv[1:]
-    function = getattr(importlib.import_module(module), name)
+    module, name, folder, *fork = sys.argv[1:]
+    function, size = getattr(importlib.import_module(module), name), int(os.environ["WORLD_SIZE"])
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    result = function(int(os.environ["WORLD_SIZE"]), Path(folder))
+    gc.freeze()
+    for rank in range(1, size) if fork else ():
+        if not os.fork():
+            os.environ["LOCAL_RANK"], rank_zero_only.rank = str(rank), rank
+            break
+    result = function(size, Path(folder))
     torch.save(result, Path(folder, f"rank-{os.environ['LOCAL_RANK']}.pt"))
     torch.distributed.barrier()

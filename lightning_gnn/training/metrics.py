@@ -42,11 +42,13 @@ class Scores(nn.Module):
     def __init__(self, metrics: dict[str, tm.Metric], arguments: Callable[..., Any]) -> None:
         super().__init__()
         self.metrics = nn.ModuleDict(metrics)
+        self.count = tm.SumMetric()
         self.names = [name for k, m in metrics.items() for name in getattr(m, "names", [k])]
         self._each, self._arguments = metrics, arguments
 
     def update(self, *values: Tensor) -> None:
         """Call it for empty batches too."""
+        self.count.update(len(values[0]))
         for name, metric in self._each.items():
             # Counting metrics reject an empty batch. Those that keep lists need it, to give this
             # rank's lists the dtype of the others'.
@@ -54,11 +56,11 @@ class Scores(nn.Module):
                 metric.update(*self._arguments(name, *values))
 
     def finish(self) -> dict[str, Tensor]:
-        """Collective. The scores since the last call."""
+        """Collective. The scores since the last call; none if no rank has had a seed."""
         scores: dict[str, Tensor] = {}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*called before the ``update``")  # on an empty rank
-            for name, metric in self._each.items():
+            for name, metric in self._each.items() if self.count.compute() else ():
                 value = metric.compute()
                 scores |= value if isinstance(value, dict) else {name: value}
         self.reset()
@@ -67,7 +69,7 @@ class Scores(nn.Module):
         return scores
 
     def reset(self) -> None:
-        for metric in self._each.values():
+        for metric in (self.count, *self._each.values()):
             metric.reset()
 
 

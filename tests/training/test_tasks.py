@@ -85,3 +85,11 @@ def test_another_task_is_refused_and_another_split_warned_of():
     run.save_checkpoint("model.ckpt")
     with pytest.warns(UserWarning, match="trained on other seeds"):
         trainer().test(model, data(lg.LinkTask(fold=(1, 3))), "model.ckpt", verbose=False)
+
+
+def test_a_target_without_seeds_has_no_scores():
+    task = lg.LinkTask(["buys", "similar"], test={"buys": [1, 2]})
+    data = datamodule(linked("heterogeneous"), task=task)
+    model = lg.LinkPredictor(data.schema, target=["buys", "similar"], hidden_size=8)
+    (scores,) = trainer().test(model, data, verbose=False)
+    assert {name.split("/")[1] for name in scores} == {"loss", "buys"}

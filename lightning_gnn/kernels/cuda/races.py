@@ -11,8 +11,8 @@ _MAX = tl.constexpr(2**63 - 1)
 
 @triton.jit
 def _keys(
-    graph: tuple,
-    race: tuple,
+    graph: tl.tuple,
+    race: tl.tuple,
     node: tl.tensor,
     position: tl.tensor,
     stop: tl.tensor,
