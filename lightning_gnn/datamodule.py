@@ -1,8 +1,7 @@
 """The LightningDataModule."""
 
 import os
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import lightning as L
@@ -14,7 +13,7 @@ from lightning_gnn.distributed.world import World
 from lightning_gnn.errors import InputError, check_choice, check_int
 from lightning_gnn.features.fetcher import Fetcher, Selection
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.graph.meaning import SchemaBound, check_rows_follow_ids, check_same_meaning
+from lightning_gnn.graph.meaning import SchemaBound
 from lightning_gnn.graph.schema import SPLITS, Schema
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.loading.cursor import Cursor
@@ -22,6 +21,8 @@ from lightning_gnn.loading.loader import Loader, Passes, TrainLoader
 from lightning_gnn.loading.pipeline import Plan, Runtime
 from lightning_gnn.loading.placement import Placed, Placement
 from lightning_gnn.loading.placer import Placer
+from lightning_gnn.loading.provenance import check_record, record
+from lightning_gnn.loading.splits import Splits
 from lightning_gnn.loading.stages import Stages, Transform, as_transforms
 from lightning_gnn.loading.trainer_view import TrainerBound, TrainerView
 from lightning_gnn.sampling.neighbor import NeighborSampler
@@ -122,10 +123,8 @@ class GraphDataModule(L.LightningDataModule):
         self._source = source
         self._build_options = {"root": root, "partitions": partitions, "partitioner": partitioner}
         self._graph: Graph | None = None
-        self._seeds: dict[str, SeedSet] = {}
         self._cursor, self._passes, self._pool = Cursor(), Passes(), BufferPool()
         self._placer = Placer(self._passes.close)
-        self._make_seeds: Callable[[str], SeedSet] | None = None
         if not isinstance(source, str | os.PathLike | Mapping):
             self.prepare_data()  # nothing to build, so every option can be checked now
 
@@ -134,7 +133,7 @@ class GraphDataModule(L.LightningDataModule):
         """The graph, built first if need be."""
         if self._graph is None:
             graph = open_source(self._source, **self._build_options)
-            self._make_seeds = self.task.bind(graph, bool(self.sampler.temporal))
+            self._splits = Splits(self.task, graph, bool(self.sampler.temporal))
             self.sampler.bind(graph)
             self.eval_sampler.bind(graph)
             self._fetchers = self._select_features(graph.schema)
@@ -164,10 +163,8 @@ class GraphDataModule(L.LightningDataModule):
     def num_seeds(self, split: str) -> int:
         """Over all ranks, in "train", "val", "test" or "predict"."""
         check_choice("split", split, (*SPLITS, "predict"))
-        return len(self._split(split, may_be_empty=True))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_seeds": {}, "_make_seeds": None}  # cheaper to make than to send
+        self.prepare_data()
+        return len(self._splits[split])
 
     def prepare_data(self) -> None:
         _ = self.graph
@@ -236,42 +233,14 @@ class GraphDataModule(L.LightningDataModule):
     def state_dict(self) -> dict[str, Any]:
         # The loader saves the cursor too, but Lightning loses that copy if the model asks for
         # `estimated_stepping_batches`.
-        return {
-            "version": 1,
-            "fingerprint": self.graph.fingerprint,
-            "schema": self.schema.to_dict(),
-            "ids": {name: ids.digest for name, ids in self.schema.id_maps.items()},
-            "trained on": self._seeds["train"].digest() if "train" in self._seeds else None,
-            "cursor": self._cursor.state_dict(self._runtime().steps_done),
-        }
+        state = record(self.graph, self._splits)
+        return {**state, "cursor": self._cursor.state_dict(self._runtime().steps_done)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         trainer = TrainerView(self.trainer).running
-        saved, current = state_dict["fingerprint"], self.graph.fingerprint
-        if saved == current and (seeds := state_dict.get("trained on")):
-            self._warn_of_other_split(seeds, trainer)
+        check_record(state_dict, self.graph, self._splits, trainer)
         if trainer is None or trainer.state.fn == TrainerFn.FITTING:
-            if saved != current:
-                raise InputError(
-                    f"The checkpoint was trained on the dataset {saved[:12]}, and this one is "
-                    f"{current[:12]}: its sources or build options differ, so the position and "
-                    "the optimiser's state do not carry over. Resume on the same dataset, or load "
-                    "only the weights with `load_from_checkpoint` and fit without `ckpt_path`."
-                )
             self._cursor.load_state_dict(state_dict["cursor"])
-        elif saved != current:
-            schema = Schema.from_dict(state_dict["schema"])
-            check_same_meaning(schema, self.schema)
-            check_rows_follow_ids(trainer.lightning_module, schema, state_dict["ids"], self.schema)
-
-    def _warn_of_other_split(self, digest: str, trainer: L.Trainer | None) -> None:
-        predicting = trainer and trainer.state.fn == TrainerFn.PREDICTING
-        if not predicting and digest != self._split("train", may_be_empty=True).digest():
-            warnings.warn(
-                "The checkpoint was trained on other seeds than this task's training split, so it "
-                "may have seen these held-out seeds. Give the same `split`, `fold` or ids.",
-                stacklevel=3,
-            )
 
     def _eval_loader(self, split: str) -> Loader:
         size = self.eval_batch_size or self.batch_size
@@ -286,20 +255,9 @@ class GraphDataModule(L.LightningDataModule):
         )
         return Loader(plan, self._runtime, self._passes)
 
-    def _split(self, split: str, may_be_empty: bool = False) -> SeedSet:
-        graph = self.graph
-        if split not in self._seeds:
-            self._make_seeds = self._make_seeds or self.task.bind(
-                graph, bool(self.sampler.temporal)
-            )
-            self._seeds[split] = self._make_seeds(split)
-        # Training may go without validation.
-        if not len(self._seeds[split]) and split != "val" and not may_be_empty:
-            raise InputError(
-                f"The {split} split of {self.task.targets(graph)} is empty: 0 seeds. Set `split` "
-                f"in the spec or on the task, or give `{split}=` to the task or to `from_tensors`."
-            )
-        return self._seeds[split]
+    def _split(self, split: str) -> SeedSet:
+        self.prepare_data()
+        return self._splits.required(split)
 
     def _select_features(self, schema: Schema) -> tuple[Fetcher[Any], Fetcher[Any]]:
         nodes = {name: node.features for name, node in schema.nodes.items()}

@@ -44,7 +44,7 @@ class Fetcher(Generic[K]):
         return [column for name, column in found if not (name in lazy and column.is_direct)]
 
 
-def fetch(columns: Sequence[Column], allocate: Allocator) -> None:
+def fetch(columns: Sequence[Column], allocate: Allocator | None) -> None:
     """All reads start before any is waited for, so that their tiers work side by side."""
     for column in columns:
         column.start(allocate)

@@ -17,6 +17,7 @@ from torch import Tensor
 from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph import tensors
+from lightning_gnn.graph.attributes import as_features, describe_features
 from lightning_gnn.graph.schema import SPLITS, Relation, Schema
 from lightning_gnn.graph.storage import Build
 from lightning_gnn.graph.stores import EdgeStore, GraphStore, NodeStore, Store, as_ids
@@ -174,11 +175,9 @@ class Graph:
         )
         types: Any = schema.nodes if relation is None else schema.edges
         stores: Any = graph.node_stores if relation is None else graph.edge_stores
-        new = tensors.as_features(f"of {key!r}", features, types[key].count)
+        new = as_features(f"of {key!r}", features, types[key].count)
         frame = Frame(stores[key].features.columns | new.columns, new.num_rows)
-        types[key] = replace(
-            types[key], features=types[key].features | tensors.describe_features(new)
-        )
+        types[key] = replace(types[key], features=types[key].features | describe_features(new))
         stores[key] = replace(stores[key], features=frame)
         if other := getattr(stores[key], "transposed", None):
             stores[key].transposed = replace(other, features=frame)

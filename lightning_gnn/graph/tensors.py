@@ -11,20 +11,24 @@ import torch
 from torch import Tensor
 
 from lightning_gnn.errors import InputError, check_choice, check_int, suggest
-from lightning_gnn.features.column import Column
 from lightning_gnn.features.frame import Frame
-from lightning_gnn.features.store import FeatureStore
+from lightning_gnn.graph.attributes import (
+    as_features,
+    as_finite,
+    as_labels,
+    as_rows,
+    as_times,
+    describe,
+    unread,
+)
 from lightning_gnn.graph.ids import IdMap
 from lightning_gnn.graph.lists import Lists, check_inside_graphs
 from lightning_gnn.graph.schema import (
     DIRECTIONS,
     LABEL_EDGES,
     SPLITS,
-    FeatureSchema,
-    LabelSchema,
     Relation,
     Schema,
-    TypeSchema,
 )
 from lightning_gnn.graph.stores import (
     EdgeStore,
@@ -41,7 +45,6 @@ from lightning_gnn.kernels.cpu.csc import fill_csc, index_dtype
 
 _NODE = "node"
 _RELATION = (_NODE, "edge", _NODE)
-_MAX_CLASSES = 1 << 24
 
 
 def assemble(
@@ -77,10 +80,10 @@ def assemble(
         edges = {r: _with_transposed(store, counts[r[0]]) for r, store in edges.items()}
     graphs = _graphs(by_node.get("graph_index"), graph_y, nodes, edges)
     schema = Schema(
-        {name: _describe(store, counts[name]) for name, store in nodes.items()},
-        {relation: _describe(store, len(store.indices)) for relation, store in edges.items()},
+        {name: describe(store, counts[name]) for name, store in nodes.items()},
+        {relation: describe(store, len(store.indices)) for relation, store in edges.items()},
         {name: IdMap(count) for name, count in counts.items()},
-        _describe(graphs, graphs.ids.count) if graphs else None,
+        describe(graphs, graphs.ids.count) if graphs else None,
         direction,
     )
     return schema, nodes, edges, graphs
@@ -119,7 +122,7 @@ def _pairs(relation: Any, value: Any, name: str = "edge_index") -> np.ndarray:
 
 
 def _nodes(name: str, given: dict[str, Any], pairs: dict[Relation, np.ndarray]) -> NodeStore:
-    features = dict(_unread(given.get("features", {})))
+    features = dict(unread(given.get("features", {})))
     if "x" in given:
         features["x"] = given["x"]
     lengths = [len(rows) for rows in (*features.values(), given.get("y", ())) if len(rows)]
@@ -132,8 +135,8 @@ def _nodes(name: str, given: dict[str, Any], pairs: dict[Relation, np.ndarray]) 
     return NodeStore(
         features=as_features(place, features, count),
         splits={s: split_ids(f"{s} {place}", given[s], count) for s in SPLITS if s in given},
-        label=_label(f"y {place}", given["y"], count) if "y" in given else None,
-        time=_time(f"node_time {place}", given.get("node_time"), count),
+        label=as_labels(f"y {place}", given["y"], count) if "y" in given else None,
+        time=as_times(f"node_time {place}", given.get("node_time"), count),
         partitions=(0, count),
     )
 
@@ -159,9 +162,9 @@ def _edges(
         label_edges[name] = Lists.of(anchors, targets, num_src)
     return EdgeStore(
         features=as_features(f"of {relation}", features, count),
-        time=_time(f"edge_time of {relation}", given.get("edge_time"), count),
-        weight=None if weight is None else _finite(f"edge_weight of {relation}", weight, count),
-        label=_label(f"edge_y of {relation}", given["edge_y"], count)
+        time=as_times(f"edge_time of {relation}", given.get("edge_time"), count),
+        weight=None if weight is None else as_finite(f"edge_weight of {relation}", weight, count),
+        label=as_labels(f"edge_y of {relation}", given["edge_y"], count)
         if "edge_y" in given
         else None,
         label_edges=label_edges,
@@ -178,32 +181,6 @@ def _with_transposed(store: EdgeStore, num_src: int) -> EdgeStore:
     return store.with_transposed(arrays | {"positions": invert(arrays["ids"])})
 
 
-def as_features(place: str, given: Mapping[str, Any], count: int) -> Frame:
-    """The user's tensors, columns and stores, checked."""
-    columns = {}
-    for name, value in _unread(given).items():
-        if isinstance(value, Column):  # a whole stored one stays as it is stored
-            whole = value.is_lazy and value.index is None and value.device.type == "cpu"
-            value = value.to() if whole and not value.is_direct else value.read()
-        if not isinstance(value, Column | FeatureStore):
-            value = _finite(f"Feature {name!r} {place}", value, count)
-        elif len(value) != count:
-            raise InputError(f"Feature {name!r} {place} has {len(value):,} rows, not {count:,}.")
-        columns[name] = value
-    return Frame(columns, count)
-
-
-def describe_features(features: Frame) -> dict[str, FeatureSchema]:
-    return {
-        name: FeatureSchema(column.scheme.shape, str(column.storage.dtype).removeprefix("torch."))
-        for name, column in features.columns.items()
-    }
-
-
-def _unread(features: Mapping[str, Any]) -> Mapping[str, Any]:
-    return features.columns if isinstance(features, Frame) else features
-
-
 def _graphs(
     index: Any, y: Any, nodes: dict[str, NodeStore], edges: dict[Relation, EdgeStore]
 ) -> GraphStore | None:
@@ -215,7 +192,9 @@ def _graphs(
         place = f"graph_index of node type {name!r}"
         if name not in (index or ()):
             raise InputError(f"{place} is missing. Give the small graph of every node.")
-        graph_of[name] = _rows(place, as_integers(place, index[name]), store.partitions[-1]).numpy()
+        graph_of[name] = as_rows(
+            place, as_integers(place, index[name]), store.partitions[-1]
+        ).numpy()
     count = 1 + max(int(ids.max(initial=0)) for ids in graph_of.values()) if y is None else len(y)
     for name, ids in graph_of.items():
         check_range(f"graph_index of node type {name!r}", ids, count)
@@ -223,82 +202,5 @@ def _graphs(
     for r, csc in edges.items():
         src, dst = csc.ends(np.arange(len(csc.indices)))
         check_inside_graphs(f"edge_index of {r}", graph_of[r[0]][src], graph_of[r[2]][dst])
-    label = None if y is None else _label("graph_y", y, count)
+    label = None if y is None else as_labels("graph_y", y, count)
     return GraphStore(features=Frame(num_rows=count), label=label, ids=IdMap(count))
-
-
-def _rows(place: str, value: Any, count: int) -> Tensor:
-    try:
-        rows = torch.as_tensor(value).detach().cpu()
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"{place} must be a tensor of numbers: {error}") from None
-    if rows.layout != torch.strided:
-        raise InputError(f"{place} is sparse. Call `.to_dense()` on it.")
-    if rows.dim() == 0 or len(rows) != count:
-        raise InputError(f"{place} has shape {tuple(rows.shape)}, but needs {count:,} rows.")
-    return rows.contiguous()
-
-
-def _finite(place: str, value: Any, count: int) -> Tensor:
-    rows = _rows(place, value, count)
-    if (
-        rows.is_floating_point()
-        and rows.numel()
-        and not torch.stack(rows.aminmax()).isfinite().all()
-    ):
-        bad = (~rows.isfinite()).reshape(count, -1).any(1).nonzero()
-        raise InputError(
-            f"{place} has NaN or infinite values in {len(bad):,} row(s), for example row "
-            f"{int(bad[0])}. Fill them in, for instance with `torch.nan_to_num`."
-        )
-    return rows
-
-
-def _time(place: str, value: Any, count: int) -> Tensor | None:
-    return None if value is None else _rows(place, as_integers(place, value), count).long()
-
-
-def _label(place: str, value: Any, count: int) -> Tensor:
-    """Encode labels as `LabelSchema` describes."""
-    label = _rows(place, value, count)
-    if label.dim() > 2:
-        raise InputError(f"{place} has shape {tuple(label.shape)}. Give [rows] or [rows, k].")
-    if label.is_floating_point():
-        return label
-    if label.dim() == 1 or label.shape[1] == 1:
-        label = label.reshape(count).long()
-        if count and label.max() >= _MAX_CLASSES:
-            raise InputError(
-                f"{place} has the class {int(label.max())}. Number classes from 0, "
-                "or give floats for regression."
-            )
-        return label
-    if not _is_binary(label):
-        raise InputError(
-            f"{place} is a matrix of integers other than 0 and 1. Give 0s and 1s for "
-            "multi-label classification, or floats for regression."
-        )
-    return label.float()
-
-
-def _is_binary(label: Tensor) -> bool:
-    return bool(((label == 0) | (label == 1) | label.isnan()).all())
-
-
-def _describe(store: Store, count: int) -> TypeSchema:
-    features = describe_features(store.features)
-    label = None if store.label is None else _describe_label(store.label)
-    splits = {name: len(ids) for name, ids in store.splits.items()}
-    lists = store.label_edges if isinstance(store, EdgeStore) else {}
-    pairs = {name: len(each.indices) for name, each in lists.items()}
-    return TypeSchema(count, features, label, splits, label_edges=pairs)
-
-
-def _describe_label(label: Tensor) -> LabelSchema:
-    if not label.is_floating_point():
-        size = max(int(label.max()) + 1, 0) if len(label) else 0
-        return LabelSchema("class", size, tuple(range(size)))
-    size = label.shape[1] if label.dim() == 2 else 1
-    if size > 1 and _is_binary(label):
-        return LabelSchema("multilabel", size, tuple(range(size)))
-    return LabelSchema("regression", size)

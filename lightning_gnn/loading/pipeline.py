@@ -124,9 +124,8 @@ class Pipeline:
             for block in batch.blocks:
                 edges = {relation: each.features for relation, each in block.edges.items()}
                 columns += runtime.edge_fetcher.columns(edges)
-            fetch_with_placeholders(
-                batch, columns, runtime.floats, placed.locate, runtime.pool.tensor
-            )
+            allocate = None if placed.store else runtime.pool.tensor
+            fetch_with_placeholders(batch, columns, runtime.floats, placed.locate, allocate)
             if not placed.store:
                 batch = apply(after, batch)
                 return lambda: batch

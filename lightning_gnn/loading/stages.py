@@ -90,7 +90,7 @@ def fetch_with_placeholders(
     columns: list[Column],
     floats: torch.dtype | None,
     locate: Locate,
-    allocate: Allocator,
+    allocate: Allocator | None,
 ) -> None:
     """Read `columns`, and with them what the batch's `Fetch`es ask for."""
     asked: list[Fetch] = []

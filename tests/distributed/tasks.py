@@ -24,7 +24,7 @@ def cases():
     task = lg.LinkTask("buys", negatives=shared, train=range(25), val=[30], test=[31, 40])
     yield "link-shared", (graph, task, lg.LinkPredictor, {"target": "buys", "scorer": "mlp"})
     graph, module = with_tables()[0], (lg.AnchorPredictor, {})
-    options = {"max_positives": 2, "random_negatives": 3, "split": SPLIT}
+    options = {"max_positives": 2, "random_negatives": 3, "split": {"val": 2, "test": 5}}
     yield "anchor-in-batch", (graph, lg.AnchorTask(**options), *module)
     yield "anchor-apart", (graph, lg.AnchorTask(in_batch_negatives=False, **options), *module)
     yield "anchor-homogeneous-in-batch", (linked("homogeneous"), lg.AnchorTask(**options), *module)

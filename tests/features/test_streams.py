@@ -13,6 +13,7 @@ from lightning_gnn.kernels.device import InterpretedDevice
 from lightning_gnn.kernels.selftest import triton_problem
 from lightning_gnn.loading import placement as placing
 from tests.features.stream_model import Hazard, StreamModel
+from tests.features.test_tiers import stored
 from tests.gpu import checks
 from tests.helpers import REPO, datamodule, heterogeneous, homogeneous, shop_spec
 
@@ -102,3 +103,21 @@ def test_the_host_waits_once_for_each_hop_and_not_on_the_training_thread(graph, 
         data.teardown()
     assert len(model.host_waits) == 2 * len(fanouts)
     assert "MainThread" not in model.host_waits
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"task": lg.LinkTask(train=range(8), val=range(99, 200)), "fanouts": [2]},
+        {"sampler": lg.LaborSampler([2])},
+        {"before_fetch": lambda batch: setattr(batch, "rows", lg.Fetch("x", [1, 2]))},
+    ],
+    ids=["link", "labor", "transform"],
+)
+@pytest.mark.filterwarnings("ignore:Workers and transforms")
+def test_nor_have_other_tasks_samplers_and_stages(options):
+    train(StreamModel(), homogeneous(), lg.Placement(features="pinned"), **options)
+
+
+def test_nor_have_compact_features_on_disk(tmp_path):
+    train(StreamModel(), stored(tmp_path, "int8")[0], lg.Placement("device", "disk", 100, 999))

@@ -1,0 +1,127 @@
+"""Checking and describing the features, labels and times that a user gives as tensors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_gnn.errors import InputError
+from lightning_gnn.features.column import Column
+from lightning_gnn.features.frame import Frame
+from lightning_gnn.features.store import FeatureStore
+from lightning_gnn.graph.schema import (
+    FeatureSchema,
+    LabelSchema,
+    TypeSchema,
+)
+from lightning_gnn.graph.stores import (
+    EdgeStore,
+    Store,
+    as_integers,
+)
+
+_MAX_CLASSES = 1 << 24
+
+
+def as_features(place: str, given: Mapping[str, Any], count: int) -> Frame:
+    """The user's tensors, columns and stores, checked."""
+    columns = {}
+    for name, value in unread(given).items():
+        if isinstance(value, Column):  # a whole stored one stays as it is stored
+            whole = value.is_lazy and value.index is None and value.device.type == "cpu"
+            value = value.to() if whole and not value.is_direct else value.read()
+        if not isinstance(value, Column | FeatureStore):
+            value = as_finite(f"Feature {name!r} {place}", value, count)
+        elif len(value) != count:
+            raise InputError(f"Feature {name!r} {place} has {len(value):,} rows, not {count:,}.")
+        columns[name] = value
+    return Frame(columns, count)
+
+
+def describe_features(features: Frame) -> dict[str, FeatureSchema]:
+    return {
+        name: FeatureSchema(column.scheme.shape, str(column.storage.dtype).removeprefix("torch."))
+        for name, column in features.columns.items()
+    }
+
+
+def unread(features: Mapping[str, Any]) -> Mapping[str, Any]:
+    return features.columns if isinstance(features, Frame) else features
+
+
+def as_rows(place: str, value: Any, count: int) -> Tensor:
+    try:
+        rows = torch.as_tensor(value).detach().cpu()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{place} must be a tensor of numbers: {error}") from None
+    if rows.layout != torch.strided:
+        raise InputError(f"{place} is sparse. Call `.to_dense()` on it.")
+    if rows.dim() == 0 or len(rows) != count:
+        raise InputError(f"{place} has shape {tuple(rows.shape)}, but needs {count:,} rows.")
+    return rows.contiguous()
+
+
+def as_finite(place: str, value: Any, count: int) -> Tensor:
+    rows = as_rows(place, value, count)
+    if (
+        rows.is_floating_point()
+        and rows.numel()
+        and not torch.stack(rows.aminmax()).isfinite().all()
+    ):
+        bad = (~rows.isfinite()).reshape(count, -1).any(1).nonzero()
+        raise InputError(
+            f"{place} has NaN or infinite values in {len(bad):,} row(s), for example row "
+            f"{int(bad[0])}. Fill them in, for instance with `torch.nan_to_num`."
+        )
+    return rows
+
+
+def as_times(place: str, value: Any, count: int) -> Tensor | None:
+    return None if value is None else as_rows(place, as_integers(place, value), count).long()
+
+
+def as_labels(place: str, value: Any, count: int) -> Tensor:
+    """Encode labels as `LabelSchema` describes."""
+    label = as_rows(place, value, count)
+    if label.dim() > 2:
+        raise InputError(f"{place} has shape {tuple(label.shape)}. Give [rows] or [rows, k].")
+    if label.is_floating_point():
+        return label
+    if label.dim() == 1 or label.shape[1] == 1:
+        label = label.reshape(count).long()
+        if count and label.max() >= _MAX_CLASSES:
+            raise InputError(
+                f"{place} has the class {int(label.max())}. Number classes from 0, "
+                "or give floats for regression."
+            )
+        return label
+    if not _is_binary(label):
+        raise InputError(
+            f"{place} is a matrix of integers other than 0 and 1. Give 0s and 1s for "
+            "multi-label classification, or floats for regression."
+        )
+    return label.float()
+
+
+def _is_binary(label: Tensor) -> bool:
+    return bool(((label == 0) | (label == 1) | label.isnan()).all())
+
+
+def describe(store: Store, count: int) -> TypeSchema:
+    features = describe_features(store.features)
+    label = None if store.label is None else _describe_label(store.label)
+    splits = {name: len(ids) for name, ids in store.splits.items()}
+    lists = store.label_edges if isinstance(store, EdgeStore) else {}
+    pairs = {name: len(each.indices) for name, each in lists.items()}
+    return TypeSchema(count, features, label, splits, label_edges=pairs)
+
+
+def _describe_label(label: Tensor) -> LabelSchema:
+    if not label.is_floating_point():
+        size = max(int(label.max()) + 1, 0) if len(label) else 0
+        return LabelSchema("class", size, tuple(range(size)))
+    size = label.shape[1] if label.dim() == 2 else 1
+    if size > 1 and _is_binary(label):
+        return LabelSchema("multilabel", size, tuple(range(size)))
+    return LabelSchema("regression", size)
