@@ -13,9 +13,9 @@ from lightning_gnn.distributed.world import World
 from lightning_gnn.errors import InputError, check_choice, check_int
 from lightning_gnn.features.fetcher import Fetcher, Selection
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.graph.meaning import SchemaBound
 from lightning_gnn.graph.schema import SPLITS, Schema
 from lightning_gnn.kernels.buffers import BufferPool
+from lightning_gnn.loading.binding import Binder
 from lightning_gnn.loading.cursor import Cursor
 from lightning_gnn.loading.loader import Loader, Passes, TrainLoader
 from lightning_gnn.loading.pipeline import Plan, Runtime
@@ -24,7 +24,7 @@ from lightning_gnn.loading.placer import Placer
 from lightning_gnn.loading.provenance import check_record, record
 from lightning_gnn.loading.splits import Splits
 from lightning_gnn.loading.stages import Stages, Transform, as_transforms
-from lightning_gnn.loading.trainer_view import TrainerBound, TrainerView
+from lightning_gnn.loading.trainer_view import TrainerView
 from lightning_gnn.sampling.neighbor import NeighborSampler
 from lightning_gnn.sampling.sampler import Sampler
 from lightning_gnn.tasks.node import NodeTask
@@ -187,11 +187,7 @@ class GraphDataModule(L.LightningDataModule):
         if trainer.precision == "64-true":
             # Lightning widens the model only after loading a checkpoint, which would round it.
             trainer.lightning_module.double()
-        for module in trainer.lightning_module.modules():
-            if isinstance(module, SchemaBound):
-                module.bind(self.schema)
-            if isinstance(module, TrainerBound):
-                module.attach(trainer, self.graph)
+        Binder(trainer, self.graph).bind(trainer, trainer.lightning_module)
 
     def train_dataloader(self) -> TrainLoader:
         plan = Plan(

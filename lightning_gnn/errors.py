@@ -44,6 +44,12 @@ def check_int(option: str, value: Any, minimum: int) -> int:
     return int(value)
 
 
+def check_rate(option: str, value: Any) -> float:
+    if not isinstance(value, int | float) or not value >= 0:
+        raise InputError(f"{option} must be a number of at least 0, not {value!r}.")
+    return value
+
+
 def parse_bytes(option: str, value: int | str) -> int:
     if not isinstance(value, str):
         return check_int(option, value, 0)

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,20 @@ import torch
 from torch import Tensor
 
 from lightning_gnn.errors import InputError, parse_bytes
-from lightning_gnn.features.store import FeatureStore, Later, Pending, Storage, start_read
+from lightning_gnn.features.store import (
+    FeatureStore,
+    Later,
+    Pending,
+    Storage,
+    in_worker,
+    start_read,
+)
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu import slru
 from lightning_gnn.kernels.cpu.gather import copy_rows
 
 _MAX_SLOTS = 2**30
+_caches: "weakref.WeakSet[CachedStore]" = weakref.WeakSet()
 
 
 class CachedStore(FeatureStore):
@@ -25,6 +34,8 @@ class CachedStore(FeatureStore):
         cache_bytes: For the rows and their index of 36 bytes each, as a number or like "4GB".
     """
 
+    fork_safe = True
+
     def __init__(self, source: Storage, cache_bytes: int | str) -> None:
         if not isinstance(source, Storage) or source.device.type != "cpu":
             raise InputError(
@@ -34,20 +45,25 @@ class CachedStore(FeatureStore):
         self.source, self.cache_bytes = source, parse_bytes("cache_bytes", cache_bytes)
         slot_bytes = self.nbytes // max(len(self), 1) + slru.BYTES_PER_SLOT
         self.capacity = min(self.cache_bytes // slot_bytes, len(self), _MAX_SLOTS)
-        self.hits = self.misses = 0
-        self._pool, self._lock, self._process = BufferPool(), threading.Lock(), os.getpid()
-        self._index = slru.Slru.empty(self.capacity)
         with torch.inference_mode(False):
             self._rows = BufferPool().tensor((self.capacity, *self.shape[1:]), self.dtype)
+        self._reset()
+        _caches.add(self)
+
+    def _reset(self) -> None:
+        self.hits = self.misses = 0
+        self._pool, self._lock = BufferPool(), threading.Lock()
+        self._index: slru.Slru | None = None  # made at the first read
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CachedStore, (self.source, self.cache_bytes)
 
     def read(self, ids: Tensor) -> Pending:
-        if self._process != os.getpid():  # a fork may have caught the cache in mid-edit
+        if in_worker():  # it lasts for one pass, and its cache would be one more copy
             return start_read(self.source, ids)
         with self._lock:
-            slots = slru.look_up(self._index, ids.numpy())
+            self._index = index = self._index or slru.Slru.empty(self.capacity)
+            slots = slru.look_up(index, ids.numpy())
             hit, missed = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
             self.hits, self.misses = self.hits + len(hit), self.misses + len(missed)
         wanted = ids.numpy()[missed]
@@ -58,14 +74,23 @@ class CachedStore(FeatureStore):
             copy_rows(self._rows, slots[hit], out, hit)
         finally:
             with self._lock:
-                slru.release(self._index, slots[hit])
+                slru.release(index, slots[hit])
 
         def finish() -> Tensor:
             rows = pending.result().detach().contiguous()
             copy_rows(rows, np.arange(len(missed)), out, missed)
             with self._lock:
-                given = slru.admit(self._index, wanted)
+                given = slru.admit(index, wanted)
                 copy_rows(rows, np.flatnonzero(given >= 0), self._rows, given[given >= 0])
             return out
 
         return Later(finish)
+
+
+def _forget() -> None:
+    """A fork may have caught a cache in mid-edit, so the child starts with empty ones."""
+    for cache in _caches:
+        cache._reset()
+
+
+os.register_at_fork(after_in_child=_forget)

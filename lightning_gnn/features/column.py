@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,8 +63,10 @@ class Column:
         scale: Tensor | None = None,
     ) -> None:
         """`scale` has a factor over an offset for each number of a row, and makes it float32."""
-        if not isinstance(storage, Tensor | FeatureStore) or not storage.shape:
+        storage = torch.from_numpy(storage) if isinstance(storage, np.ndarray) else storage
+        if not isinstance(storage, Storage) or (isinstance(storage, Tensor) and not storage.dim()):
             raise InputError(f"A column takes a tensor with rows, not {storage!r:.80}.")
+        len(storage)  # a store that skipped its `__init__` says so
         self.storage, self.scale = storage, scale
         self.device = device or storage.device
         self._index = index  # stays where it was made, wherever the rows go
@@ -118,6 +121,8 @@ class Column:
                 rows = _cast(rows, torch.float32, allocate).mul_(factor).add_(offset)
             for dtype in self._casts:
                 rows = _cast(rows, dtype, allocate)
+            if not rows.requires_grad and getattr(self.storage, "requires_grad", False):
+                return rows  # read without autograd, which a later read may want
             self._rows = rows
         return self._rows
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from lightning_gnn.errors import InputError, check_int
-from lightning_gnn.features.store import FeatureStore, Later, Pending
+from lightning_gnn.features.store import FeatureStore, Later, Pending, check_rows
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.files import ALIGN, read_rows
 from lightning_gnn.kernels.cpu.gather import as_bytes
@@ -34,6 +34,7 @@ class DiskStore(FeatureStore):
         dtype: To take the stored bytes as, such as bfloat16, which NumPy lacks.
     """
 
+    fork_safe = True
     _executor: ThreadPoolExecutor | None
 
     def __init__(
@@ -53,6 +54,7 @@ class DiskStore(FeatureStore):
         return _reopen, (self.path, self._threads, self.dtype)
 
     def read(self, ids: Tensor) -> Pending:
+        check_rows(ids, len(self))
         if self._process != os.getpid():
             self._reset()  # a fork has none of the threads
         out = self._pool.tensor((len(ids), *self.shape[1:]), self.dtype)

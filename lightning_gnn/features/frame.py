@@ -32,6 +32,7 @@ class Frame(MutableMapping[str, Tensor]):
         self._columns = _columns_of(columns or {})
         first = len(next(iter(self._columns.values()), ()))
         self.num_rows = first if num_rows is None else check_int("num_rows", num_rows, 0)
+        self._open = num_rows is None and not self._columns  # for its first column to decide
         self._initializers: dict[str | None, Initializer] = {}
         for name, column in self._columns.items():
             _check_count(name, column, self.num_rows)
@@ -40,7 +41,10 @@ class Frame(MutableMapping[str, Tensor]):
         return self.column(name).read()
 
     def __setitem__(self, name: str, rows: Any) -> None:
-        self._columns[name] = _check_count(name, _columns_of({name: rows})[name], self.num_rows)
+        column = _columns_of({name: rows})[name]
+        if self._open and not self.num_rows and not self._columns:
+            self.num_rows = len(column)
+        self._columns[name], self._open = _check_count(name, column, self.num_rows), False
 
     def __delitem__(self, name: str) -> None:
         self.column(name)
@@ -186,7 +190,7 @@ class Frame(MutableMapping[str, Tensor]):
         frame = object.__new__(Frame)  # nothing needs checking, and this runs often
         frame._columns = {name: change(column) for name, column in self._columns.items()}
         frame.num_rows = self.num_rows if num_rows is None else num_rows
-        frame._initializers = dict(self._initializers)
+        frame._initializers, frame._open = dict(self._initializers), False
         return frame
 
     def _is_pinned(self, name: str) -> bool:

@@ -1,10 +1,11 @@
 """The read interface that every tier of storage has."""
 
 import math
+import multiprocessing
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from lightning_gnn.errors import InputError
 from lightning_gnn.kernels.cpu.gather import gather_rows
 
 Allocator = Callable[[Sequence[int], torch.dtype], Tensor]
+WORKER_NAME = "lightning_gnn-worker"
 
 
 class Pending(Protocol):
@@ -34,12 +36,16 @@ class Later:
 class FeatureStore(ABC):
     """Rows of one feature, wherever they are kept. It stands in for a tensor in a `Frame`."""
 
+    fork_safe = False  # whether a loader's worker process may read it: a fork inherits no thread
+
     def __init__(
         self, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu"
     ) -> None:
         self.shape, self.dtype, self.device = torch.Size(shape), dtype, torch.device(device)
 
     def __len__(self) -> int:
+        if not hasattr(self, "shape"):
+            raise InputError(f"{type(self).__name__} must call `super().__init__(shape, dtype)`.")
         return self.shape[0]
 
     @property
@@ -56,15 +62,23 @@ class FeatureStore(ABC):
 
     def start(self, index: Tensor) -> Pending:
         """`read`, with its ids and its result checked."""
-        ids = index.cpu().long()
+        ids, name = index.cpu().long(), type(self).__name__
         check_rows(ids, len(self))
-        answer, due = self.read(ids), (len(ids), *self.shape[1:])
+        due = (len(ids), *self.shape[1:])
+        if not len(ids):
+            return Later(lambda: torch.empty(due, dtype=self.dtype, device=self.device))
+        if in_worker() and not self.fork_safe:
+            raise InputError(
+                f"A worker tried to read {name}, whose threads a fork lacks. Ask for the rows "
+                "with `Fetch`, read them in `after_fetch`, or set `fork_safe = True` on it."
+            )
+        answer: Any = self.read(ids)
 
         def finish() -> Tensor:
-            rows = answer if isinstance(answer, Tensor) else answer.result()
+            rows = torch.as_tensor(answer.result() if hasattr(answer, "result") else answer)
             if (tuple(rows.shape), rows.dtype) != (due, self.dtype):
                 raise InputError(
-                    f"{type(self).__name__}.read gave {rows.dtype} of shape {tuple(rows.shape)}, "
+                    f"{name}.read gave {rows.dtype} of shape {tuple(rows.shape)}, "
                     f"where {self.dtype} of shape {due} is due."
                 )
             return rows
@@ -80,6 +94,10 @@ def start_read(storage: Storage, index: Tensor, allocate: Allocator | None = Non
     if isinstance(storage, FeatureStore):
         return storage.start(index)
     return Later(lambda: _gather(storage, index, allocate))
+
+
+def in_worker() -> bool:
+    return multiprocessing.current_process().name.startswith(WORKER_NAME)
 
 
 def check_rows(ids: Tensor, count: int) -> None:

@@ -78,6 +78,8 @@ def as_finite(place: str, value: Any, count: int) -> Tensor:
 
 
 def as_times(place: str, value: Any, count: int) -> Tensor | None:
+    if value is not None and torch.as_tensor(value).is_floating_point() and len(value):
+        raise InputError(f"{place} must be whole numbers. Scale them to a finer unit, and round.")
     return None if value is None else as_rows(place, as_integers(place, value), count).long()
 
 

@@ -39,6 +39,7 @@ def _compare(device: Device) -> str | None:
     degrees = np.append(rng.integers(0, 12, _NODES - 1), 2000)
     indptr = np.cumsum([0, *degrees], dtype=np.int32)
     indices = rng.integers(0, _NODES, indptr[-1], dtype=np.int32)
+    indices = indices[np.lexsort([indices, np.repeat(np.arange(_NODES), degrees)])]
     x = rng.standard_normal((_NODES, 7), np.float32)
     triton = TritonKernels(device, lambda array: device.upload(torch.from_numpy(array)))
     results = (_run(kernels, indptr, indices, x) for kernels in (triton, CpuKernels(BufferPool())))

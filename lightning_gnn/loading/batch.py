@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning_gnn.distributed.visit import FIX, Visit, Visitor
@@ -73,6 +74,13 @@ class Batch(Visitor):
     def y(self) -> Any:
         """The seeds' labels; None if the target has none."""
         return self._by_target(self._seeds.labels) if self._seeds.labels else None
+
+    @y.setter
+    def y(self, value: Any) -> None:
+        labels = (
+            dict(value) if isinstance(value, Mapping) else dict.fromkeys(self._seeds.ids, value)
+        )
+        self._seeds = replace(self._seeds, labels=labels)
 
     @property
     def seed_features(self) -> Any:
@@ -235,6 +243,8 @@ class Batch(Visitor):
             output_rows={name: move.send(rows) for name, rows in old.output_rows.items()},
             output_route=old.output_route and old.output_route.moved(move),
         )
+        if added := self.added():  # fetched rows among them may belong to a side stream
+            apply_to_collection(added, Tensor, move.keep, allow_frozen=True)
         batch._seeds, batch.device = self._seeds.moved(move), move.device
         return batch
 

@@ -23,7 +23,7 @@ from lightning_gnn.loading.batch import Batch
 from lightning_gnn.loading.host_placement import feature_arrays
 from lightning_gnn.loading.placement import Placed
 from lightning_gnn.loading.stages import Stages, apply, fetch_with_placeholders
-from lightning_gnn.loading.workers import Workers
+from lightning_gnn.loading.workers import Workers, seed_globals
 from lightning_gnn.sampling.assembly import Assembler
 from lightning_gnn.sampling.loop import BlockSampler
 from lightning_gnn.sampling.ownership import owner_bounds
@@ -127,12 +127,16 @@ class Pipeline:
             allocate = None if placed.store else runtime.pool.tensor
             fetch_with_placeholders(batch, columns, runtime.floats, placed.locate, allocate)
             if not placed.store:
-                batch = apply(after, batch)
+                batch = apply(after, batch, fetched=True)
                 return lambda: batch
             receive = placed.transfer.send(batch)
         # On the training thread's stream, so that the tensors that the user makes need no guard.
         device = placed.store.device
-        return (lambda: apply(after, receive().to(device))) if after or self._before else receive
+        return (
+            (lambda: apply(after, receive().to(device), fetched=True))
+            if after or self._before
+            else receive
+        )
 
     def close(self) -> None:
         if self._workers:
@@ -172,6 +176,7 @@ class Pipeline:
             shared += [store.ids, store.label, store.time, store.weight]
 
         def work(step: int) -> Batch:  # the parent does not keep it, which would be a cycle
+            seed_globals(int(self._step(step).key("worker", step, self._runtime.world.rank)))
             return apply(self._before, self.sample(step))
 
         return Workers(self._runtime.workers, work, (each for each in shared if each is not None))

@@ -84,5 +84,7 @@ def _hop(
         _PYG_NAMES.get(name, f"edge_{name}"): values[picked]
         for name, values in edges.features.items()
     }
+    for name, column in (("edge_time", edges.times), ("edge_weight", edges.weights)):
+        features |= {} if column is None else {name: column.read()[picked]} | features
     edge_index = torch.stack([edges.adjacency.indices[picked].long(), dst + start])
     return {**features, "edge_index": edge_index, "e_id": edges.ids.read()[picked]}

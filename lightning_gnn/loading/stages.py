@@ -75,14 +75,25 @@ def as_transforms(option: str, given: Any) -> tuple[Transform, ...]:
     return tuple(transforms)
 
 
-def apply(transforms: Iterable[Transform], batch: Batch) -> Batch:
+def apply(transforms: Iterable[Transform], batch: Batch, fetched: bool = False) -> Batch:
     for transform in transforms:
         result = transform(batch)
         if not isinstance(batch := batch if result is None else result, Batch):
             raise InputError(
                 f"{transform!r} gave {type(result).__name__}. Return the batch, or None."
             )
+        if fetched and _placeholders(batch):
+            raise InputError(
+                f"{transform!r} set a Fetch after fetching. Give it as `before_fetch`."
+            )
     return batch
+
+
+def _placeholders(batch: Batch) -> list[Fetch]:
+    found: list[Fetch] = []
+    if added := batch.added():
+        apply_to_collection(added, Fetch, found.append, allow_frozen=True)
+    return found
 
 
 def fetch_with_placeholders(
@@ -93,10 +104,9 @@ def fetch_with_placeholders(
     allocate: Allocator | None,
 ) -> None:
     """Read `columns`, and with them what the batch's `Fetch`es ask for."""
-    asked: list[Fetch] = []
-    if added := batch.added():
-        apply_to_collection(added, Fetch, asked.append, allow_frozen=True)
-    wanted = {each: each.column(batch.graph, floats).located(locate) for each in asked}
+    wanted = {
+        each: each.column(batch.graph, floats).located(locate) for each in _placeholders(batch)
+    }
     fetch([*columns, *wanted.values()], allocate)
 
     def rows(each: Fetch) -> torch.Tensor:
@@ -104,4 +114,4 @@ def fetch_with_placeholders(
         return found.view(*torch.as_tensor(each.ids).shape, *found.shape[1:])
 
     if wanted:
-        vars(batch).update(apply_to_collection(added, Fetch, rows, allow_frozen=True))
+        vars(batch).update(apply_to_collection(batch.added(), Fetch, rows, allow_frozen=True))

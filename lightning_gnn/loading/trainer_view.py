@@ -9,17 +9,8 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning_gnn.distributed.strategy import CooperativeDDPStrategy
 from lightning_gnn.distributed.team import Team
 from lightning_gnn.distributed.world import World
-from lightning_gnn.graph.graph import Graph
 
 _TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
-
-
-class TrainerBound:
-    """A module that takes part in a run. The DataModule tells it of one, in `setup`."""
-
-    def attach(self, trainer: L.Trainer, graph: Graph | None) -> None:
-        """Collective."""
-        raise NotImplementedError
 
 
 class TrainerView:

@@ -6,6 +6,7 @@ import io
 import multiprocessing
 import os
 import pickle
+import random
 import signal
 import threading
 import traceback
@@ -20,6 +21,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from torch import Tensor
 
 from lightning_gnn.features.column import Column
+from lightning_gnn.features.store import WORKER_NAME
 
 # The parent's ends of all pipes. A child closes them, or it would keep its elders from ever
 # seeing their parent's end.
@@ -39,7 +41,7 @@ class Workers:
         for number in range(count):
             ours, theirs = context.Pipe()
             _ends.add(ours)
-            arguments, name = (theirs, work, self._shared), f"lightning_gnn-worker-{number}"
+            arguments, name = (theirs, work, self._shared), f"{WORKER_NAME}-{number}"
             process = context.Process(target=_serve, args=arguments, name=name, daemon=True)
             with global_compiler_lock, theirs:  # another thread may be loading a kernel
                 process.start()
@@ -66,6 +68,13 @@ class Workers:
         if trace:
             raise result from RuntimeError(f"In {process.name}:\n{trace}")
         return result
+
+
+def seed_globals(key: int) -> None:
+    """Or every worker, in every pass, would repeat the numbers that it inherited."""
+    random.seed(key)
+    np.random.seed(key % 2**32)
+    torch.default_generator.manual_seed(key)
 
 
 def _stop(workers: list[tuple[Any, Connection, threading.Lock]], parent: int) -> None:

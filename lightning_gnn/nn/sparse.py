@@ -1,6 +1,7 @@
 """Learned inputs for very many nodes."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,19 +12,24 @@ from torch import Tensor
 
 from lightning_gnn.distributed.tables import Rows, Table, concatenate
 from lightning_gnn.distributed.world import World
-from lightning_gnn.errors import InputError, check_int
+from lightning_gnn.errors import InputError, check_int, check_rate
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.ids import IdMap
 from lightning_gnn.graph.meaning import SchemaBound
 from lightning_gnn.graph.schema import Schema
 from lightning_gnn.kernels.cpu.draws import GOLDEN, derive_key, mix_all
-from lightning_gnn.loading.trainer_view import TrainerBound, TrainerView
+from lightning_gnn.loading.binding import TrainerBound
+from lightning_gnn.loading.trainer_view import TrainerView
 from lightning_gnn.nn.embedding import find_rows
 from lightning_gnn.sampling.ownership import owned_ids
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 _MOMENTS = ("exp_avg", "exp_avg_sq", "steps")
 _MAX_WAITING = 100  # backward passes without a step, where no Trainer takes them
+_UNDRIVEN = (
+    "A SparseEmbedding is collecting gradients, but nothing updates it. Give the Trainer the "
+    "GraphDataModule itself, or call `step()` after `backward()`."
+)
 _VALUES_AT_ONCE = 1 << 22
 
 
@@ -47,14 +53,14 @@ class SparseEmbedding(Table, SchemaBound, TrainerBound):
     ) -> None:
         super().__init__()
         self.node_type, self.size = schema.node_type(node_type), check_int("size", size, 1)
-        self.lr, self.weight_decay = lr, weight_decay
+        self.lr, self.weight_decay = check_rate("lr", lr), check_rate("weight_decay", weight_decay)
         # None for a schema from a checkpoint: the ids then arrive with the weights.
         self._ids = schema.id_maps.get(self.node_type)
         self._count = schema.nodes[self.node_type].count
         self._seed = int(torch.randint(2**62, ()))
         self._like = torch.empty(0)  # has the module's device and dtype
         self._waiting: list[tuple[Tensor, Tensor]] = []  # places in `rows`, and their gradients
-        self._driven = False
+        self._driven, self._learns = False, True
 
     @property
     def weight(self) -> Tensor:
@@ -64,12 +70,11 @@ class SparseEmbedding(Table, SchemaBound, TrainerBound):
     def forward(self, ids: Tensor) -> Tensor:
         weight, places = self.weight, self._places(ids.flatten())
         rows = weight.index_select(0, places)
-        if self.training and torch.is_grad_enabled():
-            if len(self._waiting) > _MAX_WAITING and not self._driven:
-                raise InputError(
-                    "A SparseEmbedding is collecting gradients, but nothing updates it. Give the "
-                    "Trainer the GraphDataModule itself, or call `step()` after `backward()`."
-                )
+        if self.training and self._learns and torch.is_grad_enabled():
+            if not self._driven and len(self._waiting) > _MAX_WAITING:
+                raise InputError(_UNDRIVEN)
+            if not self._driven and len(self._waiting) == _MAX_WAITING // 20:
+                warnings.warn(_UNDRIVEN, stacklevel=2)
             rows.requires_grad_().register_hook(lambda grad: self._keep(places, grad))
         return rows.view(*ids.shape, self.size).to(self._like.dtype)
 
@@ -128,7 +133,11 @@ class SparseEmbedding(Table, SchemaBound, TrainerBound):
         self._driven = True
         callbacks: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]
         if not any(isinstance(callback, _Stepper) for callback in callbacks):
-            callbacks.insert(0, _Stepper())
+            callbacks.append(_Stepper())
+
+    def requires_grad_(self, requires_grad: bool = True) -> "SparseEmbedding":
+        self._learns = requires_grad
+        return self
 
     def extra_repr(self) -> str:
         return f"{self._count}, {self.size}"
@@ -141,8 +150,10 @@ class SparseEmbedding(Table, SchemaBound, TrainerBound):
         if self.owned is None:
             return ids.long()
         places = torch.searchsorted(self.owned, ids)
-        # On a GPU, the check would make the host wait.
-        if ids.is_cpu and not torch.isin(ids, self.owned[places[places < len(self.owned)]]).all():
+        found = self.owned[places.clamp(max=len(self.owned) - 1)] if len(self.owned) else ids - 1
+        if not ids.is_cpu:
+            torch._assert_async((found == ids).all())  # an `if` would make the host wait
+        elif not found.equal(ids):
             raise InputError(
                 "In cooperative mode, call a SparseEmbedding on `batch.input_ids` only."
             )
@@ -229,6 +240,15 @@ class _Stepper(L.Callback):
         for module in model.modules():
             if isinstance(module, SparseEmbedding):
                 module.step(scaler.get_scale() if scaler else None)
+
+    def on_save_checkpoint(self, _: L.Trainer, model: L.LightningModule, saved: Any) -> None:
+        # Weight averaging saves a copy of the model, whose tables have never been trained.
+        live = saved.get("current_model_state", {})
+        for path, module in model.named_modules() if live else ():
+            if isinstance(module, SparseEmbedding):
+                prefix = f"{path}."
+                kept = {k: v for k, v in saved["state_dict"].items() if not k.startswith(prefix)}
+                saved["state_dict"] = kept | {k: v for k, v in live.items() if k.startswith(prefix)}
 
     def teardown(self, trainer: L.Trainer, model: L.LightningModule, stage: str) -> None:
         for module in model.modules():

@@ -133,6 +133,11 @@ class GNN(SchemaBound):
                 module.bind(schema)
         self._bound = schema
 
+    def requires_grad_(self, requires_grad: bool = True) -> "GNN":
+        for module in self.inputs:  # a sparse table has no Parameter to find
+            module.requires_grad_(requires_grad)
+        return super().requires_grad_(requires_grad)
+
     def get_extra_state(self) -> Tensor:
         """What the weights mean, so that loading them for other features or classes is refused."""
         text = bytearray(json.dumps(self.schema.to_dict()).encode())

@@ -7,6 +7,7 @@ import numpy as np
 
 from lightning_gnn.errors import InputError, check_choice, check_int
 from lightning_gnn.graph.graph import Graph
+from lightning_gnn.graph.reverses import reverse_relations
 from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.kernels.cpu.backend import counted
 from lightning_gnn.kernels.cpu.draws import derive_key
@@ -36,6 +37,8 @@ class _FanoutSampler(Sampler):
         super().__init__(len(self.fanouts))
 
     def bind(self, graph: Graph) -> Draw:
+        if type(self).choose is not Sampler.choose:
+            raise InputError(f"{type(self).__name__}.choose would never run. Subclass `Sampler`.")
         fanouts = [_by_relation(i, entry, graph.schema) for i, entry in enumerate(self.fanouts)]
         stores = graph.flow.edge_stores.items()
         weights = {r: s.weights for r, s in stores if self.weighted and s.weights is not None}
@@ -99,6 +102,13 @@ class NeighborSampler(_FanoutSampler):
                 "Temporal sampling needs times on edges or on their sources. Set `time` in the "
                 "spec, or give `edge_time=` or `node_time=` to `from_tensors`."
             )
+        timed = [r for r, store in graph.edge_stores.items() if store.time is not None]
+        for relation in timed if self.temporal else ():
+            for other in set(reverse_relations(graph, relation)) - set(timed):
+                raise InputError(
+                    f"{other} is the reverse of {relation}, but has no times, so it would show "
+                    "future edges. Give it the same times."
+                )
         return super().bind(graph)
 
     def _sample(self, graph: Graph, ask: Request, fanout: int, weights: np.ndarray) -> Counted:

@@ -71,6 +71,10 @@ class Sampler:
 
     def bind(self, graph: Graph) -> Draw:
         """Check the settings against a graph."""
+        if self.temporal:
+            raise InputError(
+                f"{type(self).__name__} sets `temporal`, which only NeighborSampler has."
+            )
         return partial(self._draw, graph)
 
     def gpu_problem(self) -> str | None:
@@ -79,10 +83,8 @@ class Sampler:
 
     def __repr__(self) -> str:
         """Ranks compare it."""
-        plain = {
-            k: v for k, v in vars(self).items() if isinstance(v, int | float | str | list | None)
-        }
-        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in plain.items())})"
+        plain = (f"{name}={value!r}" for name, value in vars(self).items() if _is_plain(value))
+        return f"{type(self).__name__}({', '.join(plain)})"
 
     def _draw(self, graph: Graph, ask: Request) -> Counted:
         csc, nodes = (ask.store.indptr, ask.store.indices), ask.frontier.exact.numpy()
@@ -99,3 +101,9 @@ class Sampler:
         return counted(
             DrawnArrays(offsets, edges.positions[kept], edges.neighbors[kept], edges.degrees)
         )
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    return isinstance(value, int | float | str | None)

@@ -8,6 +8,7 @@ import numpy as np
 
 from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.graph.graph import Graph
+from lightning_gnn.graph.reverses import reverse_relations
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.graph.stores import as_integers, check_range
 from lightning_gnn.kernels.cpu.bits import BitSet, chunks
@@ -16,7 +17,6 @@ from lightning_gnn.sampling.messages import Positions
 from lightning_gnn.tasks.splitting import for_targets
 from lightning_gnn.tasks.task import require_times
 
-_PROBES = 4096
 MODES = ("pair", "edge", "none")
 Ends = tuple[np.ndarray, ...]  # sources, destinations, and times if they count
 Found = Iterator[tuple[Relation, np.ndarray]]
@@ -142,37 +142,9 @@ class Hider:
         return other
 
 
-def reverse_relations(graph: Graph, relation: Relation) -> list[Relation]:
-    """The other relations that are declared as its reverse, are named `rev_NAME` as in PyG, or
-    consist mostly of its edges reversed.
-    """
-    declared, name = graph.schema.edges[relation].reverse, relation[1]
-    return [
-        other
-        for other in graph.schema.edges
-        if other != relation
-        and other[::2] == relation[::-2]
-        and (
-            other[1] in (declared, f"rev_{name}")
-            or name == f"rev_{other[1]}"
-            or _mirrors(graph, relation, other)
-        )
-    ]
-
-
 def unite(sets: dict[Relation, BitSet], more: Mapping[Relation, BitSet]) -> None:
     for relation, edges in more.items():
         sets[relation] = sets[relation] | edges if relation in sets else edges
-
-
-def _mirrors(graph: Graph, relation: Relation, other: Relation) -> bool:
-    """Two tables that were exported apart rarely match exactly, so a majority decides."""
-    ours, theirs = graph.edge_stores[relation], graph.edge_stores[other]
-    if graph.schema.edges[other].reverse not in (None, other[1]):
-        return False  # it is declared as the reverse of a third relation
-    size = len(theirs.indices)
-    dst, src = theirs.ends(np.unique(np.linspace(0, size - 1, min(size, _PROBES)).astype(np.int64)))
-    return 2 * len(find_pairs(ours.indptr, ours.indices, src, dst)[1].nonzero()[0]) > len(src)
 
 
 def _check_map(graph: Graph, relation: Relation, other: Relation, given: Any) -> np.ndarray:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gnn.datamodule import GraphDataModule
-from lightning_gnn.errors import InputError
+from lightning_gnn.errors import InputError, check_rate
 from lightning_gnn.graph.schema import Schema
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.nn.dense import activations
@@ -35,15 +35,12 @@ class Predictor(L.LightningModule):
         """`settings` has `layer`, `lr`, `weight_decay` and the subclass's own arguments."""
         super().__init__()
         for option in ("lr", "weight_decay"):
-            if not isinstance(value := settings[option], int | float) or not value >= 0:
-                raise InputError(f"{option} must be a number of at least 0, not {value!r}.")
+            check_rate(option, settings[option])
         options = {"featureless": "sparse", **options}
         # Plain types, so that the checkpoint loads with `weights_only=True`.
         self.save_hyperparameters({**settings, **options})
         self.hparams["schema"] = schema.to_dict()  # set apart, so that loggers do not get it
         self.gnn = GNN(schema, settings["layer"], **options)
-        for table in self._tables():
-            table.lr, table.weight_decay = settings["lr"], settings["weight_decay"]
         self.targets = list(scores)
         self.scores = nn.ModuleList(scores.values())
 
@@ -64,6 +61,8 @@ class Predictor(L.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         lr, weight_decay = self.hparams["lr"], self.hparams["weight_decay"]
+        for table in self._tables():
+            table.lr, table.weight_decay = lr, weight_decay
         return torch.optim.Adam(self.parameters(), lr=lr, weight_decay=weight_decay)
 
     def metric_names(self, split: str) -> list[str]:

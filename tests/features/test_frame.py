@@ -211,3 +211,12 @@ def test_a_mistake_is_named_and_changes_nothing(edit, message):
         edit(frame)
     assert_close(dict(frame), {"x": torch.ones(2, 3)})
     assert frame.num_rows == 2
+
+
+def test_an_empty_frame_takes_its_first_columns_rows_and_autograd_can_follow_a_plain_read():
+    frame = lg.Frame()
+    frame["x"] = torch.ones(3, requires_grad=True)
+    part = frame.select([0, 1])
+    with torch.no_grad():
+        assert part["x"].sum() == 2
+    assert (frame.num_rows, part["x"].requires_grad) == (3, True)

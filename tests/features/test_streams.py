@@ -39,6 +39,8 @@ def train(model, graph, placement, **options):
         try:
             for batch in data.train_dataloader():
                 copies.append([tensor.clone() for tensor in checks.every_tensor(batch)])
+                for tensor in batch.added().values():
+                    tensor.clone()
             model.run([model.record()])
             # Some loading is left in flight, for the hit rate or the closing to wait for.
             next(iter(data.train_dataloader()))

@@ -77,7 +77,8 @@ def check_sampling(gpu, degrees, width):
 
 def check_races(gpu, degrees):
     rng, indptr = np.random.default_rng(0), np.cumsum([0, *degrees])
-    indices = rng.integers(40, size=indptr[-1], dtype=np.int32)  # with ties
+    indices = rng.integers(40, size=indptr[-1], dtype=np.int32)  # with parallel edges
+    indices = indices[np.lexsort([indices, np.repeat(np.arange(len(degrees)), degrees)])]
     weights = (rng.lognormal(0, 3, len(indices)) * (indices % 5 > 0)).astype(np.float32)
     kept = BitSet.of([np.flatnonzero(rng.random(len(indices)) < 0.7)], len(indices))
     screen, keys = Screen(kept.table, np.arange(0, len(kept), 4)), [derive_key(i) for i in range(3)]

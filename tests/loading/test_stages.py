@@ -180,3 +180,37 @@ def test_a_bad_choice_is_named(choice):
     sampler.choose = lambda _: choice
     with pytest.raises(lg.InputError, match="Coin.choose gave no choice of edges"):
         next(iter(datamodule(homogeneous(), sampler=sampler).val_dataloader()))
+
+
+def test_workers_do_not_repeat_global_random_numbers():
+    data = datamodule(
+        homogeneous(), before_fetch=lambda b: setattr(b, "r", torch.rand(())), num_workers=2
+    )
+    numbers = [float(batch.r) for _ in range(2) for batch in data.train_dataloader()]
+    assert len(set(numbers)) == len(numbers)
+
+
+class Timed(Coin):
+    temporal = "uniform"
+
+
+class Overriding(lg.NeighborSampler):
+    choose = Coin.choose
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"after_fetch": lambda b: setattr(b, "f", lg.Fetch("x", [0]))}, "a Fetch after fetching"),
+        (
+            {"before_fetch": lambda b: b.x.sum() and None, "num_workers": 1},
+            "tried to read Counting",
+        ),
+        ({"sampler": Timed(1)}, "only NeighborSampler"),
+        ({"sampler": Overriding([2])}, "would never run"),
+    ],
+)
+def test_a_stage_that_cannot_work_is_refused(options, message):
+    graph = homogeneous(x=lg.CachedStore(Counting(torch.ones(200, 2)), 999), node_time=range(200))
+    with pytest.raises(lg.InputError, match=message):
+        next(iter(datamodule(graph, **options).val_dataloader()))

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from lightning.pytorch.callbacks import WeightAveraging
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -50,7 +51,7 @@ def test_a_step_makes_nothing_of_the_tables_size():
 
 def test_a_table_that_nothing_updates_says_so():
     ours = table(3)
-    with pytest.raises(lg.InputError, match="nothing updates it"):
+    with pytest.raises(lg.InputError, match="nothing updates it"), pytest.warns(match="nothing"):
         for _ in range(200):
             ours(torch.tensor([0])).sum().backward()
 
@@ -81,3 +82,25 @@ def test_rows_follow_their_ids_to_another_build(tmp_path):
     loaded = lg.NodePredictor.load_from_checkpoint("model.ckpt", weights_only=True)
     for other, path in ((loaded, None), (predictor(second, featureless="sparse"), "model.ckpt")):
         assert trainer().test(other, second, path, verbose=False)[0] == pytest.approx(expected)
+
+
+def test_weight_averaging_saves_the_trained_table():
+    data = datamodule(heterogeneous(), [-1, -1])
+    model, run = predictor(data, featureless="sparse"), trainer(callbacks=WeightAveraging())
+    run.fit(model, data)
+    run.save_checkpoint("model.ckpt")
+    loaded = lg.NodePredictor.load_from_checkpoint("model.ckpt")
+    assert_close(loaded.gnn.inputs[2].rows, model.gnn.inputs[2].rows)
+    assert model.gnn.inputs[2].rows["steps"].any()
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_table_that_is_made_late_learns_unless_frozen(frozen):
+    class Late(lg.NodePredictor):
+        def configure_model(self):
+            self.gnn = lg.nn.GNN(data.schema, hidden_size=8, featureless="sparse")
+            self.gnn.requires_grad_(not frozen)
+
+    data = datamodule(heterogeneous(), [-1, -1])
+    trainer().fit(model := Late(data.schema, hidden_size=8, featureless="constant"), data)
+    assert model.gnn.inputs[2].rows["steps"].any() != frozen

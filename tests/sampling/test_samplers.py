@@ -36,6 +36,10 @@ E = ("n", "e", "n")
 def test_a_race_equals_a_sort(degrees, fanout, by, weighted, screened):
     rng, indptr, key = np.random.default_rng(0), np.cumsum([0, *degrees]), derive_key(1)
     indices, times = rng.integers(50, size=(2, indptr[-1] + 1))
+    copies = np.zeros_like(indices)
+    for start, stop in itertools.pairwise(indptr):
+        indices[start:stop] = column = np.sort(indices[start:stop])
+        copies[start:stop] = np.arange(len(column)) - np.searchsorted(column, column)
     weighted, nodes = weighted and by != BY_TIME, np.arange(len(degrees))
     weights = (
         (rng.lognormal(0, 2, len(indices)) * (times % 4 > 0)).astype("f4") if weighted else NONE
@@ -56,7 +60,9 @@ def test_a_race_equals_a_sort(degrees, fanout, by, weighted, screened):
         keys = -times[edges]
         if by != BY_TIME:
             state = mix(key + GOLDEN * np.array([node], np.uint64)) if by == BY_EDGE else key
-            items = np.arange(len(edges)) + 1 if by == BY_EDGE else indices[edges]
+            items = (
+                np.arange(len(edges)) + 1 if by == BY_EDGE else (indices + (copies << 40))[edges]
+            )
             keys = mix(state + GOLDEN * items.astype(np.uint64)) / 2.0**64
             keys = -np.log1p(-keys) / weights[edges] if weighted else keys
         winners = edges[np.argsort(keys, kind="stable")[: None if fanout < 0 else fanout]]
@@ -104,6 +110,16 @@ def test_each_set_of_neighbours_has_its_frequency(sampler):
     assert (
         scipy.stats.chisquare([counts[k] for k in expected], list(expected.values())).pvalue > 0.001
     )
+
+
+def test_labor_is_fair_to_parallel_edges():
+    stars = torch.arange(3000)
+    src = 3000 + 3 * stars[:, None] + torch.tensor([0, 0, 0, 0, 1, 2])
+    graph = lg.Graph.from_tensors(
+        torch.stack([src.flatten(), stars.repeat_interleave(6)]), val=stars
+    )
+    (batch,) = datamodule(graph, batch_size=3000, sampler=lg.LaborSampler([2])).val_dataloader()
+    assert scipy.stats.chisquare((batch.blocks[0].edge_ids % 6).bincount()).pvalue > 0.001
 
 
 def complete(**options):
@@ -293,6 +309,7 @@ TIMED = {"edge_time": {BUYS: torch.arange(110)}}
         ({"temporal": True}, {}, None, "temporal: True is unknown"),
         ({"temporal": "latest"}, TIMED, None, "the 'item' nodes have none"),
         ({"temporal": "latest"}, TIMED, lg.LinkTask("buys"), "'bought_by'.* have none"),
+        ({"temporal": "latest"}, {**TIMED, "node_time": {"item": range(25)}}, None, "future edges"),
         ({"temporal": "latest"}, TIMED, lg.AnchorTask("buys"), "cannot be sampled by time"),
     ],
 )

@@ -12,6 +12,7 @@ from lightning_gnn.kernels.interface import BY_EDGE, BY_SOURCE, BY_TIME, Cutoffs
 
 # log2 from 1 to 2, times 2^40. Integers, so that every device computes the same keys.
 LOGS = np.round(np.log2(1 + np.arange(1025) / 1024) * 2.0**40).astype(np.int64)
+COPY_SHIFT = 40  # above any node id
 _NONE = np.empty(0, np.int64)
 NO_CUTOFFS = Cutoffs(_NONE, _NONE, False)
 
@@ -80,7 +81,10 @@ def _run(
                 places[j] = j
         else:
             if race.by == BY_SOURCE:
-                _collect(indices, listed, runners, start, count, keys)
+                _collect(indices, False, runners, start, spans.stored[i], keys)
+                _number_copies(keys, spans.stored[i])
+                for j in range(u(count if listed else 0)):
+                    keys[j] = keys[u(runners[j] - start)]
                 _by_source(race, count, keys)
             elif race.by == BY_EDGE:
                 for j in range(_padded(count)):
@@ -189,6 +193,19 @@ def _collect(
     else:
         for j in range(min(_padded(count), np.uint64(len(values) - start))):
             out[j] = values[np.uint64(start) + j]
+
+
+@pasted
+def _number_copies(sources: np.ndarray, count: int) -> None:
+    """Give the k-th parallel copy of an edge a variate of its own, or it would lose every tie."""
+    u, copies = np.uint64, 0
+    for j in range(u(count - 1)):
+        copies += sources[j] == sources[j + u(1)]
+    before, tag = sources[0], 0
+    for j in range(u(1), u(count if copies else 0)):
+        source = sources[j]
+        tag = (tag + (1 << COPY_SHIFT)) * (source == before)
+        sources[j], before = source + tag, source
 
 
 @pasted

@@ -3,10 +3,11 @@
 import triton
 import triton.language as tl
 
+from lightning_gnn.kernels.cpu.races import COPY_SHIFT
 from lightning_gnn.kernels.cuda.jit import GOLDEN, kernel, mix, unsigned
 from lightning_gnn.kernels.cuda.screen import count_below, rank
 
-_MAX = tl.constexpr(2**63 - 1)
+_MAX, _COPY_SHIFT = tl.constexpr(2**63 - 1), tl.constexpr(COPY_SHIFT)
 
 
 @triton.jit
@@ -22,7 +23,7 @@ def _keys(
     MASKED: tl.constexpr,
 ) -> tl.tensor:
     """The keys of a tile of one node's edges, of which `entered` ran before; -1 if one is out."""
-    indices, weights, logs, kept, hidden, num_hidden = graph
+    indices, weights, logs, kept, hidden, num_hidden, begin = graph
     key, next_key, phase_key, moved = race
     live, number = position < stop, position
     if MASKED:
@@ -34,7 +35,11 @@ def _keys(
         weight = tl.load(weights + position, live, 0)
         live &= weight > 0
     if BY_SOURCE:
-        source = unsigned(tl.load(indices + position, live, 0)) * GOLDEN
+        source = tl.load(indices + position, live, 0).to(tl.int64)
+        copy = live & (tl.load(indices + position - 1, live & (position > begin), -1) == source)
+        earlier = tl.where(copy, position - begin, 0)
+        earlier -= count_below(indices + begin, 1, earlier, source)
+        source = unsigned(source + (earlier << _COPY_SHIFT)) * GOLDEN
         phase = (mix(unsigned(phase_key) + source) >> 32).to(tl.int64)
         bits = mix(unsigned(tl.where(phase < moved, next_key, key)) + source)
     else:
@@ -87,7 +92,7 @@ def race_edges(
     start = tl.load(indptr + node, real, 0).to(tl.int64)
     stop = tl.load(indptr + node + 1, real, 0).to(tl.int64)
     graph, race = (
-        (indices, weights, logs, kept, hidden, num_hidden),
+        (indices, weights, logs, kept, hidden, num_hidden, start),
         (key, next_key, phase_key, moved),
     )
     entered, slot = start * 0, tl.arange(0, SLOTS)
