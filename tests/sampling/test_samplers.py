@@ -59,11 +59,13 @@ def test_a_race_equals_a_sort(degrees, fanout, by, weighted, screened):
         edges = edges[times[edges] < 40] if by == BY_TIME else edges
         keys = -times[edges]
         if by != BY_TIME:
-            state = mix(key + GOLDEN * np.array([node], np.uint64)) if by == BY_EDGE else key
-            items = (
-                np.arange(len(edges)) + 1 if by == BY_EDGE else (indices + (copies << 40))[edges]
-            )
-            keys = mix(state + GOLDEN * items.astype(np.uint64)) / 2.0**64
+            own = mix(key + GOLDEN * np.array([node], np.uint64))
+            items = np.arange(len(edges)) + 1 if by == BY_EDGE else indices[edges]
+            bits = mix((own if by == BY_EDGE else key) + GOLDEN * items.astype(np.uint64))
+            if by == BY_SOURCE:
+                noise = mix(own + GOLDEN * copies[edges].astype(np.uint64)) >> 54 << 32
+                bits ^= noise * (copies[edges] > 0)
+            keys = (bits >> 32) / 2.0**32
             keys = -np.log1p(-keys) / weights[edges] if weighted else keys
         winners = edges[np.argsort(keys, kind="stable")[: None if fanout < 0 else fanout]]
         assert found.positions[found.indptr[node] : found.indptr[node + 1]].tolist() == sorted(
@@ -112,14 +114,14 @@ def test_each_set_of_neighbours_has_its_frequency(sampler):
     )
 
 
-def test_labor_is_fair_to_parallel_edges():
+def test_labor_prefers_no_copy_of_a_parallel_edge():
     stars = torch.arange(3000)
     src = 3000 + 3 * stars[:, None] + torch.tensor([0, 0, 0, 0, 1, 2])
     graph = lg.Graph.from_tensors(
         torch.stack([src.flatten(), stars.repeat_interleave(6)]), val=stars
     )
     (batch,) = datamodule(graph, batch_size=3000, sampler=lg.LaborSampler([2])).val_dataloader()
-    assert scipy.stats.chisquare((batch.blocks[0].edge_ids % 6).bincount()).pvalue > 0.001
+    assert scipy.stats.chisquare((batch.blocks[0].edge_ids % 6).bincount()[:4]).pvalue > 0.001
 
 
 def complete(**options):

@@ -10,18 +10,12 @@ _FEW = 64  # keys that are faster to compare all with all than to put through a 
 
 
 @pasted
-def keep_lowest(
-    keys: np.ndarray,
-    count: int,
-    limit: np.int64,
-    wanted: int,
-    spare: np.ndarray,
-    places: np.ndarray,
-) -> None:
-    """The ascending places of the `wanted` lowest keys. Of equal keys, the first wins.
+def shortlist(
+    keys: np.ndarray, count: int, limit: np.int64, wanted: int, places: np.ndarray
+) -> int:
+    """Move the keys up to `limit` to the front, or all if too few are, and note their `places`.
 
-    Any `limit` gives the same result, and one just above those keys is fastest. `keys` is
-    overwritten, and needs 64 entries to spare.
+    Returns how many. `keys` needs 64 entries to spare.
     """
     u, found = np.uint64, 0
     for start in range(0, count, 64):
@@ -38,6 +32,15 @@ def keep_lowest(
             places[j] = j
     for j in range(u(found)):
         keys[j] = keys[u(places[j])]
+    return found
+
+
+@pasted
+def keep_lowest(
+    keys: np.ndarray, found: int, wanted: int, spare: np.ndarray, places: np.ndarray
+) -> None:
+    """Keep the places of the `wanted` lowest keys, in order. Of equal keys, the first wins."""
+    u = np.uint64
     bar, ties = (
         _by_counting(keys, found, wanted) if found <= _FEW else _by_heap(keys, found, wanted, spare)
     )

@@ -6,13 +6,13 @@ from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.bits import has, rank
 from lightning_gnn.kernels.cpu.draws import GOLDEN, mix
 from lightning_gnn.kernels.cpu.jit import inlined, kernel, pasted, prefetch_far
-from lightning_gnn.kernels.cpu.lowest import MAX_KEY, highest_of_lowest, keep_lowest
+from lightning_gnn.kernels.cpu.lowest import MAX_KEY, highest_of_lowest, keep_lowest, shortlist
 from lightning_gnn.kernels.cpu.neighbors import DrawnArrays, Spans, lay_out, measure
+from lightning_gnn.kernels.cpu.pairs import count_below
 from lightning_gnn.kernels.interface import BY_EDGE, BY_SOURCE, BY_TIME, Cutoffs, Race, Screen
 
 # log2 from 1 to 2, times 2^40. Integers, so that every device computes the same keys.
 LOGS = np.round(np.log2(1 + np.arange(1025) / 1024) * 2.0**40).astype(np.int64)
-COPY_SHIFT = 40  # above any node id
 _NONE = np.empty(0, np.int64)
 NO_CUTOFFS = Cutoffs(_NONE, _NONE, False)
 
@@ -81,11 +81,11 @@ def _run(
                 places[j] = j
         else:
             if race.by == BY_SOURCE:
-                _collect(indices, False, runners, start, spans.stored[i], keys)
-                _number_copies(keys, spans.stored[i])
-                for j in range(u(count if listed else 0)):
-                    keys[j] = keys[u(runners[j] - start)]
+                _collect(indices, listed, runners, start, count, keys)
                 _by_source(race, count, keys)
+                for j in range(count if weighted else 0):
+                    position = runners[u(j)] if listed else start + j
+                    keys[u(j)] ^= _shuffle_copy(indices, start, position, state)
             elif race.by == BY_EDGE:
                 for j in range(_padded(count)):
                     keys[j] = mix(state + GOLDEN * (j + u(1))) >> u(1)
@@ -100,8 +100,13 @@ def _run(
             elif race.by == BY_TIME:
                 limit = highest_of_lowest(keys, count, won, spare)
             elif wanted < count:
-                limit = np.int64(wanted / count * 2.0**62) * 2
-            keep_lowest(keys, count, limit, won, spare, places)
+                limit = np.int64(wanted / count * 2.0**62) * 2 | (1 << 41) - 1
+            found = shortlist(keys, count, limit, won, places)
+            # Only now, for speed: no change of these bits takes a key across the limit.
+            for j in range(u(found if race.by == BY_SOURCE and not weighted else 0)):
+                position = runners[u(places[j])] if listed else start + places[j]
+                keys[j] ^= _shuffle_copy(indices, start, position, state)
+            keep_lowest(keys, found, won, spare, places)
         for j in range(u(won)):
             position = runners[u(places[j])] if listed else start + places[j]
             out.positions[u(done) + j], out.neighbors[u(done) + j] = position, indices[u(position)]
@@ -195,17 +200,16 @@ def _collect(
             out[j] = values[np.uint64(start) + j]
 
 
-@pasted
-def _number_copies(sources: np.ndarray, count: int) -> None:
-    """Give the k-th parallel copy of an edge a variate of its own, or it would lose every tie."""
-    u, copies = np.uint64, 0
-    for j in range(u(count - 1)):
-        copies += sources[j] == sources[j + u(1)]
-    before, tag = sources[0], 0
-    for j in range(u(1), u(count if copies else 0)):
-        source = sources[j]
-        tag = (tag + (1 << COPY_SHIFT)) * (source == before)
-        sources[j], before = source + tag, source
+@inlined
+def _shuffle_copy(indices: np.ndarray, start: int, position: int, state: np.uint64) -> int:
+    """Parallel edges share their source's variate, so the first would win every tie. This gives
+    the others' keys a change in the ten lowest bits that `_weigh` reads.
+    """
+    source = indices[np.uint64(position)]
+    if position == start or indices[np.uint64(position - 1)] != source:
+        return 0
+    number = position - count_below(indices, start, position, source)
+    return int(np.int64(mix(state + GOLDEN * np.uint64(number)) >> np.uint64(54)) << 31)
 
 
 @pasted

@@ -3,11 +3,10 @@
 import triton
 import triton.language as tl
 
-from lightning_gnn.kernels.cpu.races import COPY_SHIFT
 from lightning_gnn.kernels.cuda.jit import GOLDEN, kernel, mix, unsigned
 from lightning_gnn.kernels.cuda.screen import count_below, rank
 
-_MAX, _COPY_SHIFT = tl.constexpr(2**63 - 1), tl.constexpr(COPY_SHIFT)
+_MAX = tl.constexpr(2**63 - 1)
 
 
 @triton.jit
@@ -34,16 +33,17 @@ def _keys(
     if WEIGHTED:
         weight = tl.load(weights + position, live, 0)
         live &= weight > 0
+    state = mix(unsigned(key) + unsigned(node) * GOLDEN)
     if BY_SOURCE:
         source = tl.load(indices + position, live, 0).to(tl.int64)
         copy = live & (tl.load(indices + position - 1, live & (position > begin), -1) == source)
         earlier = tl.where(copy, position - begin, 0)
         earlier -= count_below(indices + begin, 1, earlier, source)
-        source = unsigned(source + (earlier << _COPY_SHIFT)) * GOLDEN
+        source = unsigned(source) * GOLDEN
         phase = (mix(unsigned(phase_key) + source) >> 32).to(tl.int64)
         bits = mix(unsigned(tl.where(phase < moved, next_key, key)) + source)
+        bits ^= tl.where(copy, mix(state + unsigned(earlier) * GOLDEN) >> 54 << 32, 0)
     else:
-        state = mix(unsigned(key) + unsigned(node) * GOLDEN)
         bits = mix(state + unsigned(entered + tl.cumsum(live.to(tl.int64), 0)) * GOLDEN)
     keys = (bits >> 1).to(tl.int64)
     if WEIGHTED:
