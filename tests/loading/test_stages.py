@@ -5,6 +5,7 @@ import os
 import signal
 import time
 
+import psutil
 import pytest
 import torch
 from torch.testing import assert_close
@@ -47,6 +48,11 @@ def doubled(batch):
     batch.double = 2 * batch.own["x"][0]
 
 
+def shared_files():
+    """This process's own, since other tests use /dev/shm at the same time."""
+    return {part.path for part in psutil.Process().memory_maps() if "/dev/shm" in part.path}
+
+
 def everything(batch):
     masks = [frame["mask"] for frame in typed(batch.features, "_").values()]
     return [*checks.every_tensor(batch), *masks, batch.noise, batch.own["x"][0], batch.double]
@@ -79,15 +85,15 @@ def test_batches_are_identical_for_any_number_of_workers(kind):
         loaders = (data.train_dataloader(), data.train_dataloader(), data.val_dataloader())
         return [everything(batch) for loader in loaders for batch in loader]
 
-    graph, files = GRAPHS[kind](), set(os.listdir("/dev/shm"))
+    graph, files = GRAPHS[kind](), shared_files()
     expected = run(prefetch=0)
     assert len({tuple(tensors[-3].tolist()) for tensors in expected}) == len(expected)
     name = "node" if kind == "homogeneous" else "paper"
     assert_close(expected[0][-1], 2 * graph.node_features(name)["x"][expected[0][0]])
     for workers in (0, 1, 3):
-        assert_close(run(num_workers=workers), expected, rtol=0, atol=0)
+        assert_close(found := run(num_workers=workers), expected, rtol=0, atol=0)
+        assert found and shared_files() <= files
     assert not multiprocessing.active_children() and not loader_threads()
-    assert set(os.listdir("/dev/shm")) <= files
 
 
 def test_workers_sample_and_the_main_process_fetches():
