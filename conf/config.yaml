@@ -13,4 +13,4 @@ ckpt_path: null  # fit: resume from it; test: score it
 monitor: val/loss  # chooses best.ckpt
 patience: null  # stop after this many validations without a better `monitor`
 checkpoint_every: null  # steps between saves of last.ckpt, besides one after each epoch
-force: false  # build: even if the dataset is up to date
+force: false  # build: even if the dataset is up to date; init: replace the spec

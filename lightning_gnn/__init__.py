@@ -2,6 +2,7 @@
 
 from lightning_gnn import nn
 from lightning_gnn.build.dataset import build_dataset
+from lightning_gnn.build.plugins import Partitioner, Splitter
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.distributed.strategy import CooperativeDDPStrategy
 from lightning_gnn.errors import InputError
@@ -57,12 +58,14 @@ __all__ = [
     "NeighborSampler",
     "NodePredictor",
     "NodeTask",
+    "Partitioner",
     "Placement",
     "RandomNegatives",
     "RankMetrics",
     "Sampler",
     "Schema",
     "Scheme",
+    "Splitter",
     "build_dataset",
     "nn",
 ]

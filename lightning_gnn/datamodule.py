@@ -1,5 +1,6 @@
 """The LightningDataModule."""
 
+import inspect
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,9 +9,9 @@ import lightning as L
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightning_gnn.build.source import Source, open_source
-from lightning_gnn.distributed.world import World
-from lightning_gnn.errors import InputError, check_choice, check_int
+from lightning_gnn.build.dataset import build_dataset
+from lightning_gnn.build.source import open_source
+from lightning_gnn.errors import InputError, check_choice, check_int, check_keys
 from lightning_gnn.features.fetcher import Fetcher, Selection
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import SPLITS, Schema
@@ -18,6 +19,7 @@ from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.loading.binding import Binder
 from lightning_gnn.loading.cursor import Cursor
 from lightning_gnn.loading.loader import Loader, Passes, TrainLoader
+from lightning_gnn.loading.machines import meet
 from lightning_gnn.loading.pipeline import Plan, Runtime
 from lightning_gnn.loading.placement import Placed, Placement
 from lightning_gnn.loading.placer import Placer
@@ -42,7 +44,7 @@ class GraphDataModule(L.LightningDataModule):
     """Loaders of sampled batches. It shards itself over the Trainer's ranks, and resumes exactly.
 
     Args:
-        source: A Graph, or the path of a spec or of a built dataset.
+        source: A Graph, the path of a built dataset, or anything that `build_dataset` takes.
         task: What a seed is. Defaults to `NodeTask()`.
         sampler: Defaults to `NeighborSampler([15, 10])`.
         batch_size: Seeds per rank and step.
@@ -60,12 +62,12 @@ class GraphDataModule(L.LightningDataModule):
         overlap: False is the synchronous reference: no loader thread and no side stream.
         placement: Where the graph lives during a run.
         device: Where batches go without a Trainer, which otherwise decides.
-        root, partitions, partitioner: As for `build_dataset`, where `source` is a spec.
+        **build_options: For `build_dataset`, such as `root`, `memory_limit` and `spread`.
     """
 
     def __init__(
         self,
-        source: Source,
+        source: Any,
         task: Task | None = None,
         sampler: Sampler | None = None,
         *,
@@ -85,9 +87,7 @@ class GraphDataModule(L.LightningDataModule):
         overlap: bool = True,
         placement: Placement | None = None,
         device: torch.device | str = "cpu",
-        root: str | os.PathLike[str] | None = None,
-        partitions: int | None = None,
-        partitioner: str | None = None,
+        **build_options: Any,
     ) -> None:
         super().__init__()
         self.task = _check_type("task", task or NodeTask(), Task, "NodeTask()")
@@ -121,18 +121,28 @@ class GraphDataModule(L.LightningDataModule):
         self.num_threads = _optional_int("num_threads", num_threads)
         self._node_features, self._edge_features = node_features, edge_features
         self._source = source
-        self._build_options = {"root": root, "partitions": partitions, "partitioner": partitioner}
+        known = [
+            name
+            for f in (GraphDataModule, build_dataset)
+            for name in inspect.signature(f).parameters
+        ]
+        check_keys("GraphDataModule", build_options, [name for name in known if name != "spec"])
+        self._build_options = build_options
         self._graph: Graph | None = None
+        self._failure: str | None = None
         self._cursor, self._passes, self._pool = Cursor(), Passes(), BufferPool()
         self._placer = Placer(self._passes.close)
-        if not isinstance(source, str | os.PathLike | Mapping):
+        if not isinstance(source, str | os.PathLike | Mapping) and not build_options.get("spread"):
             self.prepare_data()  # nothing to build, so every option can be checked now
 
     @property
     def graph(self) -> Graph:
         """The graph, built first if need be."""
         if self._graph is None:
-            graph = open_source(self._source, **self._build_options)
+            options = dict(self._build_options)
+            if options.get("spread") is True and self.trainer:
+                options["spread"] = self.trainer.num_nodes
+            graph = open_source(self._source, **options)
             self._splits = Splits(self.task, graph, bool(self.sampler.temporal))
             self.sampler.bind(graph)
             self.eval_sampler.bind(graph)
@@ -167,7 +177,17 @@ class GraphDataModule(L.LightningDataModule):
         return len(self._splits[split])
 
     def prepare_data(self) -> None:
-        _ = self.graph
+        trainer = TrainerView(self.trainer).running
+        try:
+            _ = self.graph
+        except InputError as error:
+            if not trainer or trainer.world_size == 1:
+                raise
+            self._give_up(error)
+
+    def _give_up(self, error: InputError) -> None:
+        """Make the next `setup` raise on every rank, as this one cannot open its dataset."""
+        self._failure = str(error)
 
     def setup(self, stage: str | None = None) -> None:
         """Under a Trainer with several ranks, this is collective."""
@@ -176,9 +196,17 @@ class GraphDataModule(L.LightningDataModule):
         if TrainerView(self.trainer).team and (self.num_workers or self.sampler.temporal):
             option = "num_workers" if self.num_workers else "temporal sampling"
             raise InputError(f'Cooperative mode does not support {option}. Use strategy="ddp".')
-        if trainer and trainer.world_size > 1:
-            World(trainer.global_rank, trainer.world_size).check_agreement(self._settings(splits))
-        self.prepare_data()
+        if not self._failure:
+            self.prepare_data()
+        if trainer:
+            failure, self._failure = self._failure, None
+            meet(failure or self.graph, view := TrainerView(trainer))
+            view.world.check_agreement(self._settings())
+            if self.graph.part:
+                self.num_seeds("test")  # now, as nothing can be read after the run
+            view.world.check_agreement(
+                {f"the {s} seeds": self._split(s).digest() for s in splits if view.world.size > 1}
+            )
         for split in splits:
             self._split(split)
         if not trainer:
@@ -216,6 +244,8 @@ class GraphDataModule(L.LightningDataModule):
         """End all passes and their threads, free the buffers and the device, and unpin."""
         self._passes.close()
         self._placer.release()
+        if self._graph and self._graph.part:
+            self._graph.part.connect(None)
         self._pool.clear()
         self._cursor.forget_resume()
 
@@ -269,15 +299,13 @@ class GraphDataModule(L.LightningDataModule):
             ),
         )
 
-    def _settings(self, splits: tuple[str, ...]) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         names = ("seed", "batch_size", "eval_batch_size", "shuffle", "drop_last", "prefetch")
         return {
-            "the dataset": self.graph.fingerprint[:12],
             "the task": f"{type(self.task).__name__} {self.task.settings()}",
             "the sampler": repr(self.sampler),
             "the evaluation sampler": repr(self.eval_sampler),
             **{name: getattr(self, name) for name in names},
-            **{f"the {split} seeds": self._split(split).digest() for split in splits},
         }
 
     def _runtime(self) -> Runtime:

@@ -1,6 +1,7 @@
 """The one exception for a user's mistake, and helpers that word it."""
 
 import difflib
+import importlib
 import re
 from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral
@@ -61,3 +62,13 @@ def parse_bytes(option: str, value: int | str) -> int:
 def size_text(count: int) -> str:
     unit = next(unit for unit in ("T", "G", "M", "K", "") if count >= _UNITS[unit] or not unit)
     return f"{count / _UNITS[unit]:.3g} {unit}B"
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise InputError(
+            f"{purpose} needs {module.partition('.')[0]}. Run `pip install '.[{extra}]'` in the "
+            f"clone of lightning_gnn, or `pip install {module.partition('.')[0]}`."
+        ) from None

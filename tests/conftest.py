@@ -26,6 +26,14 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _loaded_builder(tmp_path_factory):
+    """A build is a fork, which inherits the kernels that are loaded here and saves a second."""
+    from tests.helpers import load_builder
+
+    load_builder(tmp_path_factory.mktemp("builder"))
+
+
 @pytest.fixture(autouse=True)
 def _scratch(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

@@ -3,6 +3,7 @@
 import hashlib
 import threading
 from pathlib import Path
+from unittest import mock
 
 import lightning as L
 import torch
@@ -148,3 +149,10 @@ def shop_spec(folder, labels=("cheap", "dear"), shops=5, items=40):
     )
     spec["nodes"]["shop"] = {}
     return write_spec(folder, spec, nodes_csv="id,f,y,split\n" + nodes, edges_csv="a,b\n" + edges)
+
+
+def load_builder(folder):
+    with mock.patch("lightning_gnn.build.dataset.in_child", lambda work: work()):
+        spec = yaml.safe_load(shop_spec(folder).read_text())
+        spec["edges"]["e"] |= {"split": {"val": 1}, "positives": {"files": "edges.csv"}}
+        lg.build_dataset(write_spec(folder, spec), folder / "root", partitions=2, progress=False)

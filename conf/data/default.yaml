@@ -1,7 +1,15 @@
-source: null  # a spec or a built dataset; null: a generated graph
+source: null  # a spec, a built or foreign dataset, or {_target_: ...}; null: a generated graph
 root: null  # where a spec is built; null: under ~/.cache/lightning_gnn
-partitions: null  # null: 1
-partitioner: null  # hash or range; null: hash
+partitions: null  # null: one for each machine of the build
+partitioner: null  # hash, range, metis, a saved assignment.parquet, or {_target_: ...}; null: hash
+splitter: null  # {_target_: ...}, or a list of them
+inference: null  # true: build without splits and label tables
+encode_like: null  # a checkpoint or a dataset, whose categories and statistics a build takes over
+spread: null  # true: each machine builds and holds only its own partitions
+memory_limit: null  # of a build, such as 2GB; null: a quarter of the machine's
+parallel: null  # false: read the tables one after another
+node_reading: {threads: null, batch_size: null}
+edge_reading: {threads: null, batch_size: null}
 batch_size: 512  # per rank
 eval_batch_size: null
 shuffle: true

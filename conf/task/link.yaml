@@ -3,10 +3,10 @@ target: null  # a relation or a list of them; null: the one that has a split, or
 negatives: 1  # for each positive
 negatives_by: uniform  # or degree; or given, by the spec's table
 shared_negatives: false  # true: one set for the whole batch
-eval_negatives: 20
+eval_negatives: null  # null: the dataset's own, or else 20
 eval_negatives_by: uniform
 scorer: dot  # or mlp
-ks: [1, 3, 10]
+ks: null  # null: 1, 3 and 10; with a pool of negatives, 20, 50 and 100 too
 hide: pair  # or edge, none, or {RELATION: ITS_REVERSE}
 hold_out: true  # false leaks validation and test edges into the messages
 val_edges_at_test: false

@@ -1,146 +1,84 @@
-"""`build_dataset`: deciding whether to build, and doing it safely."""
+"""`build_dataset`."""
 
-import hashlib
-import json
-import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
-from lightning_gnn.build import foreign, staging
-from lightning_gnn.build.spec import Spec, load_spec
-from lightning_gnn.errors import InputError, check_choice, check_int
+from lightning_gnn.build.child import in_child
+from lightning_gnn.build.options import Options
+from lightning_gnn.build.origin import origin_of
+from lightning_gnn.build.plugins import Partitioner, Splitter
+from lightning_gnn.build.refresh import Refresh
+from lightning_gnn.distributed.hosts import Hosts
+from lightning_gnn.distributed.meeting import Meeting
+from lightning_gnn.errors import check_int
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.graph.storage import FORMAT_VERSION, POINTER, checksum, read_record
 
-log = logging.getLogger(__name__)
-SpecSource = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any]
-PARTITIONERS = ("hash", "range")
-# Hashed only where set: a checkpoint resumes only on the fingerprint that it was trained on.
-_OPTIONAL = ("graph", "graphs", "label_edges", "outward")
+Location = str | os.PathLike[str]
 
 
 def build_dataset(
-    spec: SpecSource,
-    root: str | os.PathLike[str] | None = None,
+    spec: Any,
+    root: Location | None = None,
     *,
-    partitions: int = 1,
-    partitioner: str = "hash",
+    partitions: int | None = None,
+    partitioner: Location | Partitioner | None = None,
+    splitter: Splitter | Sequence[Splitter] | None = None,
+    inference: bool = False,
+    encode_like: Any = None,
+    spread: bool | int = False,
+    memory_limit: int | str | None = None,
+    parallel: bool | None = None,
+    node_reading: Mapping[str, int | None] | None = None,
+    edge_reading: Mapping[str, int | None] | None = None,
     force: bool = False,
     progress: bool = True,
 ) -> Graph:
-    """Build the tables that a spec names into a stored dataset, unless it is up to date.
+    """Build a source into a stored dataset, in a child process, unless it is up to date.
 
     A build that fails or is killed leaves the previous one in place, and so does one that succeeds
     while a process still has it open. Builds of one root wait for each other.
 
     Args:
-        spec: A YAML file, a folder that holds `graph.yaml`, or the same content as a mapping.
-            Or a collection of small graphs: a folder in the TU layout, or a sequence of PyG graphs.
+        spec: A YAML spec, a folder that holds `graph.yaml`, or the same content as a mapping. Or a
+            GiGL, OGB, GraphBolt or TU dataset; PyG's graphs or datasets; or a SciPy sparse matrix.
         root: Where the dataset goes. Defaults to a folder under `~/.cache/lightning_gnn`.
-        partitions: How many contiguous id ranges each node type is cut into.
-        partitioner: "hash" of the original ids, or "range" over the sorted ids.
+        partitions: How many id ranges each node type is cut into. Defaults to one a machine.
+        partitioner: "hash" of the original ids (the default), "range" over the sorted ids, "metis",
+            the `assignment.parquet` that metis has saved, or a `Partitioner`.
+        splitter: A `Splitter`, or one for each of several tables.
+        inference: Leave out the splits and the label tables.
+        encode_like: A checkpoint, a built dataset or a schema, whose classes, categories and
+            statistics this build takes over.
+        spread: Build together with the launcher's other machines, each its own partitions. True,
+            or the number of machines where the launcher does not say.
+        memory_limit: For the build's own memory, like "2GB". Defaults to a quarter of all.
+        parallel: False reads the tables one after another.
+        node_reading, edge_reading: `threads`, the files that are read at once, and `batch_size`,
+            the most rows in a step.
         force: Build even if nothing has changed.
         progress: Log the steps, and show a bar for those that take long.
     """
-    options = check_options(partitions, partitioner)
-    if foreign.is_foreign(spec):
-        with foreign.as_tables(spec) as (tables, home):
-            root = _cache_root([("", home)], options) if root is None else root
-            return build_dataset(tables, root, force=force, progress=progress, **options)
-    parsed = load_spec(spec)
-    root = Path(root).expanduser() if root is not None else _default_root(parsed, options)
-    stamp = _digest(parsed, options, _file_stamp)
-    # First without the lock, so that a finished dataset can sit on a read-only disk.
-    graph, built_from = _current(root)
-    if graph and built_from == stamp and not force:
-        return graph
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / ".build.lock"):
-            graph, built_from = _current(root)
-            if graph and built_from == stamp and not force:
-                return graph
-            fingerprint = _digest(parsed, options, checksum)
-            folder = graph.path if graph else None
-            stale = force or graph is None or graph.fingerprint != fingerprint
-            del graph  # or our own hold on it would keep the old build on disk
-            if stale or folder is None:
-                staging.remove_unused(root, keep=folder)
-                folder = _build(parsed, root, options, fingerprint, stamp, progress)
-            staging.point_to(root, folder, stamp)
-            staging.remove_unused(root, keep=folder)
-            return Graph.open(folder)
-    except OSError as error:
-        raise InputError(
-            f"Cannot build in {root}: {error}. Choose a root that is writable and has room."
-        ) from error
+    given = dict(locals())
+    machines = None if isinstance(spread, bool) else check_int("spread", spread, 1)
+    meeting = Meeting.of(machines) if spread and machines != 1 else None
+    with origin_of(spec, inference is True) as origin:
+        defaults = {"partitioner": "hash", "parallel": True, **origin.defaults}
+        given |= {key: value for key, value in defaults.items() if given[key] is None}
+        options = Options.parse(given, meeting.size if meeting else 1)
+        folder = (
+            Path(root).expanduser()
+            if root is not None
+            else origin.default_root(options, bool(meeting))
+        )
+        if not meeting:
+            refresh = Refresh(origin, folder, options, Hosts())
+            return refresh.if_fresh() or in_child(refresh.run)
 
+        def together() -> Graph:
+            with meeting.join() as hosts:
+                return Refresh(origin, folder, options, hosts).run()
 
-def check_options(partitions: int, partitioner: str) -> dict[str, Any]:
-    check_choice("partitioner", partitioner, PARTITIONERS)
-    return {"partitions": check_int("partitions", partitions, 1), "partitioner": partitioner}
-
-
-def _build(
-    spec: Spec, root: Path, options: dict[str, Any], fingerprint: str, stamp: str, progress: bool
-) -> Path:
-    # Imported here, so that training on a finished build never loads the table readers.
-    from lightning_gnn.build.assemble import write_arrays
-
-    (log.info if progress else log.debug)("Building the dataset in %s", root)
-    with staging.new_build(root, fingerprint) as build:
-        entries = write_arrays(spec, build, progress=progress, **options)
-        if _digest(spec, options, _file_stamp) != stamp:
-            raise InputError(f"A source file changed while {root} was being built. Build again.")
-        staging.seal(build, {"fingerprint": fingerprint, "options": options, **entries})
-    return build.path
-
-
-def _current(root: Path) -> tuple[Graph | None, str | None]:
-    """The root's dataset if it is whole, and the stamp of the sources that it was built from."""
-    if not (root / POINTER).exists():
-        return None, None
-    stamp = read_record(root / POINTER).get("stamp")  # raises if the file is not ours
-    try:
-        return Graph.open(root), stamp
-    except InputError as error:
-        log.warning("The dataset in %s is damaged and will be built again: %s", root, error)
-        return None, None
-
-
-def _digest(spec: Spec, options: dict[str, Any], describe: Callable[[Path], Any]) -> str:
-    """A hash of the spec and options, in which `describe` stands for each file."""
-
-    def entries(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-        kept = {k: v for k, v in fields if k != "place" and (v or k not in _OPTIONAL)}
-        return kept | ({"files": [describe(f) for f in kept["files"]]} if "files" in kept else {})
-
-    try:
-        plain = asdict(spec, dict_factory=entries)
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    return hashlib.sha256(json.dumps([FORMAT_VERSION, plain, options]).encode()).hexdigest()
-
-
-def _file_stamp(path: Path) -> tuple[int, ...]:
-    # ctime too: copying tools restore mtime, but cannot restore ctime.
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _default_root(spec: Spec, options: dict[str, Any]) -> Path:
-    # Not by file: a glob that gains a shard should replace its dataset, not add another.
-    tables = [*spec.nodes.items(), *spec.edges.items()]
-    homes = [(name, str(table.files[0].resolve().parent)) for name, table in tables if table.files]
-    return _cache_root(homes, options)
-
-
-def _cache_root(homes: list[tuple[str, str]], options: dict[str, Any]) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    key = hashlib.sha256(json.dumps([homes, options]).encode()).hexdigest()
-    return cache / "lightning_gnn" / f"{Path(homes[0][1]).name}-{key[:12]}"
+        meeting.once_per_machine(lambda: in_child(together))
+        return Graph.open(folder)

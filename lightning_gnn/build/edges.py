@@ -1,166 +1,167 @@
 """Building one edge table into its relation, and the reverse relation if it has one."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from lightning_gnn.build.node_ids import join, read_ids
+from lightning_gnn.build.chunks import Chunk
+from lightning_gnn.build.csc import Written, pair_sorter, write_csc, write_lists
 from lightning_gnn.build.nodes import NodeBuilder
-from lightning_gnn.build.sources import Chunk
+from lightning_gnn.build.output import Folder
+from lightning_gnn.build.site import Site
+from lightning_gnn.build.sorter import Fields, Sorter
 from lightning_gnn.build.spec import EdgeSpec
-from lightning_gnn.build.staging import Folder
-from lightning_gnn.build.table import Layout, Table
-from lightning_gnn.graph.ids import find_ids
-from lightning_gnn.graph.lists import Lists, check_inside_graphs
-from lightning_gnn.graph.schema import Relation, TypeSchema
-from lightning_gnn.kernels.cpu.csc import fill_csc, index_dtype
-from lightning_gnn.kernels.cpu.draws import mix
+from lightning_gnn.build.table import Table, known
+from lightning_gnn.graph.lists import check_inside_graphs
+from lightning_gnn.graph.schema import LABEL_EDGES, Relation, TypeSchema
+from lightning_gnn.kernels.cpu.csc import index_dtype
 
 log = logging.getLogger(__name__)
-_ROWS_AT_ONCE = 1 << 22
 
 
 class EdgeBuilder:
-    """Checks a table and offers its ids to the node types; writes it once those are numbered."""
+    """Checks a table and offers its ids to the node types; writes it once those are numbered.
+
+    The methods are collective.
+    """
 
     def __init__(
-        self,
-        name: str,
-        spec: EdgeSpec,
-        nodes: Mapping[str, NodeBuilder],
-        progress: bool,
-        labels: bool = False,
+        self, name: str, spec: EdgeSpec, nodes: Mapping[str, NodeBuilder], site: Site
     ) -> None:
-        self._spec = spec
-        self._table = Table(name, spec, progress)
-        self._ends = [(end, nodes[end.type]) for end in (spec.src, spec.dst)]
+        self.spec, self._site = spec, site
+        self.src, self.dst = nodes[spec.src.type], nodes[spec.dst.type]
+        ends = [(spec.src.column, self.src.ids), (spec.dst.column, self.dst.ids)]
+        self.table = Table(f"edges.{name}", spec, ends, site)
         self.relations: list[Relation] = [(spec.src.type, name, spec.dst.type)]
         if spec.reverse:
             self.relations.append((spec.dst.type, spec.reverse, spec.src.type))
-        for chunk in self._table.survey([spec.src.column, spec.dst.column]):
-            for end, builder in self._ends:
-                ids = read_ids(chunk, end.column, self._table.faults)
-                if spec.unknown == "create" or not (builder.spec.files or labels):
-                    builder.add(ids)
-        self._label_edges = {
-            kind: EdgeBuilder(f"{kind} of {name}", table, nodes, progress, labels=True)
+        self.label_edges = {
+            kind: EdgeBuilder(f"{name}.{kind}", table, nodes, site)
             for kind, table in spec.label_edges.items()
         }
+        self._dropped: list[int] = []
+
+    def survey(self, labels: bool = False) -> None:
+        self.table.survey()
+        for end, builder in ((self.spec.src, self.src), (self.spec.dst, self.dst)):
+            if self.spec.unknown == "create" or not (builder.spec.has_rows or labels):
+                chunks = self.table.chunks("Numbering", [end.column], 64 * self._site.hosts.size)
+                builder.add(chunks, end.column)
+        for table in self.label_edges.values():
+            table.survey(labels=True)
 
     def write(
-        self,
-        folders: Mapping[Relation, Folder],
-        scratch: Folder,
-        graph_of: Mapping[str, np.ndarray],
+        self, folders: Mapping[Relation, Folder], outward: bool
     ) -> dict[Relation, TypeSchema]:
-        """`graph_of` has each node's small graph, by type, if the dataset is a collection."""
-        spec, name = self._spec, self.relations[0][1]
-        sizes, ends, kept = self._join(scratch)
-        src, dst, rows = self._directed(ends, kept, sizes, scratch)
-        if graph_of:
-            check_inside_graphs(
-                spec.place, graph_of[spec.src.type][src], graph_of[spec.dst.type][dst]
-            )
-        layouts = [_write_csc(folders[self.relations[0]], src, dst, rows, *sizes)]
+        spec, table, name = self.spec, self.table, self.relations[0][1]
+        num_rows, sizes = table.spool.num_rows, (self.src.ids.count, self.dst.ids.count)
+        sorter = pair_sorter(
+            self._site, table.kinds, self.dst.bounds, sizes[0], index_dtype(2 * num_rows)
+        )
+        row_bytes = sorter.row_bytes * (2 + 2 * spec.undirected)
+        sorter.fill(self._records, table.chunks("Joining", table.columns, row_bytes))
+        self._finish_join()
+        count = self._site.hosts.bounds(sorter.count)[-1]
+        kinds = {"rows": (index_dtype(max(count, num_rows)), ()), **table.kinds}
+
+        def finish(fields: Fields) -> Fields:
+            fields["rank"][fields["rank"] >= num_rows] -= num_rows
+            return fields
+
+        layout = (("out-degree", "rows"), finish)
+        written = [write_csc(folders[self.relations[0]], sorter, kinds, sizes, *layout)]
         if spec.reverse:
-            layouts.append(_write_csc(folders[self.relations[1]], dst, src, rows, *sizes[::-1]))
-
-        def hashes() -> np.ndarray:
-            # The extra entry stands in for dropped ends, which are -1.
-            by_node = [np.append(b.numbering.hashes, np.uint64(0)) for _, b in self._ends]
-            return mix(by_node[0][ends[0]] + by_node[1][ends[1]])  # as `pair_hashes`
-
-        schema = self._table.write(layouts, kept, hashes, scratch)
+            sorter = written[0].flipped(self._site, table.kinds, self.src.bounds, "rows")
+            written.append(
+                write_csc(folders[self.relations[1]], sorter, kinds, sizes[::-1], *layout)
+            )
+        del sorter
+        for relation, csc, source in zip(self.relations, written, (self.src, self.dst)):
+            for file, scale in table.scales.items():
+                folders[relation].save(file, scale)
+            if outward:
+                self._write_transposed(folders[relation] / "out", csc, source)
         pairs = {
-            kind: table._write_lists(folders[self.relations[0]] / kind, scratch / kind)
-            for kind, table in self._label_edges.items()
+            kind: labels._write_lists(folders[self.relations[0]] / kind, kind in LABEL_EDGES)
+            for kind, labels in self.label_edges.items()
         }
-        own = replace(schema, reverse=name if spec.undirected else spec.reverse, label_edges=pairs)
+        schema = table.schema(count, written[0].splits)
+        reverse = name if spec.undirected else spec.reverse
+        own = replace(schema, reverse=reverse, label_edges=pairs, anchors=spec.anchors)
         return dict(zip(self.relations, [own, replace(schema, reverse=name, derived=True)]))
 
-    def _write_lists(self, folder: Folder, scratch: Folder) -> int:
-        sizes, ends, kept = self._join(scratch)
-        lists = Lists.of(ends[0][kept], ends[1][kept], sizes[0])
-        folder.save_lists(lists)
-        return len(lists.indices)
-
-    def _join(self, scratch: Folder) -> tuple[list[int], list[np.ndarray], np.ndarray]:
-        """The node counts of both ends, each row's ends, and whether both are known."""
-        sizes = [len(builder.numbering.ids) for _, builder in self._ends]
-        ends = self._map_ends(sizes, scratch)
-        kept = (ends[0] >= 0) & (ends[1] >= 0)
-        if dropped := len(kept) - np.count_nonzero(kept):
-            place = self._spec.place
-            log.warning("%s: dropped %d edge(s) with an unknown endpoint.", place, dropped)
-        return sizes, ends, kept
-
-    def _map_ends(self, sizes: list[int], scratch: Folder) -> list[np.ndarray]:
-        """Each row's endpoints as internal ids, -1 where unknown."""
-        table = self._table
-        ends = [
-            scratch.create(f"end-{side}", (table.num_rows,), index_dtype(size))
-            for side, size in enumerate(sizes)
-        ]
-        chunks = table.read([end.column for end, _ in self._ends], "Joining")
-        # Each join first hashes all node ids, so it is given several times as many rows.
-        for group in _grouped(chunks, max(4 * max(sizes), _ROWS_AT_ONCE)):
-            for out, (end, builder) in zip(ends, self._ends):
-                ids = join([read_ids(chunk, end.column, table.faults) for chunk in group])
-                out[group[0].table_row : group[-1].rows.stop] = find_ids(ids, builder.numbering.ids)
-                if self._spec.unknown == "error":
-                    problem = f"an unknown endpoint, which is no node of type {end.type!r}"
-                    fix = "Add those nodes, or set `unknown: drop` or `unknown: create`."
-                    for chunk in group:
-                        table.faults.add(chunk, end.column, out[chunk.rows] < 0, problem, fix)
-        table.faults.check(self._spec.place)
-        return ends
-
-    def _directed(
-        self, ends: list[np.ndarray], kept: np.ndarray, sizes: list[int], scratch: Folder
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The source, destination and table row of each edge of the relation."""
+    def _records(self, chunk: Chunk) -> Fields:
+        """An edge's rank is its row; that of an opposite edge comes after all rows."""
+        (src, dst), kept = self._join(chunk)
+        total = self.table.spool.num_rows
+        rows = np.arange(
+            chunk.table_row, chunk.table_row + chunk.size, dtype=index_dtype(2 * total)
+        )
+        fields = {
+            "key": dst,
+            "other": src,
+            "rank": rows,
+            **self.table.attributes(chunk, [src, dst]),
+        }
+        fields = _where(fields, kept)
+        if self.src.graph_of is not None and self.dst.graph_of is not None:
+            ends = self.src.graph_of[fields["other"]], self.dst.graph_of[fields["key"]]
+            check_inside_graphs(self.spec.place, *ends)
+        if not self.spec.undirected:
+            return fields
         # A self-loop is its own opposite, so it is not added again.
-        chosen = [kept, kept & (ends[0] != ends[1])] if self._spec.undirected else [kept]
-        count = sum(int(np.count_nonzero(marks)) for marks in chosen)
-        src = scratch.create("src", (count,), index_dtype(sizes[0]))
-        dst = scratch.create("dst", (count,), index_dtype(sizes[1]))
-        rows = scratch.create("rows", (count,), index_dtype(max(count, len(kept))))
-        done = 0
-        for flip, marks in enumerate(chosen):
-            for start in range(0, len(marks), _ROWS_AT_ONCE):
-                picked = start + np.flatnonzero(marks[start : start + _ROWS_AT_ONCE])
-                part = slice(done, done + len(picked))
-                src[part], dst[part], rows[part] = (
-                    ends[flip][picked],
-                    ends[1 - flip][picked],
-                    picked,
-                )
-                done += len(picked)
-        return src, dst, rows
+        back = _where(fields, fields["key"] != fields["other"])
+        back |= {"key": back["other"], "other": back["key"], "rank": back["rank"] + total}
+        return {name: np.concatenate([values, back[name]]) for name, values in fields.items()}
+
+    def _join(self, chunk: Chunk) -> tuple[list[np.ndarray], np.ndarray]:
+        """Each row's ends, and whether both are known."""
+        kept = known(numbers := self.table.find(chunk))
+        self._dropped.append(chunk.size - int(np.count_nonzero(kept)))
+        for end, found in zip((self.spec.src, self.spec.dst), numbers):
+            if self.spec.unknown == "error" and not kept.all():
+                problem = f"an unknown endpoint, which is no node of type {end.type!r}"
+                fix = "Add those nodes, or set `unknown: drop` or `unknown: create`."
+                self.table.faults.add(chunk, end.column, found < 0, problem, fix)
+        return numbers, kept
+
+    def _finish_join(self) -> None:
+        self.table.check()
+        self.table.spool.discard()
+        if dropped := self._site.hosts.bounds(sum(self._dropped))[-1]:
+            log.warning(
+                "%s: dropped %d edge(s) with an unknown endpoint.", self.spec.place, dropped
+            )
+
+    def _write_lists(self, folder: Folder, distinct: bool) -> int:
+        def pairs(chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
+            (src, dst), kept = self._join(chunk)
+            return src[kept], dst[kept]
+
+        chunks = self.table.chunks("Joining", self.table.columns, 64 * self._site.hosts.size)
+        count = write_lists(folder, pairs, chunks, self.src.bounds, distinct)
+        self._finish_join()
+        return count
+
+    def _write_transposed(self, folder: Folder, csc: Written, source: NodeBuilder) -> None:
+        """With its own copy of the attributes, so that they lie with the source's owner."""
+        site, offset = self._site, (csc.indptr.dtype, ())
+        kinds = {name: kind for name, kind in self.table.kinds.items() if name != "split"}
+        sorter = csc.flipped(site, kinds, source.bounds, None)
+        sizes = (len(csc.indptr) - 1, source.ids.count)
+        out = write_csc(
+            folder, sorter, {"ids": offset, **kinds}, sizes, ("out_degree", "ids"), dict
+        )
+        ids, first = out.rows["ids"], out.bounds[site.hosts.rank]
+        sorter = Sorter(site, {"positions": offset}, csc.bounds)
+        sorter.fill(
+            lambda part: {"key": ids[part], "positions": first + np.arange(part.start, part.stop)},
+            site.slices(len(ids), 4 * sorter.row_bytes),
+        )
+        folder.write({"positions": offset}, (run.fields for run in sorter.placed({})), csc.bounds)
 
 
-def _grouped(chunks: Iterator[Chunk], rows: int) -> Iterator[list[Chunk]]:
-    group: list[Chunk] = []
-    for chunk in chunks:
-        group.append(chunk)
-        if chunk.rows.stop - group[0].table_row >= rows:
-            yield group
-            group = []
-    if group:
-        yield group
-
-
-def _write_csc(
-    folder: Folder, src: np.ndarray, dst: np.ndarray, rows: np.ndarray, num_src: int, num_dst: int
-) -> Layout:
-    offset = index_dtype(len(src))
-    indptr = folder.create("indptr", (num_dst + 1,), offset)
-    indices = folder.create("indices", src.shape, src.dtype)
-    order = folder.create("rows", src.shape, rows.dtype)
-    fill_csc(src, dst, indptr, indices, order, folder.create("out-degree", (num_src,), offset))
-    for start in range(0, len(order), _ROWS_AT_ONCE):
-        part = order[start : start + _ROWS_AT_ONCE]
-        part[:] = rows[part]
-    return Layout(folder, order)
+def _where(fields: Fields, marks: np.ndarray) -> Fields:
+    return dict(fields) if marks.all() else {name: rows[marks] for name, rows in fields.items()}

@@ -2,22 +2,33 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lightning_gnn.build.chunks import Chunk, Faults, is_list, mask
 from lightning_gnn.build.encoders import Encoder
-from lightning_gnn.build.numbers import NumberColumn, mask, parse
-from lightning_gnn.build.sources import Chunk, Faults, is_list, is_text
+from lightning_gnn.build.numbers import (
+    MISSING,
+    NumberColumn,
+    as_names,
+    as_text,
+    check_flat,
+    is_integer,
+    is_missing,
+    ordered,
+    parse,
+)
+from lightning_gnn.build.spec import TableSpec
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.ids import find_ids
 from lightning_gnn.graph.schema import LabelSchema
 
 log = logging.getLogger(__name__)
 MAX_CLASSES = 1 << 20
-_MISSING = ("na", "n/a", "nan", "null", "none", "?", "-")
 
 
 class LabelEncoder(Encoder):
@@ -28,11 +39,9 @@ class LabelEncoder(Encoder):
 
     schema: LabelSchema
 
-    def __init__(
-        self, columns: tuple[str, ...], kind: str | None, dtype: str | None, faults: Faults
-    ) -> None:
-        super().__init__(columns, faults)
-        self._kind = kind
+    def __init__(self, spec: TableSpec, faults: Faults, like: Mapping[str, Any]) -> None:
+        super().__init__(columns := spec.label, faults)
+        self._kind, self._like, dtype = spec.label_kind, like, spec.dtype
         self._floats: np.dtype[Any] = np.dtype(np.float64 if dtype == "float64" else np.float32)
         self._number_faults = Faults()  # they count only if the labels turn out to be numbers
         self._numbers = [NumberColumn(c, self._number_faults, may_be_empty=True) for c in columns]
@@ -50,21 +59,31 @@ class LabelEncoder(Encoder):
             if is_list(array.type):
                 self._lengths.update(pc.list_value_length(array).drop_null().unique().to_pylist())
                 array = array.flatten()
-            if pa.types.is_nested(array.type) or "binary" in str(array.type):
-                raise InputError(
-                    f"{chunk.file}: the label column {column.name!r} has the type {array.type}. "
-                    "Use numbers, text or a flat list of them."
-                )
-            distinct = _as_text(array).drop_null().unique()
+            check_flat(chunk, column.name, array)
+            distinct = as_text(array).drop_null().unique()
             values, wrong = parse(distinct)
             floats = (
                 pa.types.is_floating(array.type) or parse(distinct.filter(~wrong))[0].dtype == float
             )
             self._has_floats |= bool(floats and (~wrong).any())
-            self._has_words |= bool((wrong & ~_is_missing(distinct)).any())
+            self._has_words |= bool((wrong & ~is_missing(distinct)).any())
             self._is_binary &= bool(np.isin(values, (0, 1)).all())
             if len(self._names) <= MAX_CLASSES:
-                self._names.update(_as_names(distinct).to_pylist())
+                self._names.update(as_names(distinct).to_pylist())
+
+    def absorb(self, other: Any) -> None:
+        for column, theirs in zip(self._numbers, other._numbers):
+            column.absorb(theirs)
+        self._number_faults.found += other._number_faults.found
+        self._names |= other._names
+        self._lengths |= other._lengths
+        self._has_floats |= other._has_floats
+        self._has_words |= other._has_words
+        self._is_binary &= other._is_binary
+
+    @property
+    def blank(self) -> Any:
+        return -1 if self.schema.kind == "class" else np.nan
 
     def finish(self, place: str) -> None:
         several, lists = len(self.columns) > 1, self._numbers[0].is_list
@@ -98,7 +117,7 @@ class LabelEncoder(Encoder):
                     f"{place}: the label {column.name!r} has values that overflow {self._floats}. "
                     "Scale them, or set `dtype: float64`."
                 )
-        if kind == "regression" and not self._kind and all(map(_is_integer, self._names)):
+        if kind == "regression" and not self._kind and all(map(is_integer, self._names)):
             log.warning(
                 "%s: the label %r has only whole numbers, but as floats, so it is regressed. "
                 "For classes, write `label: {column: NAME, kind: class}`.",
@@ -120,7 +139,14 @@ class LabelEncoder(Encoder):
         names = sorted(self._names)
         if not self._kind:
             self._check_guess(place, names)
-        classes: list[Any] = sorted(map(int, names)) if all(map(_is_integer, names)) else names
+        classes = self._like.get(kind, own := ordered(names))
+        self.is_borrowed = classes != own
+        if unknown := sorted(self._names - set(map(str, classes))):
+            raise InputError(
+                f"{place}: the label {self.columns[0]!r} has {len(unknown):,} class(es) that the "
+                f"model does not know, such as {unknown[0]!r}. Leave those cells empty, remove "
+                "`label` from the spec, or train anew."
+            )
         self._classes = pa.array([str(name) for name in classes], pa.large_string())
         self.schema = LabelSchema(kind, len(classes), tuple(classes))
         single = kind == "class"
@@ -131,7 +157,7 @@ class LabelEncoder(Encoder):
         """Numbers with a few words among them are more likely damaged than names of classes."""
         words = [name for name in names if not re.fullmatch(r"[+-]?[\d.]+(e[+-]?\d+)?", name)]
         commas = words and all(re.fullmatch(r"-?\d+,\d+", word) for word in words)
-        blanks = len(words) < len(names) and all(word.lower() in _MISSING for word in words)
+        blanks = len(words) < len(names) and all(word.lower() in MISSING for word in words)
         if words and (commas or blanks or 2 * len(words) < len(names)):
             raise InputError(
                 f"{place}: the label {self.columns[0]!r} has {words[0]!r} among numbers. Write "
@@ -147,31 +173,11 @@ class LabelEncoder(Encoder):
         if self._classes is None:
             out[:] = np.concatenate([column.read(chunk) for column in self._numbers], axis=1)
         elif self.schema.kind == "class":
-            out[:, 0] = find_ids(_as_names(array), self._classes)
+            out[:, 0] = find_ids(as_names(array), self._classes)
         else:
             lengths = pc.list_value_length(array).fill_null(0).to_numpy()
             rows = np.repeat(np.arange(chunk.size), lengths)
-            found = find_ids(_as_names(array.flatten()), self._classes)
+            found = find_ids(as_names(array.flatten()), self._classes)
             out[rows[found >= 0], found[found >= 0]] = 1
             out[mask(array.is_null())] = np.nan
         return out.reshape(chunk.size, *self.shape)
-
-
-def _is_integer(name: str) -> bool:
-    return name.removeprefix("-").isdecimal() and str(int(name)) == name
-
-
-def _as_names(array: Any) -> Any:
-    """Values as text, so that 2, 2.0 and "2" are one class."""
-    return pc.replace_substring_regex(_as_text(array), r"^(-?\d+)\.0+$", r"\1")
-
-
-def _as_text(array: Any) -> Any:
-    """NaN becomes null."""
-    if pa.types.is_floating(array.type):
-        array = pc.if_else(pc.is_nan(array), None, array)
-    return array if is_text(array.type) else array.cast(pa.large_string())
-
-
-def _is_missing(names: Any) -> np.ndarray:
-    return mask(pc.is_in(pc.utf8_lower(names), pa.array(_MISSING, names.type)))

@@ -1,80 +1,115 @@
-"""Building one node type."""
+"""Building one node type, or the small graphs of a collection."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lightning_gnn.build.node_ids import Numbering, join, number_nodes, read_ids
+from lightning_gnn.build.chunks import Chunk
+from lightning_gnn.build.csc import write_lists
+from lightning_gnn.build.id_set import IdSet
+from lightning_gnn.build.output import Folder
+from lightning_gnn.build.site import Site
+from lightning_gnn.build.sorter import Fields, Sorter
 from lightning_gnn.build.spec import NodeSpec
-from lightning_gnn.build.staging import Folder
-from lightning_gnn.build.table import Layout, Table
+from lightning_gnn.build.table import Table
 from lightning_gnn.errors import InputError
-from lightning_gnn.graph.ids import find_ids, stable_hash
 from lightning_gnn.graph.schema import TypeSchema
+
+_ROW_GROUP = 1 << 20
 
 
 class NodeBuilder:
-    """Reads a type's ids, takes more from the edges, then numbers and writes the nodes."""
+    """Takes a type's ids from its table and from the edges; once they are partitioned, writes it.
 
-    numbering: Numbering
+    Every machine gets all ids. The methods are collective.
+    """
 
-    def __init__(self, name: str, spec: NodeSpec, progress: bool) -> None:
-        self.spec = spec
-        self._table = table = Table(name, spec, progress)
-        columns = [spec.id, spec.graph] if spec.graph else [spec.id]
-        chunks = [
-            [read_ids(c, name, table.faults) for name in columns] for c in table.survey(columns)
-        ]
-        self._listed = join([chunk[0] for chunk in chunks])
-        self.graphs = join([chunk[1] for chunk in chunks if spec.graph])  # of each row
-        self._known = self._listed.unique()
-        self._added: list[Any] = []
-        if len(self._known) < len(self._listed):
-            repeated = find_ids(self._listed, self._listed) != np.arange(len(self._listed))
-            for chunk in table.read([spec.id], "Checking"):
-                fix = "Keep one row for each node."
-                table.faults.add(chunk, spec.id, repeated[chunk.rows], "a duplicate id", fix)
-            table.faults.check(spec.place)
+    partitions: list[int]
 
-    def add(self, ids: Any) -> None:
-        """Make nodes of any of these ids that the table lacks."""
-        self._added.append(ids)
-        # Merging costs as much as all ids so far, so wait until as many again have come.
-        if sum(map(len, self._added)) > len(self._known):
-            self._merge()
+    def __init__(self, key: str, spec: NodeSpec, site: Site) -> None:
+        self.spec, self.ids, self._site = spec, IdSet(site), site
+        others = [column for column in (spec.graph, spec.partition) if column]
+        self.table = Table(key, spec, [(spec.id, self.ids)], site, others)
+        self.graph_of: np.ndarray | None = None
 
-    def write(
-        self, folder: Folder, scratch: Folder, partitions: int, partitioner: str
-    ) -> TypeSchema:
-        self._merge()
-        self.numbering = number_nodes(self._known, partitions, partitioner)
-        pq.write_table(pa.table({"id": self.numbering.ids}), folder.path / "ids.parquet")
-        layout = Layout(folder, self._rows())
-        kept = np.ones(len(self._listed), bool)
-        return self._table.write([layout], kept, lambda: stable_hash(self._listed), scratch)
+    @property
+    def bounds(self) -> list[int]:
+        """Of the ids that each machine owns: an equal share of the partitions."""
+        count, size = len(self.partitions) - 1, self._site.hosts.size
+        return [self.partitions[count * rank // size] for rank in range(size + 1)]
 
-    def find_graphs(self, graphs: "NodeBuilder") -> np.ndarray:
-        """Each node's small graph, by internal ids. Both must have been written."""
-        found, rows = find_ids(self.graphs, graphs.numbering.ids), self._rows()
-        if (found < 0).any():
-            faults, fix = self._table.faults, f"Add them to {graphs.spec.place}."
-            for chunk in self._table.read([str(self.spec.graph)], "Checking"):
-                faults.add(
-                    chunk, str(self.spec.graph), found[chunk.rows] < 0, "an unknown graph", fix
-                )
-            faults.check(self.spec.place)
-        if (rows < 0).any():
+    def survey(self) -> None:
+        table, hosts, column = self.table, self._site.hosts, self.spec.id
+        table.survey([self.spec.graph] if self.spec.graph else [])
+        for chunk in hosts.rounds(table.chunks("Numbering", [column], 64 * hosts.size)):
+            for rank, ids in enumerate(hosts.gather(chunk and _compact(chunk.columns[column]))):
+                new = None if ids is None else self.ids.add(ids)
+                if chunk and new is not None and rank == hosts.rank:
+                    table.faults.add(
+                        chunk, column, ~new, "a duplicate id", "Keep one row for each."
+                    )
+        table.check()
+
+    def add(self, chunks: Iterable[Chunk], column: str) -> None:
+        """Make nodes of the ids that are new."""
+
+        def unknown(chunk: Chunk) -> Any:
+            ids = chunk.columns[column]
+            return ids.filter(self.ids.find(ids) < 0)
+
+        for new in self._site.hosts.rounds(map(unknown, chunks)):
+            for ids in self._site.hosts.gather(new):
+                if ids is not None and len(ids):
+                    self.ids.add(ids)
+
+    def write(self, folder: Folder) -> TypeSchema:
+        table, sorter = self.table, Sorter(self._site, self.table.kinds, self.bounds)
+        if folder.writes_copies:
+            with pq.ParquetWriter(
+                folder.path("ids.parquet"), pa.schema({"id": self.ids.kind})
+            ) as out:
+                for start in range(0, max(self.ids.count, 1), _ROW_GROUP):
+                    out.write_table(
+                        pa.table({"id": self.ids.take(slice(start, start + _ROW_GROUP))})
+                    )
+        for name, scale in table.scales.items():
+            folder.save(name, scale)
+
+        def records(chunk: Chunk) -> Fields:
+            numbers = table.find(chunk)
+            return {"key": numbers[0], **table.attributes(chunk, numbers)}
+
+        splits: dict[str, int] = {}
+        if table.kinds:
+            sorter.fill(records, table.chunks("Encoding", table.columns, 2 * sorter.row_bytes))
+            parts = (run.fields for run in sorter.placed(table.blanks))
+            _, splits = folder.write(table.kinds, parts, self.bounds)
+        return table.schema(self.ids.count, splits)
+
+    def write_members(self, folder: Folder, graphs: "NodeBuilder") -> None:
+        """On one machine only. Also finds `graph_of`."""
+        table, column = self.table, str(self.spec.graph)
+        self.graph_of = graph_of = self._site.scratch.zeros(self.ids.count, np.int64)
+        for chunk in table.chunks("Grouping", [self.spec.id, column]):
+            graph_of[table.find(chunk)[0]] = found = graphs.ids.find(chunk.columns[column])
+            fix = f"Add them to {graphs.spec.place}."
+            table.faults.add(chunk, column, found < 0, "an unknown graph", fix)
+        table.check()
+        if missing := self.ids.count - table.spool.num_rows:
             raise InputError(
-                f"{self.spec.place}: {np.count_nonzero(rows < 0):,} node(s) come from `unknown: "
-                "create`, and so are in no graph. List them in the table."
+                f"{self.spec.place}: {missing:,} node(s) come from `unknown: create`, and so are "
+                "in no graph. List them in the table."
             )
-        return found[rows]
 
-    def _rows(self) -> np.ndarray:
-        return find_ids(self.numbering.ids, self._listed)
+        def pairs(part: slice) -> tuple[np.ndarray, np.ndarray]:
+            return graph_of[part], np.arange(part.start, part.stop)
 
-    def _merge(self) -> None:
-        if self._added:
-            self._known, self._added = join([self._known, *self._added]).unique(), []
+        write_lists(folder, pairs, self._site.slices(len(graph_of)), graphs.bounds)
+
+
+def _compact(ids: Any) -> Any:
+    """A slice pickles with all of the array that it was cut from."""
+    return pa.concat_arrays([ids])

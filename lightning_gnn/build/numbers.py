@@ -1,5 +1,6 @@
 """Numeric columns: scalars, lists, and numbers written as text."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -7,16 +8,49 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_gnn.build.sources import Chunk, Faults, is_list, is_text
+from lightning_gnn.build import limits
+from lightning_gnn.build.chunks import Chunk, Faults, is_list, is_text, mask
 from lightning_gnn.errors import InputError
 
+MISSING = ("na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
 _INTEGER = r"^[+-]?\d+$"
+_FILL = "Fill them in, or state a rule, as in `features: [{column: NAME, fill: mean}]`."
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$|^[+-]?(nan|inf|infinity)$"
 
 
-def mask(array: Any) -> np.ndarray:
-    """An Arrow boolean array in NumPy, with null as false."""
-    return array.fill_null(False).to_numpy(zero_copy_only=False)
+def is_missing(names: Any) -> np.ndarray:
+    """Which texts are a usual word for a missing value."""
+    return mask(pc.is_in(pc.utf8_lower(names), pa.array(MISSING, names.type)))
+
+
+def as_names(array: Any) -> Any:
+    """Values as text, so that 2, 2.0 and "2" are one class."""
+    return pc.replace_substring_regex(as_text(array), r"^(-?\d+)\.0+$", r"\1")
+
+
+def as_text(array: Any) -> Any:
+    """NaN becomes null."""
+    if pa.types.is_floating(array.type):
+        array = pc.if_else(pc.is_nan(array), None, array)
+    return array if is_text(array.type) else array.cast(pa.large_string())
+
+
+def check_flat(chunk: Chunk, column: str, array: Any) -> None:
+    if pa.types.is_nested(array.type) or "binary" in str(array.type):
+        raise InputError(
+            f"{chunk.file}: the column {column!r} has the type {array.type}. "
+            "Use numbers, text or a flat list of them."
+        )
+
+
+def ordered(names: Iterable[str]) -> list[Any]:
+    """As integers if all are."""
+    names = sorted(names)
+    return sorted(map(int, names)) if all(map(is_integer, names)) else names
+
+
+def is_integer(name: str) -> bool:
+    return name.removeprefix("-").isdecimal() and len(name) < 100 and str(int(name)) == name
 
 
 def parse(array: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -32,6 +66,7 @@ def parse(array: Any) -> tuple[np.ndarray, np.ndarray]:
             for word, digit in (("true", "1"), ("false", "0")):
                 is_word = pc.equal(pc.utf8_lower(array), word)
                 array = pc.if_else(is_word, pa.scalar(digit, array.type), array)
+            array = pc.replace_substring(array, "\u2212", "-")  # the typographic minus
             valid = pc.match_substring_regex(array, _NUMBER, ignore_case=True)
             wrong = mask(pc.invert(valid))
             array = _cast_text(pc.if_else(valid, array, None))
@@ -57,7 +92,10 @@ def _cast_text(array: Any) -> Any:
 class NumberColumn:
     """One column as a [rows, width] matrix. Remembers the range and kind of what it has read."""
 
-    def __init__(self, name: str, faults: Faults, may_be_empty: bool = False) -> None:
+    def __init__(
+        self, name: str, faults: Faults, may_be_empty: bool = False, blank_words: bool = False
+    ) -> None:
+        """With `blank_words`, NA and its like are missing values."""
         self.name = name
         self.width: int | None = None
         self.is_list = False
@@ -65,21 +103,29 @@ class NumberColumn:
         self.low: float = 0
         self.high: float = 0
         self._faults = faults
-        self._may_be_empty = may_be_empty
+        self._may_be_empty, self._blank_words = may_be_empty, blank_words
+
+    def absorb(self, other: "NumberColumn") -> None:
+        """What another machine has seen."""
+        if None not in (self.width, other.width) and self.width != other.width:
+            raise InputError(
+                f"The column {self.name!r} has lists of {self.width} in one file, and of "
+                f"{other.width} in another. Pad the lists to one length."
+            )
+        self.width, self.is_list = self.width or other.width, self.is_list or other.is_list
+        self.is_integer &= other.is_integer
+        self.low, self.high = min(self.low, other.low), max(self.high, other.high)
 
     def read(self, chunk: Chunk) -> np.ndarray:
         array = chunk.columns[self.name]
+        if self._blank_words and is_text(array.type):
+            array = pc.if_else(is_missing(array), None, array)
         if is_list(array.type):
             values, wrong = self._read_lists(chunk, array)
         else:
             values, wrong = (flat[:, None] for flat in parse(array))
-            if self.width not in (None, 1):
-                raise InputError(
-                    f"{chunk.file}: column {self.name!r} has single values, but lists of "
-                    f"{self.width} in an earlier file. Give every file the same columns."
-                )
             self.width = 1
-        fix = f"Encode it as numbers, with a decimal point (the column's type is {array.type})."
+        fix = "Write numbers, or make the column `categorical`."
         self._faults.add(chunk, self.name, wrong.any(1), "a value that is not a number", fix)
         present = values
         if values.dtype.kind == "f":
@@ -87,7 +133,7 @@ class NumberColumn:
             if not finite.all():
                 bad = np.isinf(values) if self._may_be_empty else ~finite
                 problem = "a missing, NaN or infinite value"
-                self._faults.add(chunk, self.name, bad.any(1), problem, "Fill them in.")
+                self._faults.add(chunk, self.name, bad.any(1), problem, _FILL)
                 present = values[finite]
             self.is_integer = False
         if present.size:
@@ -99,7 +145,13 @@ class NumberColumn:
         self.is_list = True
         lengths = pc.list_value_length(array).fill_null(0).to_numpy()
         if self.width is None and lengths.any():
-            self.width = int(np.bincount(lengths[lengths > 0]).argmax())
+            sizes, counts = np.unique(lengths[lengths > 0], return_counts=True)
+            self.width = int(sizes[counts.argmax()])
+            if self.width > limits.FEATURE_WIDTH:
+                raise InputError(
+                    f"{chunk.file}: column {self.name!r} has lists of {self.width:,} values, over "
+                    f"the limit of {limits.FEATURE_WIDTH:,}. Give a row for each node or edge."
+                )
         width = self.width or 1
         regular = lengths == width
         ragged = ~regular & (lengths > 0) if self._may_be_empty else ~regular

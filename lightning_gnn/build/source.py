@@ -1,40 +1,47 @@
-"""Telling a spec from a built dataset."""
+"""Telling a source that needs building from a finished dataset."""
 
-from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from lightning_gnn.build.dataset import SpecSource, build_dataset
-from lightning_gnn.build.foreign import is_foreign
+from lightning_gnn.build.dataset import build_dataset
+from lightning_gnn.build.options import PARTITIONERS
+from lightning_gnn.build.origin import SPEC_NAME
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.storage import Build, is_dataset
 
-Source = Graph | SpecSource
+# These say how to build and not what, so a finished dataset has no quarrel with them.
+_MANNER = ("memory_limit", "parallel", "node_reading", "edge_reading", "progress", "spread")
 
 
-def open_source(source: Source, **build_options: Any) -> Graph:
+def is_finished(source: Any) -> bool:
+    if not isinstance(source, str | PathLike):
+        return isinstance(source, Graph)
+    return is_dataset(path := Path(source).expanduser()) and not _followed_options(path)
+
+
+def open_source(source: Any, **build_options: Any) -> Graph:
     """The graph that `source` stands for, built first if need be. Options of None are unset."""
     options = {name: value for name, value in build_options.items() if value is not None}
-    if not isinstance(source, Graph | Mapping | str | PathLike) and not is_foreign(source):
-        raise InputError(
-            "The source must be a Graph, the path of a spec or of a built dataset, or a sequence "
-            f"of PyG graphs, not {type(source).__name__}. For tensors, use `Graph.from_tensors`."
-        )
-    if isinstance(source, Graph):
-        graph = source
-    elif not isinstance(source, str | PathLike) or not is_dataset(Path(source).expanduser()):
+    if not is_finished(source):
+        if isinstance(source, str | PathLike) and is_dataset(path := Path(source).expanduser()):
+            options = {"root": source, **_followed_options(path), **options}
         return build_dataset(source, **options)
-    elif (Path(source).expanduser() / "graph.yaml").is_file():
-        # A dataset that was built beside its spec follows it, with the options that it had.
-        built = Build.open(Path(source)).manifest["options"]
-        return build_dataset(source, **{"root": source, **built, **options})
-    else:
-        graph = Graph.open(source)
-    if options:
+    graph = source if isinstance(source, Graph) else Graph.open(source)
+    if refused := [name for name, value in options.items() if name not in _MANNER and value]:
         raise InputError(
-            f"The options {list(options)} apply to a spec, but the source is a finished graph "
+            f"The options {refused} apply to a spec, but the source is a finished graph "
             f"({graph.path or 'in memory'}). Remove them, or give the spec as the source."
         )
     return graph
+
+
+def _followed_options(root: Path) -> dict[str, Any]:
+    """A dataset that was built beside its spec follows it, if its options can be given again."""
+    if not (root / SPEC_NAME).is_file():
+        return {}
+    manifest = Build.open(root).manifest
+    options = manifest["options"]
+    plain = options["partitioner"] in PARTITIONERS and "splitter" not in options
+    return options if plain and not {"spread", "sources"} & set(manifest) else {}

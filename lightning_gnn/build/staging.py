@@ -1,90 +1,93 @@
-"""Writing a build beside the current one, and switching to it atomically."""
+"""A build's folder: made beside the current one, sealed, and switched to atomically."""
 
 import errno
 import fcntl
 import json
-import math
-import mmap
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import DTypeLike
-
-from lightning_gnn.graph.lists import Lists
-from lightning_gnn.graph.storage import BUILDS, FORMAT, FORMAT_VERSION, MANIFEST, POINTER, checksum
-from lightning_gnn.kernels.buffers import prefer_huge_pages
+from lightning_gnn.distributed.hosts import Hosts
+from lightning_gnn.errors import InputError
+from lightning_gnn.graph.storage import (
+    ASSIGNMENT,
+    BUILDS,
+    FORMAT,
+    FORMAT_VERSION,
+    MANIFEST,
+    POINTER,
+    checksum,
+)
 
 # Marks the folders that we made: no other is ever removed.
 _MARKER = ".lightning_gnn"
+_SCRATCH = "scratch"
 
 
-class Folder:
-    """A directory that arrays are written into through memory maps."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        path.mkdir(parents=True, exist_ok=True)
-
-    def __truediv__(self, name: str) -> "Folder":
-        return Folder(self.path / name)
-
-    def create(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-        path = self.path / f"{name}.npy"
-        header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
-        with path.open("w+b") as file:
-            np.lib.format.write_array_header_1_0(file, header)
-            start = file.tell()
-            size = start + math.prod(shape) * np.dtype(dtype).itemsize
-            file.truncate(size)
-            if hasattr(os, "posix_fallocate"):
-                # Claim the space now: a full disk is an OSError here, but SIGBUS through the map.
-                os.posix_fallocate(file.fileno(), 0, size)
-            data = mmap.mmap(file.fileno(), size)
-        # The pages that the build leaves in the cache are the ones that training will map.
-        prefer_huge_pages(data)
-        return np.frombuffer(data, dtype, offset=start).reshape(shape)
-
-    def save(self, name: str, array: np.ndarray) -> None:
-        self.create(name, array.shape, array.dtype)[...] = array
-
-    def save_lists(self, lists: Lists) -> None:
-        self.save("indptr", lists.indptr)
-        self.save("indices", lists.indices)
+def is_shared(root: Path, hosts: Hosts) -> bool:
+    """Collective. Whether all machines have the same root, and not each its own."""
+    if hosts.size == 1:
+        return True
+    (mine := root / f".probe-{uuid.uuid4().hex}").touch()
+    try:
+        seen = sum((root / name).exists() for name in hosts.gather(mine.name))
+        counts = set(hosts.gather(seen))
+    finally:
+        mine.unlink()
+    if counts not in ({1}, {hosts.size}):
+        raise InputError(f"Only some machines share {root}. Give all one root, or each its own.")
+    return counts != {1}
 
 
 @contextmanager
-def new_build(root: Path, fingerprint: str) -> Iterator[Folder]:
-    """A folder for a build, removed again if the body fails. Call it under the root's lock."""
-    path = root / BUILDS / f"{fingerprint[:12]}-{uuid.uuid4().hex[:8]}"
-    path.mkdir(parents=True)
+def new_build(root: Path, hosts: Hosts) -> Iterator[tuple[Path, Path]]:
+    """Collective, under the root's lock. A folder, and one for this machine's scratch files.
+
+    It is removed again unless it has been sealed.
+    """
+    path = root / BUILDS / hosts.gather(uuid.uuid4().hex[:16])[0]
     try:
+        path.mkdir(parents=True, exist_ok=True)
         (path / _MARKER).touch()
-        yield Folder(path)
-    except BaseException:
-        shutil.rmtree(path, ignore_errors=True)
-        raise
+        (scratch := path / _SCRATCH / str(hosts.rank)).mkdir(parents=True)
+        yield path, scratch
+    finally:
+        if not (path / MANIFEST).exists():
+            shutil.rmtree(path, ignore_errors=True)
 
 
-def seal(build: Folder, manifest: dict[str, Any]) -> None:
-    """Flush every file, then write the manifest, which is what makes a build complete."""
-    files = {}
-    for path in sorted(build.path.rglob("*")):
-        if path.is_file() and path.name != _MARKER:
-            entry = {"bytes": path.stat().st_size, "sha256": checksum(path)}
-            files[path.relative_to(build.path).as_posix()] = entry
-        _sync(path)
-    _write_record(build.path / MANIFEST, {**manifest, "files": files})
-    _sync(build.path.parent)
+def flush(build: Path, hosts: Hosts) -> None:
+    """Collective. Remove the scratch files, and bring all others to the disk."""
+    shutil.rmtree(build / _SCRATCH / str(hosts.rank))
+    hosts.gather(None)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(_sync, (path for path in build.rglob("*") if path.name != _SCRATCH)))
+    hosts.gather(None)
+
+
+def seal(build: Path, manifest: dict[str, Any]) -> None:
+    """Write the manifest, which is what makes a build complete."""
+    (build / _SCRATCH).rmdir()
+    paths = [path for path in sorted(build.rglob("*")) if path.is_file() and path.name != _MARKER]
+    with ThreadPoolExecutor(4) as pool:
+        files = {
+            path.relative_to(build).as_posix(): {"bytes": path.stat().st_size, "sha256": digest}
+            for path, digest in zip(paths, pool.map(checksum, paths))
+        }
+    _write_record(build / MANIFEST, {**manifest, "files": files})
+    _sync(build.parent)
 
 
 def point_to(root: Path, build: Path, stamp: str) -> None:
     _write_record(root / POINTER, {"build": build.name, "stamp": stamp})
+    if (build / ASSIGNMENT).exists():
+        shutil.copyfile(build / ASSIGNMENT, draft := root / f".{ASSIGNMENT}.draft")
+        draft.replace(root / ASSIGNMENT)
 
 
 def remove_unused(root: Path, keep: Path | None) -> None:

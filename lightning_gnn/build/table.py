@@ -1,129 +1,194 @@
-"""What node and edge tables share: features, labels, times, weights and splits."""
+"""What node and edge tables share: ids to look up, and attributes to encode."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import Any
 
 import numpy as np
 import torch
 
-from lightning_gnn.build.encoders import (
-    Encoder,
-    FeatureEncoder,
-    SplitEncoder,
-    TimeEncoder,
-    WeightEncoder,
-)
+from lightning_gnn.build.chunks import Chunk, Faults
+from lightning_gnn.build.encoders import Encoder, WeightEncoder
+from lightning_gnn.build.features import FeatureEncoder
+from lightning_gnn.build.id_set import IdSet, check_ids
 from lightning_gnn.build.labels import LabelEncoder
-from lightning_gnn.build.sources import Chunk, Faults, read_chunks
-from lightning_gnn.build.spec import TableSpec
-from lightning_gnn.build.staging import Folder
-from lightning_gnn.graph.schema import SPLITS, TypeSchema
-from lightning_gnn.graph.splits import SplitRule, assign_splits
+from lightning_gnn.build.recipes import Passes
+from lightning_gnn.build.site import Site
+from lightning_gnn.build.sorter import Fields, Kinds
+from lightning_gnn.build.spec import EdgeSpec, TableSpec
+from lightning_gnn.build.splitting import SplitEncoder, by_splitter, last_keys
+from lightning_gnn.build.spool import Spool
+from lightning_gnn.build.times import TimeEncoder
+from lightning_gnn.graph.schema import TypeSchema
+from lightning_gnn.graph.splits import NO_SPLIT, SplitRule, cut
 from lightning_gnn.graph.stores import is_labelled
-
-_ROWS_AT_ONCE = 1 << 18
-
-
-class Layout(NamedTuple):
-    """Where a table's rows go: `rows[i]` is the row of the node or edge i, or -1 if it has none."""
-
-    folder: Folder
-    rows: np.ndarray
+from lightning_gnn.kernels.cpu.draws import mix_all
 
 
 class Table:
-    """One table of the spec, which is `survey`ed and then `write`s its attributes."""
+    """One table of the spec. Once its `spool` is loaded it is `survey`ed; once its ids have
+    numbers it `learn`s; and then it gives `attributes`. All but the last are collective.
 
-    def __init__(self, name: str, spec: TableSpec, progress: bool) -> None:
-        self.spec = spec
-        self.faults = Faults()
-        self.num_rows = 0
-        self._name = name
-        self._progress = progress
-        self._features = {
-            name: FeatureEncoder(name, columns, spec.dtype, self.faults)
-            for name, columns in spec.features.items()
+    `key` is like "nodes.paper". `ends` are its id columns, each with its type's ids.
+    """
+
+    def __init__(
+        self,
+        key: str,
+        spec: TableSpec,
+        ends: Sequence[tuple[str, IdSet]],
+        site: Site,
+        others: Sequence[str] = (),
+    ) -> None:
+        self.key, self.spec, self.faults = key, spec, Faults()
+        self._ends, self._site, options = ends, site, site.options
+        like = (options.like or {}).get(key, {})
+        self._splitter = options.splitters.get(key.partition(".")[2] or key)
+        self._encoders: dict[str, Any] = {
+            f"feature-{i}": FeatureEncoder(name, spec, self.faults, like)
+            for i, name in enumerate(spec.features)
         }
-        self._encoders: dict[str, Encoder] = {
-            f"feature-{i}": encoder for i, encoder in enumerate(self._features.values())
-        }
-        self._label = None
         if spec.label:
-            self._label = LabelEncoder(spec.label, spec.label_kind, spec.dtype, self.faults)
-            self._encoders["label"] = self._label
+            self._encoders["label"] = LabelEncoder(spec, self.faults, like)
         if spec.time:
-            self._encoders["time"] = TimeEncoder((spec.time,), self.faults)
+            self._encoders["time"] = TimeEncoder(spec.time, spec.time_format, self.faults)
         if spec.weight:
             self._encoders["weight"] = WeightEncoder((spec.weight,), self.faults)
-        if isinstance(spec.split, str):
+        if isinstance(spec.split, str) and not self._splitter:
             self._encoders["split"] = SplitEncoder((spec.split,), self.faults)
-        self._columns = [name for encoder in self._encoders.values() for name in encoder.columns]
+        self._lasts: np.ndarray | None = None
+        self.id_columns = [column for column, _ in ends]
+        rest = [*others, *self._columns_of(*self._encoders)]
+        rest += self._splitter.columns if self._splitter else []
+        self.columns = list(dict.fromkeys([*self.id_columns, *rest]))
+        reading = options.edge_reading if isinstance(spec, EdgeSpec) else options.node_reading
+        self.spool = Spool(spec, self.columns, set(self.id_columns) - set(rest), reading, site)
 
-    def read(self, columns: Sequence[str], doing: str) -> Iterator[Chunk]:
-        return read_chunks(self.spec, columns, f"{doing} {self._name}" if self._progress else None)
+    @property
+    def has_split(self) -> bool:
+        return bool(self.spec.split or self._splitter)
 
-    def survey(self, id_columns: Sequence[str]) -> Iterator[Chunk]:
-        """Check and count all rows. The caller takes the ids from each chunk."""
-        for chunk in self.read([*id_columns, *self._columns], "Checking"):
-            self.num_rows += chunk.size
-            yield chunk
+    @property
+    def is_borrowed(self) -> bool:
+        return any(encoder.is_borrowed for encoder in self._encoders.values())
+
+    @property
+    def kinds(self) -> Kinds:
+        kinds = {name: (encoder.dtype, encoder.shape) for name, encoder in self._encoders.items()}
+        return kinds | ({"split": (np.dtype(np.uint8), ())} if self.has_split else {})
+
+    @property
+    def blanks(self) -> Fields:
+        blanks = {name: encoder.blank for name, encoder in self._encoders.items()}
+        return blanks | ({"split": np.array(NO_SPLIT)} if self.has_split else {})
+
+    @property
+    def scales(self) -> Fields:
+        scales = {name: getattr(e, "scale", None) for name, e in self._encoders.items()}
+        return {f"{name}-scale": scale for name, scale in scales.items() if scale is not None}
+
+    def schema(self, count: int, splits: dict[str, int]) -> TypeSchema:
+        features = {
+            n: self._encoders[f"feature-{i}"].schema for i, n in enumerate(self.spec.features)
+        }
+        label = self._encoders["label"].schema if self.spec.label else None
+        return TypeSchema(count, features, label, splits)
+
+    def chunks(self, doing: str, columns: Sequence[str], row_bytes: int = 0) -> Iterator[Chunk]:
+        with self._site.bar(
+            f"{doing} {self.key}", self.spool.num_rows // self._site.hosts.size
+        ) as bar:
+            for chunk in self.spool.chunks(columns, row_bytes):
+                yield chunk
+                bar.update(chunk.size)
+
+    def check(self) -> None:
+        """Collective. Raise if any machine has found a fault."""
+        everyone = Faults()
+        everyone.found = [
+            f for theirs in self._site.hosts.gather(self.faults.found) for f in theirs
+        ]
+        everyone.check(self.spec.place)
+
+    def survey(self, more_ids: Sequence[str] = ()) -> None:
+        for chunk in self.chunks("Checking", self.columns):
+            for column in dict.fromkeys([*self.id_columns, *more_ids]):
+                check_ids(chunk, column, self.faults)
             for encoder in self._encoders.values():
                 encoder.observe(chunk)
-        self.faults.check(self.spec.place)
+        self.check()
+        for rank, theirs in enumerate(self._site.hosts.gather(self._encoders)):
+            for name in theirs if rank != self._site.hosts.rank else ():
+                self._encoders[name].absorb(theirs[name])
         for encoder in self._encoders.values():
             encoder.finish(self.spec.place)
 
-    def write(
-        self,
-        layouts: Sequence[Layout],
-        kept: np.ndarray,
-        hashes: Callable[[], np.ndarray],
-        scratch: Folder,
-    ) -> TypeSchema:
-        """Write the attributes once for each layout, all of which hold the same rows.
+    def learn(self) -> None:
+        rule = self.spec.split
+        if isinstance(rule, SplitRule) and not rule.is_local and not self._splitter:
+            parts = (self._keys(rule, c, self.find(c)) for c in self._for_splits([]))
+            self._lasts = last_keys(
+                self.spec.place, rule, (k[kept] for k, kept in parts), self._site
+            )
+        training = None if self._site.options.inference else self.training
+        for encoder in self._encoders.values():
+            if isinstance(encoder, FeatureEncoder):
+                encoder.learn(
+                    self.spec.place, Passes(self.spool.chunks, training, self._site.hosts)
+                )
 
-        `kept` marks the rows that are in the graph, and `hashes` gives each row's stable hash.
-        """
-        arrays = self._encode(scratch)
-        codes = arrays.pop("split", None)
-        if isinstance(self.spec.split, SplitRule):
-            if self._label:
-                kept = kept & is_labelled(torch.from_numpy(arrays["label"][:-1])).numpy()
-            times = arrays["time"][:-1] if "time" in arrays else None
-            codes = assign_splits(self.spec.place, self.spec.split, hashes(), times, kept)
-        splits = {}
-        for folder, rows in layouts:
-            for name, array in arrays.items():
-                out = folder.create(name, (len(rows), *array.shape[1:]), array.dtype)
-                for start in range(0, len(rows), _ROWS_AT_ONCE):
-                    part = slice(start, start + _ROWS_AT_ONCE)
-                    np.take(array, rows[part], axis=0, out=out[part], mode="wrap")
-            for i, encoder in enumerate(self._features.values()):
-                if encoder.scale is not None:
-                    folder.save(f"feature-{i}-scale", encoder.scale)
-            if codes is not None:
-                placed = codes[rows] if len(codes) else np.empty(len(rows), np.uint8)
-                for code, name in enumerate(SPLITS):
-                    ids = np.flatnonzero((placed == code) & (rows >= 0))
-                    folder.save(name, ids)
-                    splits[name] = len(ids)
-        features = {name: encoder.schema for name, encoder in self._features.items()}
-        label = self._label.schema if self._label else None
-        return TypeSchema(len(layouts[0].rows), features, label, splits)
+    def find(self, chunk: Chunk) -> list[np.ndarray]:
+        """The number of each row's node or ends, -1 where unknown."""
+        return [ids.find(chunk.columns[column]) for column, ids in self._ends]
 
-    def _encode(self, scratch: Folder) -> dict[str, np.ndarray]:
-        """Each attribute in the table's order, with one blank row after it, which -1 selects."""
-        arrays = {
-            name: scratch.create(name, (self.num_rows + 1, *encoder.shape), encoder.dtype)
-            for name, encoder in self._encoders.items()
-        }
-        if arrays:
-            for chunk in self.read(self._columns, "Encoding"):
-                for name, encoder in self._encoders.items():
-                    arrays[name][chunk.rows] = encoder.encode(chunk)
-        for i, feature in enumerate(self._features.values()):
-            if feature.scale is not None:
-                arrays[f"feature-{i}"][-1] = feature.quantize(np.zeros(feature.shape))
-        if self._label:
-            arrays["label"][-1] = -1 if self._label.schema.kind == "class" else np.nan
-        return arrays
+    def attributes(self, chunk: Chunk, numbers: list[np.ndarray]) -> Fields:
+        fields = {name: e.encode(chunk) for name, e in self._encoders.items() if name != "split"}
+        return fields | ({"split": self._splits(chunk, numbers)} if self.has_split else {})
+
+    def training(self, columns: Sequence[str]) -> Iterator[tuple[Chunk, np.ndarray]]:
+        """With a mark on the rows of the training split, or on all where there is no split."""
+        for chunk in self._for_splits(columns):
+            kept = known(numbers := self.find(chunk))
+            yield chunk, kept & (self._splits(chunk, numbers) == 0) if self.has_split else kept
+
+    def _for_splits(self, columns: Sequence[str]) -> Iterator[Chunk]:
+        more = (
+            self._splitter.columns if self._splitter else self._columns_of("split", "label", "time")
+        )
+        return self.spool.chunks([*self.id_columns, *more, *columns], self._row_bytes("label"))
+
+    def _splits(self, chunk: Chunk, numbers: list[np.ndarray]) -> np.ndarray:
+        rule = self.spec.split
+        if self._splitter:
+            rows = {column: chunk.columns[column] for column in self._splitter.columns}
+            for (column, ids), found in zip(self._ends, numbers):
+                rows[column or "id"] = ids.take(found.clip(0))
+            return by_splitter(self._splitter, rows, chunk.size)
+        if not isinstance(rule, SplitRule):
+            return self._encoders["split"].encode(chunk)
+        keys, kept = self._keys(rule, chunk, numbers)
+        codes = rule.by_hash(keys) if self._lasts is None else cut(keys, self._lasts)
+        return np.where(kept, codes, np.uint8(NO_SPLIT))
+
+    def _keys(
+        self, rule: SplitRule, chunk: Chunk, numbers: list[np.ndarray]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """What the rule goes by, and which rows it splits: those in the graph that are labelled."""
+        hashes = [ids.hashes[found] for (_, ids), found in zip(self._ends, numbers)]
+        keys = hashes[0] if len(hashes) == 1 else mix_all(hashes[0] + hashes[1])  # as `pair_hashes`
+        kept = known(numbers)
+        if self.spec.label:
+            kept &= is_labelled(torch.from_numpy(self._encoders["label"].encode(chunk))).numpy()
+        times = self._encoders["time"].encode(chunk) if rule.by == "time" else None
+        return keys if rule.is_local else rule.keys(keys, times), kept
+
+    def _columns_of(self, *names: str) -> list[str]:
+        return [c for name in names if name in self._encoders for c in self._encoders[name].columns]
+
+    def _row_bytes(self, name: str) -> int:
+        encoder: Encoder | None = self._encoders.get(name)
+        return 64 + (8 * int(np.prod(encoder.shape)) if encoder else 0)
+
+
+def known(numbers: list[np.ndarray]) -> np.ndarray:
+    return reduce(np.logical_and, (found >= 0 for found in numbers))

@@ -6,6 +6,9 @@ from typing import Any
 import lightning as L
 from lightning.pytorch.callbacks import Checkpoint
 
+from lightning_gnn.cli.config import BUILD_OPTIONS, MANNER_OPTIONS, names_code
+from lightning_gnn.graph.graph import Graph
+
 CONFIG_KEY = "lightning_gnn_config"
 # What a checkpoint passes on. Not the Trainer's arguments: they can name code to run.
 SAVED_SECTIONS = ("data", "task", "sampler", "model", "seed")
@@ -14,10 +17,13 @@ SAVED_SECTIONS = ("data", "task", "sampler", "model", "seed")
 class CarryConfig(L.Callback):
     """Puts the configuration into checkpoints, and its overrides onto a restored optimiser."""
 
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: dict[str, Any], graph: Graph) -> None:
         self._saved = {section: config[section] for section in SAVED_SECTIONS}
-        # The placement belongs to this machine.
-        self._saved["data"] = {**config["data"], "placement": {}}
+        # These and the placement belong to this machine.
+        data = {k: v for k, v in config["data"].items() if k not in MANNER_OPTIONS}
+        if names_code(data) and graph.path:  # which is never run for a checkpoint
+            data |= dict.fromkeys(BUILD_OPTIONS) | {"source": str(graph.path.parents[1])}
+        self._saved["data"] = data | {"placement": {}}
 
     def on_save_checkpoint(self, trainer: L.Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint[CONFIG_KEY] = {**self._saved, "precision": trainer.precision}

@@ -16,10 +16,20 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from lightning_gnn.build.files import is_url
 from lightning_gnn.errors import InputError, check_keys, suggest
 
-_PATHS = ("data.source", "data.root", "output_dir", "ckpt_path")
-BUILD_OPTIONS = ("root", "partitions", "partitioner")
+_PATHS = ("data.source", "data.root", "data.encode_like", "output_dir", "ckpt_path")
+BUILD_OPTIONS = (
+    "root",
+    "partitions",
+    "partitioner",
+    "splitter",
+    "inference",
+    "encode_like",
+    "spread",
+)
+MANNER_OPTIONS = ("memory_limit", "parallel", "node_reading", "edge_reading")  # of one machine
 _GROUPS = ("data", "task", "sampler", "model", "trainer")
 
 
@@ -31,11 +41,13 @@ class Config:
     def on_top_of(self, saved: dict[str, Any]) -> dict[str, Any]:
         """`saved`, except for what the command line named."""
         merged = {**copy.deepcopy(self.values), **copy.deepcopy(saved)}
+        merged["data"] = {**self.values["data"], **merged["data"]}
         if "experiment" in self.overridden:  # it stands for all settings but the dataset
-            dataset = {key: saved["data"][key] for key in ("source", *BUILD_OPTIONS)}
+            dataset = {key: merged["data"][key] for key in ("source", *BUILD_OPTIONS)}
             merged = copy.deepcopy(self.values)
             merged["data"] |= dataset
-        if "data.source" in self.overridden:  # the saved build options belong to the saved source
+        # The saved build options belong to the saved source.
+        if any(path.split(".")[:2] == ["data", "source"] for path in self.overridden):
             for key in BUILD_OPTIONS:
                 merged["data"][key] = self.values["data"][key]
         for path in self.overridden:
@@ -78,8 +90,10 @@ def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> C
     for path in _PATHS:
         section, _, key = path.rpartition(".")
         holder = values[section] if section else values
-        if holder[key] is not None:
+        if not isinstance(holder[key], dict | None) and not is_url(holder[key]):
             holder[key] = str(Path(str(holder[key])).expanduser().absolute())
+    if str(assignment := values["data"]["partitioner"]).endswith(".parquet"):
+        values["data"]["partitioner"] = str(Path(assignment).expanduser().absolute())
     return Config(values, [override.key_or_group for override in parsed])
 
 
@@ -92,11 +106,17 @@ def parse_overrides(overrides: Sequence[str]) -> list[Override]:
                 f"{line!r} is not an override. Write key=value, as in data.source={line}"
             )
         # A path is text, whatever Hydra's grammar makes of its spaces, brackets or accents.
-        plain = key in _PATHS and value not in ("", "null") and value[0] not in "'\""
+        plain = key in _PATHS and value not in ("", "null") and value[0] not in "'\"{"
         literal = plain and "${" not in value and ("," not in value or Path(value).exists())
         lines.append(f"{key}={quote(value)}" if literal else line)
     with _hydra_errors():
         return OverridesParser.create().parse_overrides(lines)
+
+
+def names_code(value: Any) -> bool:
+    """Whether Hydra would call something to make it."""
+    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return (isinstance(value, dict) and "_target_" in value) or any(map(names_code, inside))
 
 
 def quote(text: str) -> str:

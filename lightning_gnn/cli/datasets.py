@@ -1,42 +1,73 @@
-"""The `build` and `inspect` commands."""
+"""The `init`, `build` and `inspect` commands."""
 
+import os
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lightning_gnn.build.origin import SPEC_NAME
 from lightning_gnn.build.source import open_source
-from lightning_gnn.cli.config import BUILD_OPTIONS, Config
+from lightning_gnn.cli.config import BUILD_OPTIONS, MANNER_OPTIONS, Config
+from lightning_gnn.cli.factory import data_options
 from lightning_gnn.errors import InputError
+from lightning_gnn.graph.cut import divide
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import TypeSchema
 from lightning_gnn.graph.storage import Build
 
 
+def init(config: Config) -> None:
+    """Draft a spec from the folder of tables data.source="""
+    from lightning_gnn.build.draft import draft_spec  # loads pyarrow
+
+    if not (folder := Path(str(config.values["data"]["source"] or "."))).is_dir():
+        raise InputError(f"{folder} is not a folder. Name that of your tables: data.source=FOLDER.")
+    if (spec := folder / SPEC_NAME).exists() and not config.values["force"]:
+        raise InputError(f"{spec} exists. Edit it, or replace it with force=true.")
+    spec.write_text(text := draft_spec(folder), encoding="utf-8")
+    print(f"{text}\nCheck it, then run: lightning-gnn fit data.source={shlex.quote(str(spec))}")
+
+
 def build(config: Config) -> None:
     """Build a spec into a dataset, unless it is up to date"""
-    graph = _open(config.values["data"], force=config.values["force"] or None)
-    print("\n".join(_describe(graph)))
+    graph = _open(config.values, force=config.values["force"] or None)
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        print("\n".join(_describe(graph)))
 
 
 def inspect(config: Config) -> None:
     """Describe a dataset and verify its checksums"""
-    graph = _open(config.values["data"])
-    print("\n".join(_describe(graph)))
+    graph = _open(config.values)
+    print("\n".join([*_describe(graph), *_partitions(graph)]))
     stored = Build(Path(str(graph.path)))
     stored.verify()
     print(f"All {len(stored.manifest['files'])} files match their checksums.")
 
 
-def _open(data: dict[str, Any], **options: Any) -> Graph:
-    if data["source"] is None:
+def _open(config: dict[str, Any], **options: Any) -> Graph:
+    if (data := data_options(config))["source"] is None:
         raise InputError("Name the spec or the built dataset: data.source=PATH.")
-    return open_source(data["source"], **{key: data[key] for key in BUILD_OPTIONS}, **options)
+    options |= {key: data[key] for key in (*BUILD_OPTIONS, *MANNER_OPTIONS)}
+    return open_source(data["source"], **options)
+
+
+def _partitions(graph: Graph) -> Iterator[str]:
+    if len((found := divide(graph)).nodes) == 1:
+        return
+    yield f"{'partition':>9}{'nodes':>15}{'edges':>17}{'cut':>17}"
+    for i, (nodes, edges, cut) in enumerate(zip(found.nodes, found.edges, found.cut)):
+        yield f"{i:9}{nodes:15,}{edges:17,}{f'{cut:,}' if i in found.here else 'elsewhere':>17}"
+    share = found.cut.sum() / max(found.edges[found.here].sum(), 1)
+    yield f"Edge cut: {found.cut.sum():,}, or {share:.1%} of {'this part' if graph.part else 'all'}"
 
 
 def _describe(graph: Graph) -> Iterator[str]:
     yield f"Dataset {graph.fingerprint[:12]} in {graph.path}"
+    if part := graph.part:
+        yield f"This is part {part.machine} of a dataset on {part.machines} machines."
     for name, node in graph.schema.nodes.items():
         yield f"{name}: {node.count:,} nodes"
         yield from _attributes(node)

@@ -12,9 +12,11 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lightning_gnn.build.demo import demo_graph
 from lightning_gnn.cli.callbacks import CarryConfig, SaveLast
+from lightning_gnn.cli.config import names_code
 from lightning_gnn.cli.tasks import make_predictor, make_task
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError, check_choice, check_int, check_keys
+from lightning_gnn.graph.graph import Graph
 from lightning_gnn.loading.placement import Placement
 from lightning_gnn.sampling.neighbor import LaborSampler, NeighborSampler
 from lightning_gnn.training.base import Predictor
@@ -22,8 +24,25 @@ from lightning_gnn.training.base import Predictor
 _SAMPLERS: dict[str, Any] = {"neighbor": NeighborSampler, "labor": LaborSampler}
 
 
+def data_options(config: dict[str, Any]) -> dict[str, Any]:
+    """The `data` group, with its objects made."""
+    data = dict(config["data"])
+    for key in ("source", "partitioner", "splitter"):
+        try:
+            data[key] = (
+                instantiate(data[key], _convert_="all") if names_code(data[key]) else data[key]
+            )
+        except InstantiationException as error:
+            raise InputError(f"data.{key}: {error}") from None
+    if data["spread"] is True and config["trainer"].get("num_nodes", 1) != 1:
+        data["spread"] = config["trainer"]["num_nodes"]
+    return data
+
+
 def make_datamodule(config: dict[str, Any], **options: Any) -> GraphDataModule:
-    data, settings = dict(config["data"]), dict(config["sampler"])
+    data, settings = data_options(config), dict(config["sampler"])
+    if data["spread"] is True:
+        data["spread"] = 1  # the Trainer has one machine
     check_choice("sampler.name", name := settings.pop("name", None), _SAMPLERS)
     make = _SAMPLERS[name]
     check_keys(f"sampler={name}", settings, [*inspect.signature(make).parameters, "eval_fanouts"])
@@ -31,14 +50,13 @@ def make_datamodule(config: dict[str, Any], **options: Any) -> GraphDataModule:
     placement = data.pop("placement", {})
     check_keys("data.placement", placement, inspect.signature(Placement).parameters)
     return GraphDataModule(
-        data.pop("source") or demo_graph(),
+        demo_graph() if (source := data.pop("source")) is None else source,
         make_task(config["task"]),
         make(fanouts, **settings),
         eval_sampler=make(fanouts if evaluation is None else evaluation, **settings),
         seed=config["seed"],
         placement=Placement(**placement),
-        **data,
-        **options,
+        **(data | options),
     )
 
 
@@ -79,11 +97,11 @@ def _check_trainer(arguments: dict[str, Any]) -> None:
         raise InputError(f"trainer.max_time must be like 00:01:30:00, not {arguments['max_time']}.")
 
 
-def fit_callbacks(config: dict[str, Any], validates: bool) -> list[Callback]:
+def fit_callbacks(config: dict[str, Any], graph: Graph, validates: bool) -> list[Callback]:
     """Checkpoints, and early stopping if it was asked for."""
     monitor, folder = str(config["monitor"]), Path(config["output_dir"], "checkpoints")
     mode = "min" if monitor.rpartition("/")[2] in ("loss", "mae", "rmse") else "max"
-    callbacks: list[Callback] = [CarryConfig(config)]
+    callbacks: list[Callback] = [CarryConfig(config, graph)]
     if config["patience"] is not None:
         if not validates:
             raise InputError("patience needs validation, and there is none. Set patience=null.")

@@ -18,6 +18,7 @@ from lightning_gnn.errors import InputError
 COMMANDS = {
     "fit": runs.fit,
     "test": runs.test,
+    "init": datasets.init,
     "build": datasets.build,
     "inspect": datasets.inspect,
     "doctor": doctor.doctor,

@@ -17,9 +17,11 @@ import lightning as L
 import torch
 import yaml
 
+from lightning_gnn.build.source import is_finished
 from lightning_gnn.cli import factory
 from lightning_gnn.cli.callbacks import CONFIG_KEY, SAVED_SECTIONS
-from lightning_gnn.cli.config import Config
+from lightning_gnn.cli.config import Config, names_code
+from lightning_gnn.cli.machines import fail_together, on_every_machine
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.graph.meaning import check_same_meaning
@@ -31,18 +33,17 @@ log = logging.getLogger(__name__)
 
 def fit(config: Config) -> None:
     """Build if needed, train, then test the best checkpoint"""
-    values, data, model = _prepare(config)
+    values, data, model = prepare(config, resuming=True)
     named = set(config.overridden)
     resumed = Path(values["ckpt_path"] or "").parent
     if resumed.name == "checkpoints" and not named & {"output_dir", "hydra.run.dir"}:
         values["output_dir"] = str(resumed.parent)  # only there does its best checkpoint compete
     if "trainer.max_steps" in named and "trainer.max_epochs" not in named:
         values["trainer"]["max_epochs"] = -1
-    data.setup("fit")
-    validates = len(data.val_dataloader()) > 0 and values["trainer"].get("limit_val_batches") != 0
+    validates = _has_validation(data) and values["trainer"].get("limit_val_batches") != 0
     if validates:
         check_choice("monitor", values["monitor"], ["train/loss", *model.metric_names("val")])
-    trainer = factory.make_trainer(values, factory.fit_callbacks(values, validates))
+    trainer = factory.make_trainer(values, factory.fit_callbacks(values, data.graph, validates))
     _write(trainer, values, "config.yaml", yaml.safe_dump(values, sort_keys=False))
     trainer.fit(model, data, ckpt_path=values["ckpt_path"], weights_only=True)
 
@@ -51,12 +52,15 @@ def fit(config: Config) -> None:
     if not best and trainer.checkpoint_callback and trainer.is_global_zero and last.is_file():
         shutil.copyfile(last, last.with_name("best.ckpt"))  # no validation has run
     metrics: dict[str, float] = {}
-    if validates:
-        metrics |= _merged(trainer.validate(model, data, best, verbose=False, weights_only=True))
-    if data.num_seeds("test"):
-        metrics |= _merged(trainer.test(model, data, best, weights_only=True))
-    elif trainer.is_global_zero:
-        log.warning("The test split is empty, so there is no test score.")
+    with on_every_machine(best) as path:
+        if validates:
+            metrics |= _merged(
+                trainer.validate(model, data, path, verbose=False, weights_only=True)
+            )
+        if data.num_seeds("test"):
+            metrics |= _merged(trainer.test(model, data, path, weights_only=True))
+        elif trainer.is_global_zero:
+            log.warning("The test split is empty, so there is no test score.")
     _write_metrics(trainer, values, metrics)
 
 
@@ -64,23 +68,49 @@ def test(config: Config) -> None:
     """Score ckpt_path= on the test split, with the settings that it was trained with"""
     if config.values["ckpt_path"] is None:
         raise InputError("Name the checkpoint to test: ckpt_path=RUN/checkpoints/best.ckpt.")
-    values, data, model = _prepare(config)
+    values, data, model = prepare(config)
     trainer = factory.make_trainer(values, [])
     results = trainer.test(model, data, values["ckpt_path"], weights_only=True)
     _write_metrics(trainer, values, _merged(results))
 
 
-def _prepare(config: Config) -> tuple[dict[str, Any], GraphDataModule, Predictor]:
-    values, checkpoint = config.values, None
+def _has_validation(data: GraphDataModule) -> bool:
+    if data.graph.part:  # whose seeds can be counted only once the run has begun
+        return data.task.may_validate(data.graph)
+    data.setup("fit")
+    return data.num_seeds("val") > 0
+
+
+def prepare(
+    config: Config, resuming: bool = False
+) -> tuple[dict[str, Any], GraphDataModule, Predictor]:
+    """The settings, the data and the model, from `ckpt_path` where there is one."""
+    values, checkpoint, options = config.values, None, {}
     if values["ckpt_path"]:
         checkpoint = _read_checkpoint(Path(values["ckpt_path"]))
         saved = checkpoint[CONFIG_KEY]
         values = config.on_top_of({section: saved[section] for section in SAVED_SECTIONS})
         values["trainer"].setdefault("precision", str(saved["precision"]))
-    data = factory.make_datamodule(values)
+        source = values["data"]["source"]
+        if (
+            not resuming
+            and source
+            and not is_finished(source)
+            and not values["data"]["encode_like"]
+        ):
+            options["encode_like"] = Schema.from_dict(checkpoint["hyper_parameters"]["schema"])
+    data = factory.make_datamodule(values, **options)
+    try:
+        data.prepare_data()
+    except InputError as error:
+        building = values["data"]["spread"] and not is_finished(values["data"]["source"])
+        if values["trainer"].get("num_nodes", 1) == 1 or building:
+            raise  # a spread build has told the others already
+        fail_together(factory.make_trainer(values, []), data, error)
     torch.manual_seed(values["seed"] % 2**64)
     model = factory.make_model(values, data)
     if checkpoint:
+        # Before the weights, whose shapes would give a vaguer message.
         check_same_meaning(Schema.from_dict(checkpoint["hyper_parameters"]["schema"]), data.schema)
         try:
             model.load_state_dict(checkpoint["state_dict"])
@@ -104,6 +134,8 @@ def _read_checkpoint(path: Path) -> dict[str, Any]:
             f"ckpt_path: {path} is damaged, or was not written by `lightning-gnn fit`. "
             "Load a checkpoint of your own Trainer from Python."
         )
+    if names_code(checkpoint[CONFIG_KEY]):
+        raise InputError(f"ckpt_path: {path} names code to run, which `fit` never saves.")
     return checkpoint
 
 

@@ -49,7 +49,7 @@ def make_task(config: dict[str, Any]) -> Task:
     options = {key: config[key] for key in keys if key in config}
     if name == "link":
         options["negatives"] = _negatives(options, "", 1, options.pop("shared_negatives", False))
-        options["eval_negatives"] = _negatives(options, "eval_", 20, False)
+        options["eval_negatives"] = _negatives(options, "eval_", None, False)
     return kind.task(**options)
 
 
@@ -61,7 +61,9 @@ def make_predictor(config: dict[str, Any], data: GraphDataModule, **options: Any
     return kind.module(data.schema, **options)
 
 
-def _negatives(options: dict[str, Any], prefix: str, default: int, shared: bool) -> NegativeSampler:
+def _negatives(
+    options: dict[str, Any], prefix: str, default: Any, shared: bool
+) -> NegativeSampler | None:
     by, count = (
         options.pop(f"{prefix}negatives_by", "uniform"),
         options.get(f"{prefix}negatives", default),
@@ -70,4 +72,6 @@ def _negatives(options: dict[str, Any], prefix: str, default: int, shared: bool)
     if by == "given":
         check_choice("task.shared_negatives, with given ones", shared, (False,))
         return GivenNegatives()
+    if count is None and default is None:
+        return None if by == "uniform" else RandomNegatives(20, by=by)
     return RandomNegatives(count, by=by, shared=shared)

@@ -35,6 +35,10 @@ class Lane:
                 self._changed.notify()
         return future
 
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
     def fail(self, error: BaseException) -> None:
         """Wake all who wait for a job, the running one included, and run no more."""
         with self._changed:

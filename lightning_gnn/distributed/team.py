@@ -5,6 +5,7 @@ user: routing belongs to the lane, heartbeats to the watchdog, and the control a
 to the training thread and the backward passes that it waits for.
 """
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -17,6 +18,7 @@ from torch import Tensor
 from lightning_gnn.distributed.lane import Lane
 from lightning_gnn.distributed.watchdog import Watchdog
 from lightning_gnn.distributed.world import World
+from lightning_gnn.errors import InputError
 
 
 @dataclass
@@ -36,11 +38,20 @@ class Team:
             dist.new_group(backend="gloo", timeout=timeout) for _ in range(3)
         ]
         self.routing, self._control, heartbeat = self._groups
-        self.lane = Lane()
+        self.lane, self._trainer_thread = Lane(), threading.current_thread()
         self._watchdog = Watchdog(heartbeat, lambda news: self.lane.fail(RuntimeError(news)))
         self.traffic = Traffic()
         # The last of the empty tensors that chain this step's exchanges in the autograd graph.
         self.token: Tensor | None = None
+
+    def group_for_thread(self) -> Any:
+        """The group of host arrays that belongs to the calling thread."""
+        if not self.lane.is_current and threading.current_thread() is not self._trainer_thread:
+            raise InputError(
+                "A transform tried to read another machine's rows of a spread dataset. Do that in "
+                "the step, on every rank."
+            )
+        return self.routing if self.lane.is_current else self._control
 
     def compare(self, values: Sequence[int]) -> list[list[int]]:
         """Collective. Every rank's few integers, by rank, without touching a device."""

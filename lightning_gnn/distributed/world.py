@@ -37,6 +37,13 @@ class World:
             dist.all_gather_object(everyone, value)
         return everyone
 
+    def broadcast(self, value: Any) -> Any:
+        """Collective. Rank 0's value."""
+        if self.size > 1:
+            dist.broadcast_object_list(box := [value])
+            return box[0]
+        return value
+
     def sum(self, tensor: Tensor) -> Tensor:
         """Collective, and in place."""
         if self.size > 1:

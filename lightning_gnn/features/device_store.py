@@ -192,7 +192,7 @@ class _OnDevice(FeatureStore):
     def read(self, ids: Tensor) -> Pending:
         return self._store.start(self._array, ids)
 
-    def start(self, index: Tensor) -> Pending:
+    def start(self, index: Tensor, allocate: object = None) -> Pending:
         if not self._store.gpu.holds(index):  # checking ids on the device would mean waiting for it
             check_rows(index, len(self))
         return self.read(index)

@@ -60,7 +60,7 @@ class FeatureStore(ABC):
         return them. It is called from several threads.
         """
 
-    def start(self, index: Tensor) -> Pending:
+    def start(self, index: Tensor, allocate: Allocator | None = None) -> Pending:
         """`read`, with its ids and its result checked."""
         ids, name = index.cpu().long(), type(self).__name__
         check_rows(ids, len(self))
@@ -92,7 +92,7 @@ Storage = Tensor | FeatureStore
 def start_read(storage: Storage, index: Tensor, allocate: Allocator | None = None) -> Pending:
     """Of `storage[index]`. `allocate` gives the memory for rows that are gathered on the host."""
     if isinstance(storage, FeatureStore):
-        return storage.start(index)
+        return storage.start(index, allocate)
     return Later(lambda: _gather(storage, index, allocate))
 
 

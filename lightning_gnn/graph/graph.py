@@ -18,10 +18,10 @@ from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph import tensors
 from lightning_gnn.graph.attributes import as_features, describe_features
+from lightning_gnn.graph.part import Part
 from lightning_gnn.graph.schema import SPLITS, Relation, Schema
 from lightning_gnn.graph.storage import Build
 from lightning_gnn.graph.stores import EdgeStore, GraphStore, NodeStore, Store, as_ids
-from lightning_gnn.kernels.cpu.pairs import are_edges
 from lightning_gnn.kernels.interface import OPEN
 
 
@@ -115,6 +115,16 @@ class Graph:
         """The folder of this build; None for a graph in memory."""
         return self._build.folder if self._build else None
 
+    @property
+    def part(self) -> Part | None:
+        """For a spread dataset, which part of it this is."""
+        return self._build.part if self._build else None
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        """What the build has recorded; empty for a graph in memory."""
+        return self._build.manifest if self._build else {}
+
     @cached_property
     def fingerprint(self) -> str:
         """Equal for two graphs that were made from the same contents with the same options."""
@@ -180,22 +190,28 @@ class Graph:
         types[key] = replace(types[key], features=types[key].features | describe_features(new))
         stores[key] = replace(stores[key], features=frame)
         if other := getattr(stores[key], "transposed", None):
-            stores[key].transposed = replace(other, features=frame)
+            if self.part:
+                raise InputError(
+                    f"{self.part}, which samples out-edges. Add the feature to its spec."
+                )
+            by_id = {name: getattr(stores[key], name) for name in ("label", "time", "weight")}
+            stores[key].transposed = replace(other, features=frame, in_order=False, **by_id)
         graph._additions = (self, new, node_type, relation)
         return graph
 
     def labels(self, node_type: str | None = None) -> Tensor | None:
         """Every node's label, encoded as `schema.label` says; None if the type has none."""
-        return self._nodes(node_type).label
+        return self._whole(self._nodes(node_type).label)
 
     def edge_labels(self, relation: str | Relation | None = None) -> Tensor | None:
         """Every edge's label, in the order of edge ids; None if the relation has none."""
-        return self._edges(relation).label
+        return self._whole(self._edges(relation).label)
 
     def split(self, name: str, node_type: str | None = None) -> Tensor:
         """The node ids in "train", "val" or "test"."""
         check_choice("split", name, SPLITS)
-        return self._nodes(node_type).splits.get(name, torch.empty(0, dtype=torch.int64))
+        ids = self._whole(self._nodes(node_type).splits.get(name))
+        return torch.empty(0, dtype=torch.int64) if ids is None else ids
 
     def partitions(self, node_type: str | None = None) -> tuple[int, ...]:
         """Bounds: partition p holds the ids from entry p up to entry p + 1."""
@@ -228,8 +244,10 @@ class Graph:
     def original_edge_ids(self, ids: Any, relation: str | Relation | None = None) -> Tensor:
         """Each edge's row in the user's table, from 0, counted through its files in order."""
         edges = torch.from_numpy(as_ids("original_edge_ids", ids, self.num_edges(relation)))
-        rows = self._edges(relation).rows
-        return edges if rows is None else rows[edges].long()
+        store = self._edges(relation)
+        if store.rows is None:
+            return edges
+        return torch.from_numpy(store.part.read(store.rows, edges.numpy())).long()
 
     def original_graph_ids(self, ids: Any) -> np.ndarray:
         """The user's ids for those of a collection's small graphs."""
@@ -252,7 +270,10 @@ class Graph:
         if len(src) != len(dst):
             raise InputError(f"has_edges takes pairs, not {len(src)} src and {len(dst)} dst ids.")
         store = self._edges(relation)
-        return torch.from_numpy(are_edges(store.indptr, store.indices, OPEN.kept, src, dst))
+        return torch.from_numpy(store.has(OPEN.kept, src, dst))
+
+    def _whole(self, array: Tensor | None) -> Tensor | None:
+        return torch.from_numpy(self.part.span(array)) if self.part and array is not None else array
 
     def _nodes(self, node_type: str | None) -> NodeStore:
         return self.node_stores[self.schema.node_type(node_type)]

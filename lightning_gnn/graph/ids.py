@@ -62,12 +62,16 @@ def stable_hash(ids: Any) -> np.ndarray:
     """Of the ids as text, so that 7 hashes alike in an integer column and among text ids."""
     import pyarrow as pa
 
-    text = ids.cast(pa.large_string())
+    return hash_strings(*text_buffers(ids.cast(pa.large_string())))
+
+
+def text_buffers(text: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets and bytes of an Arrow array of large strings."""
     if not len(text):
-        return np.empty(0, np.uint64)
+        return np.zeros(1, np.int64), np.empty(0, np.uint8)
     _, offsets, data = text.buffers()
-    bounds = np.frombuffer(offsets, np.int64)[text.offset : text.offset + len(text) + 1]
-    return hash_strings(bounds, np.frombuffer(data, np.uint8))
+    bounds = np.frombuffer(offsets, np.int64, text.offset + len(text) + 1)[text.offset :]
+    return bounds, np.frombuffer(data or b"", np.uint8)
 
 
 def find_ids(wanted: Any, known: Any) -> np.ndarray:

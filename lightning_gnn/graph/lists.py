@@ -30,9 +30,14 @@ class Lists(NamedTuple):
 
     def take(self, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The lists of `owners`, joined: each entry's position in `owners`, and its id."""
+        owner, places = self.places(owners)
+        return owner, self.indices[places]
+
+    def places(self, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The same with places in `indices`, for ids."""
         firsts = self.indptr[owners]
         counts = self.indptr[owners + 1] - firsts
-        return np.repeat(np.arange(len(owners)), counts), self.indices[expand(firsts, counts)]
+        return np.repeat(np.arange(len(owners)), counts), expand(firsts, counts)
 
 
 def check_inside_graphs(place: str, of_src: np.ndarray, of_dst: np.ndarray) -> None:

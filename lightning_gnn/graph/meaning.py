@@ -38,6 +38,12 @@ def check_same_meaning(old: Schema, new: Schema) -> None:
             raise _changed(f"the label of {name}", was.label, now.label)
         for key, feature in was.features.items():
             other = now.features.get(key)
+            if other and feature.columns == other.columns and feature.recipes != other.recipes:
+                raise InputError(
+                    f"The feature {key!r} of {name} has other categories or statistics than the "
+                    "model was trained with. Keep the spec's rules for it, and build with "
+                    "`encode_like=CHECKPOINT`."
+                )
             if not other or (feature.shape, feature.columns) != (other.shape, other.columns):
                 raise _changed(f"the feature {key!r} of {name}", feature, other)
 

@@ -4,7 +4,6 @@ import numpy as np
 
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
-from lightning_gnn.kernels.cpu.pairs import find_pairs
 
 _PROBES = 4096
 
@@ -34,4 +33,4 @@ def _mirrors(graph: Graph, relation: Relation, other: Relation) -> bool:
         return False  # it is declared as the reverse of a third relation
     size = len(theirs.indices)
     dst, src = theirs.ends(np.unique(np.linspace(0, size - 1, min(size, _PROBES)).astype(np.int64)))
-    return 2 * len(find_pairs(ours.indptr, ours.indices, src, dst)[1].nonzero()[0]) > len(src)
+    return 2 * len(ours.find(src, dst)[1].nonzero()[0]) > len(src)

@@ -26,6 +26,7 @@ class FeatureSchema:
     shape: tuple[int, ...]  # of one row
     dtype: str  # as stored
     columns: tuple[str, ...] = ()  # the table columns that it was joined from
+    recipes: dict[str, Any] = field(default_factory=dict, hash=False)  # by column: its statistics
 
     @property
     def size(self) -> int:
@@ -53,24 +54,31 @@ class TypeSchema:
     splits: dict[str, int] = field(default_factory=dict)
     reverse: str | None = None  # the relation with the opposite edges: itself if undirected
     derived: bool = False  # whether the build made this relation from its reverse
-    label_edges: dict[str, int] = field(default_factory=dict)  # pairs, by LABEL_EDGES
+    label_edges: dict[str, int] = field(default_factory=dict)  # pairs, by table
+    anchors: dict[str, Any] = field(default_factory=dict)  # defaults for an anchor task
 
     def to_dict(self) -> dict[str, Any]:
         # Left out where unset, since fingerprints hash this.
-        optional = ("derived", "label_edges")
-        return {key: value for key, value in asdict(self).items() if value or key not in optional}
+        optional = ("derived", "label_edges", "anchors", "recipes")
+        return asdict(
+            self, dict_factory=lambda items: {k: v for k, v in items if v or k not in optional}
+        )
 
     @classmethod
     def from_dict(cls, plain: Mapping[str, Any]) -> TypeSchema:
         features = {
-            name: FeatureSchema(tuple(f["shape"]), f["dtype"], tuple(f["columns"]))
+            name: FeatureSchema(
+                tuple(f["shape"]), f["dtype"], tuple(f["columns"]), f.get("recipes", {})
+            )
             for name, f in plain["features"].items()
         }
         label = plain["label"]
         label = label and LabelSchema(label["kind"], label["size"], tuple(label["classes"]))
-        optional = (plain.get("derived", False), dict(plain.get("label_edges", {})))
+        optional = {
+            key: plain[key] for key in ("derived", "label_edges", "anchors") if key in plain
+        }
         return cls(
-            plain["count"], features, label, dict(plain["splits"]), plain["reverse"], *optional
+            plain["count"], features, label, dict(plain["splits"]), plain["reverse"], **optional
         )
 
 

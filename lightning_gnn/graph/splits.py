@@ -49,7 +49,23 @@ class SplitRule:
             min(int(share * 2.0**64), 2**64 - 1)
             for share in (1 - self.test - self.val, 1 - self.test)
         )
-        return np.add(*((keys > np.uint64(cut)).view(np.uint8) for cut in cuts))
+        return cut(keys, np.array(list(cuts), np.uint64))
+
+    def keys(self, hashes: np.ndarray, times: np.ndarray | None) -> np.ndarray:
+        """What any other rule sorts rows by, as uint64."""
+        if self.by == "time" and times is not None:
+            return times.view(np.uint64) ^ np.uint64(1 << 63)
+        return _keys(hashes)
+
+    def last_places(self, place: str, count: int) -> list[int]:
+        """Among `count` sorted rows, those of the last for training and for validation."""
+        val, test = (n if isinstance(n, int) else round(n * count) for n in (self.val, self.test))
+        if val + test >= count:
+            raise InputError(
+                f"{place}.split holds out {val:,} + {test:,} of {count:,} rows, which "
+                "leaves an empty training split. Hold out fewer."
+            )
+        return [count - 1 - test - val, count - 1 - test]
 
 
 @dataclass(frozen=True)
@@ -97,18 +113,15 @@ def assign_splits(
     if rule.is_local:
         codes = rule.by_hash(hashes)
     else:
-        keys = times if rule.by == "time" and times is not None else _keys(hashes)
+        keys = rule.keys(hashes, times)
         ordered = np.sort(keys[eligible])
-        val, test = (
-            n if isinstance(n, int) else round(n * len(ordered)) for n in (rule.val, rule.test)
-        )
-        if val + test >= len(ordered):
-            raise InputError(
-                f"{place}.split holds out {val:,} + {test:,} of {len(ordered):,} rows, which "
-                "leaves an empty training split. Hold out fewer."
-            )
-        codes = (keys > ordered[-1 - test - val]).astype(np.uint8) + (keys > ordered[-1 - test])
+        codes = cut(keys, ordered[rule.last_places(place, len(ordered))])
     return np.where(eligible, codes, np.uint8(NO_SPLIT))
+
+
+def cut(keys: np.ndarray, lasts: np.ndarray) -> np.ndarray:
+    """Positions in SPLITS, from the last keys of training and of validation."""
+    return (keys > lasts[0]).view(np.uint8) + (keys > lasts[1])
 
 
 def _plain(number: Any) -> Any:

@@ -7,7 +7,7 @@ import hashlib
 import json
 import math
 import mmap
-import sys
+import tokenize
 import weakref
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,10 @@ from lightning_gnn.features.column import Column
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph.ids import IdMap
 from lightning_gnn.graph.lists import Lists
+from lightning_gnn.graph.part import WHOLE, Part
 from lightning_gnn.graph.schema import Relation, Schema, TypeSchema
 from lightning_gnn.graph.stores import EdgeStore, GraphStore, NodeStore
+from lightning_gnn.graph.window import NO_RESERVE
 from lightning_gnn.kernels.buffers import prefer_huge_pages
 
 FORMAT = "lightning_gnn"
@@ -29,8 +31,7 @@ FORMAT_VERSION = 1
 POINTER = "current-build.json"
 MANIFEST = "manifest.json"
 BUILDS = "builds"
-# Lets a copy-on-write map be larger than memory. Python names the flag only from 3.13.
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+ASSIGNMENT = "assignment.parquet"
 _REBUILD = "Copy the dataset again, or rebuild it with `lightning-gnn build force=true`."
 
 
@@ -50,7 +51,7 @@ def read_record(path: Path) -> dict[str, Any]:
     """A pointer or a manifest."""
     try:
         record = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON ({error}). Remove it and rebuild.") from None
     if not isinstance(record, dict) or record.get("format") != FORMAT:
         raise InputError(f"{path} was not written by lightning_gnn. Choose another folder.")
@@ -72,6 +73,7 @@ class Build:
         fcntl.flock(lock, fcntl.LOCK_SH)
         self.manifest = read_record(folder / MANIFEST)
         self.files: dict[int, Path] = {}  # of the arrays that were loaded, by their address
+        self.part: Part | None = None  # of a spread dataset, once it is loaded
 
     @classmethod
     def open(cls, root: Path) -> Build:
@@ -99,6 +101,8 @@ class Build:
         """Map every file, checking sizes and shapes but reading no data."""
         try:
             schema = Schema.from_dict(self.manifest["schema"])
+            if spread := self.manifest.get("spread"):
+                self.part = Part(spread["machine"], spread["machines"], self.folder)
             nodes, edges, id_maps = {}, {}, {}
             for i, (name, node) in enumerate(schema.nodes.items()):
                 bounds = tuple(self.manifest["partitions"][name])
@@ -124,13 +128,14 @@ class Build:
                     sizes = {"indptr": num_src + 1, "out_degree": num_dst}
                     sizes |= dict.fromkeys(("indices", "ids", "positions"), edge.count)
                     arrays = {k: self._array(f"edges/{i}/out/{k}", n) for k, n in sizes.items()}
-                    edges[relation] = edges[relation].with_transposed(arrays)
+                    own = self._own_attributes(f"edges/{i}", edge)
+                    edges[relation] = edges[relation].with_transposed(arrays, own)
             graphs = None
             if small := schema.graphs:
                 graphs = GraphStore(
                     **self._columns("graphs", small), ids=self._ids("graphs", small)
                 )
-        except (KeyError, TypeError, AttributeError) as error:
+        except (LookupError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{self.folder / MANIFEST} is damaged at the entry {error}. {_REBUILD}"
             ) from None
@@ -142,16 +147,30 @@ class Build:
             if checksum(self.folder / name) != entry["sha256"]:
                 raise InputError(f"{self.folder / name} does not match its checksum. {_REBUILD}")
 
+    def _own_attributes(self, folder: str, schema: TypeSchema) -> dict[str, Any]:
+        """The copies in `out/`, in its order. Not every build has them."""
+        names = ("feature-0", "label", "time", "weight")
+        if not any(f"{folder}/out/{name}.npy" in self.manifest["files"] for name in names):
+            return {}
+        weight = self._optional(f"{folder}/out/weight", schema.count)
+        return self._attributes(f"{folder}/out", schema, folder) | {"weight": weight}
+
     def _columns(self, folder: str, schema: TypeSchema) -> dict[str, Any]:
+        splits = {s: self._tensor(f"{folder}/{s}", n) for s, n in schema.splits.items()}
+        common = {"built": True, "part": self.part or WHOLE, "splits": splits}
+        return self._attributes(folder, schema, folder) | common
+
+    def _attributes(self, folder: str, schema: TypeSchema, scales: str) -> dict[str, Any]:
         features = {}
         for i, (name, feature) in enumerate(schema.features.items()):
             rows = self._tensor(f"{folder}/feature-{i}", schema.count)
             rows = rows.view(torch.bfloat16) if feature.dtype == "bfloat16" else rows
-            features[name] = Column(rows, scale=self._optional(f"{folder}/feature-{i}-scale", 2))
+            scale = self._optional(f"{scales}/feature-{i}-scale", 2)
+            features[name] = Column(
+                self.part.held(rows) if self.part and len(rows) else rows, scale=scale
+            )
         return {
             "features": Frame(features, schema.count),
-            "built": True,
-            "splits": {s: self._tensor(f"{folder}/{s}", n) for s, n in schema.splits.items()},
             "label": self._optional(f"{folder}/label", schema.count),
             "time": self._optional(f"{folder}/time", schema.count),
         }
@@ -171,6 +190,13 @@ class Build:
         return torch.from_numpy(self._array(name, rows))
 
     def _array(self, name: str, rows: int) -> np.ndarray:
+        if self.part and (cuts := self.manifest["spread"]["rows"].get(f"{name}.npy")):
+            first, last = cuts[self.part.machine], cuts[self.part.machine + 1]
+            mine = self._stored(name, last - first if cuts[-1] == rows else rows)
+            return self.part.place(f"{name}.npy", mine, cuts)
+        return self._stored(name, rows)
+
+    def _stored(self, name: str, rows: int) -> np.ndarray:
         data: Any = self._map(f"{name}.npy")
         try:
             np.lib.format.read_magic(data)
@@ -179,7 +205,7 @@ class Build:
                 raise ValueError(f"shape {shape}, where {rows} rows are due")
             # frombuffer refuses object arrays, so nothing is ever unpickled.
             array = np.frombuffer(data, dtype, math.prod(shape), data.tell()).reshape(shape)
-        except ValueError as error:
+        except (ValueError, SyntaxError, tokenize.TokenError) as error:
             raise InputError(f"{self.folder / name}.npy is damaged: {error}. {_REBUILD}") from None
         self.files[array.ctypes.data] = self.folder / f"{name}.npy"
         return array
@@ -193,6 +219,6 @@ class Build:
         # Copy-on-write: pages are shared, and a user's in-place edit neither reaches the file
         # nor crashes the process.
         with path.open("rb") as file:
-            data = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+            data = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | NO_RESERVE)
         prefer_huge_pages(data)
         return data

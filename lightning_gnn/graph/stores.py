@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from lightning_gnn.errors import InputError
+from lightning_gnn.features.column import Column
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph.ids import IdMap
 from lightning_gnn.graph.lists import Lists
-from lightning_gnn.kernels.cpu.bits import chunks
+from lightning_gnn.graph.part import WHOLE, Whole
+from lightning_gnn.kernels.cpu.bits import chunks, members_among
 from lightning_gnn.kernels.cpu.csc import fill_csc, index_dtype
-from lightning_gnn.kernels.cpu.pairs import destinations
+from lightning_gnn.kernels.cpu.pairs import are_edges, destinations, expand, joined, pair_ranges
 
 
 @dataclass(kw_only=True)
@@ -29,6 +31,17 @@ class Store:
     label: Tensor | None = None
     time: Tensor | None = None
     built: bool = False  # then half precision is only how features are stored
+    part: Whole = WHOLE  # reads rows that another machine may hold
+
+    def take(self, array: Tensor, ids: Tensor | np.ndarray) -> Tensor:
+        """Rows of its labels or times. Collective on a spread dataset."""
+        if type(self.part) is Whole:
+            return Column(array, torch.as_tensor(ids)).read()
+        return torch.from_numpy(self.part.read(array, np.asarray(ids)))
+
+    def whole(self, array: Tensor) -> Tensor:
+        """The same for all rows."""
+        return array if type(self.part) is Whole else torch.from_numpy(self.part.span(array))
 
     def inputs(self, floats: torch.dtype | None) -> Frame:
         """The features as batches get them."""
@@ -65,11 +78,17 @@ class EdgeStore(Store):
     label_edges: dict[str, Lists] = field(default_factory=dict)  # by source; never sampled
     positions: np.ndarray | None = None  # the inverse of `ids`, where it is stored
     transposed: EdgeStore | None = None  # by source, in a graph that samples out-edges
+    in_order: bool = False  # whether features, labels, times and weights go by position, not id
 
-    def with_transposed(self, arrays: Mapping[str, Any]) -> EdgeStore:
-        """`arrays` are those that `transpose` makes, with edge ids as `ids`."""
+    def with_transposed(
+        self, arrays: Mapping[str, Any], own: Mapping[str, Any] | None = None
+    ) -> EdgeStore:
+        """`arrays` are those that `transpose` makes, with edge ids as `ids`. It may have its `own`
+        attributes.
+        """
         tensors = {name: torch.from_numpy(arrays[name]) for name in ("out_degree", "ids")}
-        return replace(self, transposed=replace(self, label_edges={}, **{**arrays, **tensors}))
+        fields = {**arrays, **tensors, **(own or {}), "in_order": bool(own), "label_edges": {}}
+        return replace(self, transposed=replace(self, **fields))
 
     @cached_property
     def weights(self) -> np.ndarray | None:
@@ -92,17 +111,57 @@ class EdgeStore(Store):
         return None if self.time is None else self._by_position(self.time)
 
     def _by_position(self, values: Tensor) -> np.ndarray:
-        return values.numpy() if self.ids is None else values.numpy()[self.ids.numpy()]
+        plain = self.ids is None or self.in_order
+        return values.numpy() if plain else values.numpy()[np.asarray(self.ids)]
+
+    def sources(self, positions: np.ndarray) -> np.ndarray:
+        """From here on, the methods are collective on a spread dataset."""
+        return self.part.read(self.indices, positions)
 
     def ends(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Sources and destinations, as int64."""
-        return self.indices[positions].astype(np.int64), destinations(self.indptr, positions)
+        return self.sources(positions).astype(np.int64), destinations(self.indptr, positions)
 
     def ids_at(self, positions: np.ndarray) -> np.ndarray:
-        return positions if self.ids is None else self.ids.numpy()[positions].astype(np.int64)
+        return (
+            positions if self.ids is None else self.part.read(self.ids, positions).astype(np.int64)
+        )
 
     def positions_of(self, ids: np.ndarray) -> np.ndarray:
-        return ids if self.ids is None else self._positions[ids].astype(np.int64)
+        return ids if self.ids is None else self.part.read(self._positions, ids).astype(np.int64)
+
+    def lists(self, name: str) -> Lists:
+        """A whole label table."""
+        indptr, indices = self.label_edges[name]
+        return Lists(indptr, self.part.span(indices))
+
+    def find(self, src: np.ndarray, dst: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The positions of all edges from a `src` to its `dst`, and how many each pair has."""
+        firsts, counts = self._ask(
+            src, dst, partial(pair_ranges, self.indptr, self.indices)
+        ).T.copy()
+        return expand(firsts, counts), counts
+
+    def has(self, kept: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        """Whether each pair is an edge. `kept` is as in `Screen`."""
+        return self._ask(src, dst, partial(are_edges, self.indptr, self.indices, kept))
+
+    def joined(self, kept: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        """All (i, j) for which an edge leads from `src[i]` to `dst[j]`, as [2, count]."""
+        if type(self.part) is Whole:
+            return joined(self.indptr, self.indices, kept, src, dst)
+        firsts = self.indptr[dst].astype(np.int64)
+        positions = expand(firsts, counts := self.indptr[dst + 1] - firsts)
+        counted = members_among(kept, positions)
+        indptr = np.concatenate([[0], np.cumsum(counted)])[np.concatenate([[0], np.cumsum(counts)])]
+        sources = self.sources(positions[counted]).astype(np.int64)
+        return joined(indptr, sources, kept[:0], src, np.arange(len(dst)))
+
+    def _ask(self, src: np.ndarray, dst: np.ndarray, answer: Callable[..., Any]) -> np.ndarray:
+        if type(self.part) is Whole:
+            return answer(src, dst)
+        pairs = np.stack([src, dst], 1).astype(np.int64)
+        return self.part.ask(self.indices, self.indptr[dst], pairs, lambda p: answer(*p.T.copy()))
 
     @cached_property
     def _positions(self) -> np.ndarray:

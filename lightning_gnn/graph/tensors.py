@@ -115,6 +115,7 @@ def _pairs(relation: Any, value: Any, name: str = "edge_index") -> np.ndarray:
         raise InputError(
             f"edge_index has the key {relation!r}. Use (source type, relation, destination type)."
         )
+    value = np.stack(value.nonzero()) if hasattr(value, "tocoo") else value
     pairs = as_integers(f"{name} of {relation}", value)
     if pairs.ndim != 2 or len(pairs) != 2:
         raise InputError(f"{name} of {relation} has shape {pairs.shape}. Give it as [2, edges].")

@@ -103,6 +103,14 @@ class Batch(Visitor):
         return self._of_pairs("seed")
 
     @property
+    def pooled(self) -> Any:
+        """In a link task: whether each positive is to be ranked against all of the split's
+        negatives, and not only its own. By target relation.
+        """
+        pairs = self._part("pairs", "an edge, link or anchor task")
+        return self.graph.schema.unwrap({r: r in self._seeds.pooled for r in pairs})
+
+    @property
     def candidates(self) -> Candidates:
         """In an anchor task: the `anchors`' rows of `outputs`, the candidates' `rows`, and which
         of those are `negative` for each anchor.

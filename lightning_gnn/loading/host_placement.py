@@ -24,10 +24,10 @@ def place_on_host(
             f"features={where!r} needs tensors, and a feature is in a FeatureStore. Leave it at "
             "auto, with `cache_bytes` for the most-read rows."
         )
-    if where == "disk" and not graph.path:
+    if where == "disk" and (not graph.path or graph.part):
         raise InputError(
-            'features="disk" needs a built dataset. For a file of your own, give a `DiskStore` '
-            "to `Graph.from_tensors`."
+            'features="disk" needs a whole built dataset. For a file of your own, give a '
+            "`DiskStore` to `Graph.from_tensors`."
         )
     size = sum(a.nbytes for a in arrays if isinstance(a, Tensor) and graph.file_of(a))
     if where == "disk" or (where == "auto" and size > host_bytes()):

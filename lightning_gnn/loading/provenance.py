@@ -30,7 +30,8 @@ def check_record(
     old, new = saved["fingerprint"], graph.fingerprint
     if old == new:
         predicting = trainer and trainer.state.fn == TrainerFn.PREDICTING
-        if not predicting and saved.get("trained on") not in (None, splits["train"].digest()):
+        trained_on = None if predicting else saved.get("trained on")
+        if trained_on and trained_on != splits["train"].digest():
             warnings.warn(
                 "The checkpoint was trained on other seeds than this task's training split, so it "
                 "may have seen these held-out seeds. Give the same `split`, `fold` or ids.",

@@ -12,7 +12,8 @@ class Splits:
 
     def __init__(self, task: Task, graph: Graph, temporal: bool) -> None:
         self._task, self._graph, self._temporal = task, graph, temporal
-        self._make = task.bind(graph, temporal)
+        # A spread dataset can be read only once its machines are connected.
+        self._make = None if graph.part else task.bind(graph, temporal)
         self.made: dict[str, SeedSet] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -20,6 +21,7 @@ class Splits:
 
     def __getitem__(self, split: str) -> SeedSet:
         if split not in self.made:
+            self._make = self._make or self._task.bind(self._graph, self._temporal)
             self.made[split] = self._make(split)
         return self.made[split]
 

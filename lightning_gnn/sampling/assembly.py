@@ -80,11 +80,12 @@ class Assembler:
             ids = Column(drawn.positions, dtype=torch.int64)
         else:
             ids = Column(beside(store.ids), drawn.positions, torch.int64)
+        rows = Column(drawn.positions, dtype=torch.int64) if store.in_order else ids
         labels, times, weights = (
-            None if array is None else Column(beside(array), ids)
+            None if array is None else Column(beside(array), rows)
             for array in (store.label, store.time, store.weight)
         )
-        return Edges(adjacency, ids, self._frames[relation].at(ids), labels, times, weights)
+        return Edges(adjacency, ids, self._frames[relation].at(rows), labels, times, weights)
 
 
 def counts_of(ids: dict[str, Ids]) -> dict[str, int]:

@@ -32,7 +32,7 @@ class Messages:
                 kept = ~BitSet.of(parts, kept.size)
             degree = self.out_degree[along].numpy().copy()
             for positions in (~kept).parts():
-                np.subtract.at(degree, stores[along].indices[positions], degree.dtype.type(1))
+                np.subtract.at(degree, stores[along].sources(positions), degree.dtype.type(1))
             self._flowing[along], self.out_degree[along] = kept, torch.from_numpy(degree)
 
     @property
@@ -62,7 +62,7 @@ class Messages:
                 positions = positions[kept.has(positions)]
                 ranks = kept.ranks(positions)
             screens[along] = screens[along]._replace(hidden=ranks)
-            lost = np.sort(stores[along].indices[positions]).astype(np.int64)
+            lost = np.sort(stores[along].sources(positions)).astype(np.int64)
             sources[along] = torch.from_numpy(lost)
         return screens, sources
 

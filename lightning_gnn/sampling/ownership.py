@@ -20,8 +20,11 @@ _known: WeakKeyDictionary[Graph, dict[int, dict[str, np.ndarray]]] = WeakKeyDict
 def owner_bounds(graph: Graph, ranks: int) -> dict[str, np.ndarray]:
     """For each type, the bounds of each rank's run of partitions; empty to own by hash of the id.
 
-    Partitions are followed only if they balance the nodes, their edges and the training seeds.
+    Partitions by hash or range are followed only if they balance the nodes, their edges and the
+    training seeds.
     """
+    if graph.part:
+        return {name: _spread_bounds(graph, name, graph.part.ranks) for name in graph.schema.nodes}
     known = _known.setdefault(graph, {})
     if ranks not in known:
         known[ranks] = {name: _bounds(graph.flow, name, ranks) for name in graph.schema.nodes}
@@ -42,6 +45,29 @@ def _bounds(graph: Graph, name: str, ranks: int) -> np.ndarray:
     if len(partitions) - 1 < ranks:
         return _BY_HASH
     bounds = partitions[np.arange(ranks + 1) * (len(partitions) - 1) // ranks]
+    chosen = graph.manifest.get("options", {}).get("partitioner", "hash") not in ("hash", "range")
+    if (chosen or graph.manifest.get("assigned")) and (len(partitions) - 1) % ranks == 0:
+        return bounds
+    return _if_balanced(graph, name, bounds)
+
+
+def _spread_bounds(graph: Graph, name: str, machines: list[int]) -> np.ndarray:
+    """A machine's ranks share its partitions, or its ids where those do not divide evenly."""
+    partitions, bounds = np.array(graph.partitions(name)), [0]
+    for machine, ranks in enumerate(counts := np.bincount(machines)):
+        first, last = ((len(partitions) - 1) * m // len(counts) for m in (machine, machine + 1))
+        cuts = np.arange(1, ranks + 1)
+        if (last - first) % ranks:
+            bounds += list(
+                partitions[first] + (partitions[last] - partitions[first]) * cuts // ranks
+            )
+        else:
+            bounds += list(partitions[first + (last - first) * cuts // ranks])
+    return np.array(bounds, np.int64)
+
+
+def _if_balanced(graph: Graph, name: str, bounds: np.ndarray) -> np.ndarray:
+    ranks = len(bounds) - 1
     incoming, outgoing = np.zeros(ranks, np.int64), np.zeros(ranks, np.int64)
     for (src, _, dst), store in graph.edge_stores.items():
         if dst == name:

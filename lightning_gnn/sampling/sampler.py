@@ -34,7 +34,8 @@ class Hop:
         self.nodes = ask.frontier.exact.clone()
         self.dst = torch.from_numpy(np.repeat(np.arange(len(self.nodes)), np.diff(edges.indptr)))
         self.src = torch.from_numpy(edges.neighbors.astype(np.int64))
-        self.edge_ids = torch.from_numpy(ask.store.ids_at(edges.positions).astype(np.int64))
+        ids = edges.positions if ask.store.ids is None else ask.store.ids.numpy()[edges.positions]
+        self.edge_ids = torch.from_numpy(ids.astype(np.int64))
 
     def random(self, ids: Tensor) -> Tensor:
         """A float64 in [0, 1) for each id, that depends only on it and on the place in the run."""

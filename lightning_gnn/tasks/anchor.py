@@ -11,7 +11,7 @@ import torch
 from lightning_gnn.errors import InputError, check_choice, check_int
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.lists import Lists
-from lightning_gnn.graph.schema import Relation
+from lightning_gnn.graph.schema import LABEL_EDGES, Relation
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.negatives import pick_many
 from lightning_gnn.kernels.cpu.neighbors import sample_neighbors
@@ -81,7 +81,9 @@ class AnchorTask(Task):
         self._splitting = Splitting(given, split, fold)
 
     def targets(self, graph: Graph) -> list[Relation]:
-        targets = target_relations(graph.schema, self.target, lambda edge: edge.label_edges)
+        targets = target_relations(
+            graph.schema, self.target, lambda edge: edge.label_edges or edge.anchors
+        )
         if len(targets) > 1:
             raise InputError(f"An AnchorTask has one target relation, not {targets}.")
         return targets
@@ -89,7 +91,7 @@ class AnchorTask(Task):
     def bind(self, graph: Graph, temporal: bool = False) -> Callable[[str], SeedSet]:
         refuse_times(self, temporal)
         (relation,) = self.targets(graph)
-        tables = graph.edge_stores[relation].label_edges
+        tables = [name for name in graph.edge_stores[relation].label_edges if name in LABEL_EDGES]
         if tables and self.fraction is not None:
             raise InputError(
                 f"{relation} has the label tables {list(tables)}, and the task has fraction="
@@ -98,7 +100,8 @@ class AnchorTask(Task):
         if tables and "positives" not in tables:
             raise InputError(f"{relation} has `negatives` but no `positives`. Add that table.")
         hider = Hider(graph, [relation], "pair")
-        fraction = None if tables else self.fraction or DEFAULT_FRACTION
+        stored = graph.schema.edges[relation].anchors.get("fraction", DEFAULT_FRACTION)
+        fraction = None if tables else self.fraction or stored
         labels = cache(lambda: label_edges(graph, relation, fraction, self._splitting, hider))
 
         def seeds(split: str) -> SeedSet:
@@ -191,7 +194,7 @@ class AnchorSeeds(SeedSet):
         store, kept = self._graph.edge_stores[self.relation], self.messages.kept(self.relation)
         found = [
             joined(*self._labels.all_positives, OPEN.kept, candidates, anchors)[::-1],
-            joined(store.indptr, store.indices, kept, anchors, candidates),
+            store.joined(kept, anchors, candidates),
         ]
         if self.relation[0] == self.relation[2]:
             same = np.flatnonzero(np.isin(anchors, candidates))

@@ -7,10 +7,10 @@ import numpy as np
 
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.lists import Lists
-from lightning_gnn.graph.schema import SPLITS, Relation
+from lightning_gnn.graph.schema import LABEL_EDGES, SPLITS, Relation
 from lightning_gnn.graph.splits import SplitRule
 from lightning_gnn.kernels.cpu.bits import BitSet
-from lightning_gnn.kernels.cpu.draws import mix
+from lightning_gnn.kernels.cpu.draws import mix_all
 from lightning_gnn.kernels.cpu.pairs import are_edges
 from lightning_gnn.kernels.interface import OPEN
 from lightning_gnn.sampling.messages import Messages
@@ -36,7 +36,8 @@ def label_edges(
     graph: Graph, relation: Relation, fraction: float | None, splitting: Splitting, hider: Hider
 ) -> AnchorLabels:
     """From the relation's label tables, or else from a `fraction` of its edges."""
-    tables, name = graph.edge_stores[relation].label_edges, relation[0]
+    edges, name = graph.edge_stores[relation], relation[0]
+    tables = {kind: edges.lists(kind) for kind in LABEL_EDGES if kind in edges.label_edges}
     count, none = graph.num_nodes(name), np.empty(0, np.int64)
     positives = tables["positives"] if fraction is None else _choose(graph, relation, fraction)
     eligible = np.diff(positives.indptr) > 0
@@ -53,7 +54,9 @@ def label_edges(
             ids, later = anchors[split], [anchors[other] for other in SPLITS[i + 1 :]]
             anchors[split] = ids[~overlap(split, ids, later, "anchor(s)", "They are left out.")]
     else:
-        rule, store = splitting.rule or splitting.fold or DEFAULT_SPLIT, graph.node_stores[name]
+        stored = graph.schema.edges[relation].anchors.get("split")
+        default = SplitRule.parse("anchors.split", stored) if stored else DEFAULT_SPLIT
+        rule, store = splitting.rule or splitting.fold or default, graph.node_stores[name]
         anchors = split_items(repr(name), rule, graph.schema.id_maps[name].hashes, store, eligible)
 
     stage = np.zeros(count, np.uint8)
@@ -65,8 +68,9 @@ def label_edges(
         # Learning that u retrieves v would answer the later question of whether v retrieves u.
         flipped = are_edges(*positives, OPEN.kept, src, dst) & (stage[dst] > stage[src])
         positives = Lists.of(src[~flipped], dst[~flipped], count) if flipped.any() else positives
+    eligible = np.diff(positives.indptr) > 0
     for split, ids in anchors.items():
-        anchors[split] = ids[np.diff(positives.indptr)[ids] > 0]
+        anchors[split] = ids[eligible[ids]]
         if split in given and len(anchors[split]) < len(ids):
             warnings.warn(
                 f"{len(ids) - len(anchors[split]):,} {split} anchor(s) have no positive. They are "
@@ -84,6 +88,8 @@ def label_edges(
 
 def _choose(graph: Graph, relation: Relation, fraction: float) -> Lists:
     """By a stable hash of the pair, so that both directions and all copies go together."""
-    marks = (mix(hashes) / 2.0**64 <= fraction for hashes, _ in pair_hash_parts(graph, relation))
+    marks = (
+        mix_all(hashes) / 2.0**64 <= fraction for hashes, _ in pair_hash_parts(graph, relation)
+    )
     positions = BitSet.of_marks(marks, graph.num_edges(relation)).members()
     return Lists.of(*graph.edge_stores[relation].ends(positions), graph.num_nodes(relation[0]))

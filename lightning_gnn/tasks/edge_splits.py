@@ -6,16 +6,15 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import torch
 
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import SPLITS, Relation
 from lightning_gnn.graph.splits import Fold, SplitRule, assign_splits
-from lightning_gnn.graph.stores import is_labelled
+from lightning_gnn.graph.stores import EdgeStore, is_labelled
 from lightning_gnn.kernels.cpu.bits import CHUNK, BitSet, chunks
 from lightning_gnn.kernels.cpu.pairs import pair_hashes
 from lightning_gnn.tasks.hiding import Hider, unite
-from lightning_gnn.tasks.splitting import Splitting, stored_split, times_for
+from lightning_gnn.tasks.splitting import Splitting, times_for
 
 DEFAULT_SPLIT = SplitRule(val=0.05, test=0.1)
 
@@ -146,7 +145,7 @@ class EdgeSplits:
 
     def _stored(self, relation: Relation) -> tuple[dict[str, BitSet], BitSet]:
         store = self._graph.edge_stores[relation]
-        sets = {s: BitSet.of([stored_split(store, s)], len(store.indices)) for s in SPLITS}
+        sets = {s: BitSet.of(_stored_parts(store, s), len(store.indices)) for s in SPLITS}
         sets = {s: ~edges if self._is_rest(relation, s) else edges for s, edges in sets.items()}
         return sets, self._single(relation, (m for _, m in pair_hash_parts(self._graph, relation)))
 
@@ -191,8 +190,8 @@ class EdgeSplits:
         store = self._graph.edge_stores[relation]
         if store.label is None or not self._by_label:
             return None
-        ids = (torch.from_numpy(store.ids_at(part)) for part in chunks(len(store.label)))
-        marks = (is_labelled(store.label[part]).numpy() for part in ids)
+        ids = map(store.ids_at, chunks(len(store.label)))
+        marks = (is_labelled(store.take(store.label, part)).numpy() for part in ids)
         labelled = BitSet.of_marks(marks, len(store.label))
         return labelled if len(labelled) < len(store.label) else None
 
@@ -202,7 +201,13 @@ def pair_hash_parts(graph: Graph, relation: Relation) -> Iterator[tuple[np.ndarr
     store, size = graph.edge_stores[relation], graph.num_edges(relation)
     by_node = [graph.schema.id_maps[name].hashes for name in relation[::2]]
     for start in range(0, size, CHUNK):
-        yield pair_hashes(store.indptr, store.indices, *by_node, start, min(start + CHUNK, size))
+        sources = store.part.span(store.indices, start, start + CHUNK)
+        yield pair_hashes(store.indptr, sources, *by_node, start)
+
+
+def _stored_parts(store: EdgeStore, split: str) -> Iterator[np.ndarray]:
+    ids = store.splits.get(split, ())
+    return (store.part.span(ids, start, start + CHUNK) for start in range(0, len(ids), CHUNK))
 
 
 def _drop(chosen: Chosen, edges: BitSet, relation: Relation, split: str | None, why: str) -> Chosen:

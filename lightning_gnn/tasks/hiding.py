@@ -12,7 +12,6 @@ from lightning_gnn.graph.reverses import reverse_relations
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.graph.stores import as_integers, check_range
 from lightning_gnn.kernels.cpu.bits import BitSet, chunks
-from lightning_gnn.kernels.cpu.pairs import find_pairs
 from lightning_gnn.sampling.messages import Positions
 from lightning_gnn.tasks.splitting import for_targets
 from lightning_gnn.tasks.task import require_times
@@ -101,7 +100,7 @@ class Hider:
         for other in dict.fromkeys([relation] * own + reverses):
             store, pairs = self._graph.edge_stores[other], (src, dst)
             pairs = pairs if other == relation else (dst, src)
-            positions, counts = find_pairs(store.indptr, store.indices, *pairs)
+            positions, counts = store.find(*pairs)
             if times and store.times is not None:
                 when = np.repeat(np.resize(times[0], len(src)), counts)
                 positions = positions[store.times[positions] == when]
@@ -135,9 +134,7 @@ class Hider:
             )
         theirs, size = self._graph.edge_stores[other], len(store.indices)
         ends = (store.ends(positions) for positions in chunks(size))
-        if size and not any(
-            len(find_pairs(theirs.indptr, theirs.indices, b, a)[0]) for a, b in ends
-        ):
+        if size and not any(len(theirs.find(b, a)[0]) for a, b in ends):
             raise InputError(f"hide: no edge of {other} is the reverse of an edge of {relation}.")
         return other
 

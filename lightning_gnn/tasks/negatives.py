@@ -14,17 +14,17 @@ from lightning_gnn.errors import InputError, check_choice, check_int
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.lists import Lists
 from lightning_gnn.graph.schema import Relation
-from lightning_gnn.graph.stores import as_integers, check_range
+from lightning_gnn.graph.stores import EdgeStore, as_integers, check_range
 from lightning_gnn.kernels.cpu.draws import mix_all
-from lightning_gnn.kernels.cpu.negatives import ANY_SIDE, draw_negatives, pick_many
-from lightning_gnn.kernels.cpu.pairs import are_edges, joined
+from lightning_gnn.kernels.cpu.negatives import draw_negatives, pick_many, sides
+from lightning_gnn.kernels.cpu.pairs import destinations, expand
 from lightning_gnn.kernels.interface import OPEN
 from lightning_gnn.tasks.edge import EdgeSeeds
 from lightning_gnn.tasks.splitting import for_targets
 
 _DEGREE_POWER = 0.75
 # Validation and test draw from different halves of all pairs, so they share no negative.
-_SIDES = {"train": ANY_SIDE, "val": 0, "test": 1}
+_SIDES = {"val": 0, "test": 1}
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Positives:
 
 
 # Gives each negative's positive, ascending, and its destination.
-DrawNegatives = Callable[[Positives], tuple[np.ndarray, np.ndarray]]
+DrawNegatives = Callable[[Positives], tuple[np.ndarray, ...]]
 
 
 class NegativeSampler:
@@ -59,14 +59,14 @@ class NegativeSampler:
     def _bind(
         self, seeds: EdgeSeeds, relation: Relation, split: str, tabled: list[str]
     ) -> DrawNegatives:
-        known, count = _known(seeds, relation, split), seeds.graph.num_nodes(relation[2])
+        store, kept = _known(seeds, relation, split)
+        count = seeds.graph.num_nodes(relation[2])
 
         def draw(positives: Positives) -> tuple[np.ndarray, np.ndarray]:
             src, place = positives.src.numpy(), f"The result of {type(self).__name__}.sample"
-            if not len(src):
-                return src, src
-            seed, dst = _flat(_matrix(place, self.sample(positives), len(src), count))
-            free = ~are_edges(*known, src[seed], dst)
+            given = self.sample(positives) if len(src) else src
+            seed, dst = _flat(_matrix(place, given, len(src), count))
+            free = ~store.has(kept, src[seed], dst)
             return seed[free], dst[free]
 
         return draw
@@ -97,19 +97,27 @@ class RandomNegatives(NegativeSampler):
     def _bind(
         self, seeds: EdgeSeeds, relation: Relation, split: str, tabled: list[str]
     ) -> DrawNegatives:
-        known, loops = _known(seeds, relation, split), relation[0] != relation[2]
+        (store, kept), loops = _known(seeds, relation, split), relation[0] != relation[2]
         totals = np.empty(0)
         if self.by == "degree":
             totals = np.cumsum(seeds.messages.in_degree(relation) ** _DEGREE_POWER)
-        side, num_dst = _SIDES[split], seeds.graph.num_nodes(relation[2])
+        num_dst = seeds.graph.num_nodes(relation[2])
+
+        def is_free(src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+            free = loops | (src != dst)
+            if split in _SIDES:
+                free &= sides(src, dst) == _SIDES[split]
+            free[free] = ~store.has(kept, src[free], dst[free])
+            return free
 
         def draw(positives: Positives) -> tuple[np.ndarray, np.ndarray]:
             src, keys = positives.src.numpy(), positives.keys.numpy().view(np.uint64)
-            if not self.shared or not len(src):
-                return _flat(draw_negatives(known, src, keys, self.count, totals, loops, side))
+            if not self.shared:
+                asking = (is_free, store.part.anyone)
+                return _flat(draw_negatives(*asking, src, keys, self.count, totals, num_dst))
             pool = pick_many(np.uint64(positives.shared_key), self.count, totals, num_dst)
             dst = np.where(loops | (pool != src[:, None]), pool, -1)
-            dst[tuple(joined(*known, src, pool))] = -1
+            dst[tuple(store.joined(kept, src, pool))] = -1
             return _flat(dst)
 
         return draw
@@ -124,8 +132,8 @@ class GivenNegatives(NegativeSampler):
     Args:
         train, val, test: Destination ids, [positives, k], with -1 for none: a row for each id that
             the task is given for that split. A dict by relation for several targets. Where there
-            are none, a positive takes all of its source's pairs in the dataset's `negatives`,
-            which are divided evenly among the splits that use them.
+            are none, they come from the dataset's `val_negatives` or `test_negatives`; or else a
+            positive takes its source's pairs in `negatives`, which the splits divide evenly.
     """
 
     def __init__(self, *, train: Any = None, val: Any = None, test: Any = None) -> None:
@@ -144,12 +152,17 @@ class GivenNegatives(NegativeSampler):
                 place, self._given[split], list(seeds.chosen), graph.schema.relation
             )
         if not given:
-            if not (table := graph.edge_stores[relation].label_edges.get("negatives")):
+            store = graph.edge_stores[relation]
+            if f"{split}_negatives" in store.label_edges:
+                return _by_source(store, store.label_edges[f"{split}_negatives"])
+            if f"{split}_pool" in store.label_edges:
+                return Pool(store, store.label_edges[f"{split}_pool"], len(chosen))
+            if "negatives" not in store.label_edges:
                 raise InputError(
                     f"{place} are missing. Give `GivenNegatives({split}=...)`, or a `negatives` "
                     "table in the spec."
                 )
-            src, dst = table.pairs()
+            src, dst = store.lists("negatives").pairs()
             hashes = [graph.schema.id_maps[name].hashes for name in relation[::2]]
             turns = mix_all(hashes[0][src] + hashes[1][dst]) % np.uint64(len(tabled))
             mine = turns == tabled.index(split)
@@ -165,6 +178,33 @@ class GivenNegatives(NegativeSampler):
         return lambda positives: _flat(matrix[rows[positives._seeds]])
 
 
+@dataclass(frozen=True)
+class Pool:
+    """Negatives that every positive is ranked against. They are dealt out evenly to the positives,
+    so that each is scored once. A call also gives their sources.
+    """
+
+    store: EdgeStore
+    pairs: Lists
+    num_seeds: int
+
+    def __call__(self, positives: Positives) -> tuple[np.ndarray, ...]:
+        size = len(self.pairs.indices)
+        firsts, lasts = ((positives._seeds + i) * size // self.num_seeds for i in (0, 1))
+        places = expand(firsts, lasts - firsts)
+        seed = np.repeat(np.arange(len(firsts)), lasts - firsts)
+        dst = self.store.part.read(self.pairs.indices, places)
+        return seed, dst, destinations(self.pairs.indptr, places)
+
+
+def _by_source(store: EdgeStore, pairs: Lists) -> DrawNegatives:
+    def draw(positives: Positives) -> tuple[np.ndarray, np.ndarray]:
+        seed, places = pairs.places(positives.src.numpy())
+        return seed, store.part.read(pairs.indices, places)
+
+    return draw
+
+
 def as_negatives(option: str, value: Any) -> NegativeSampler:
     if isinstance(value, NegativeSampler):
         return value
@@ -176,13 +216,11 @@ def as_negatives(option: str, value: Any) -> NegativeSampler:
     return RandomNegatives(check_int(option, value, 0))
 
 
-def _known(
-    seeds: EdgeSeeds, relation: Relation, split: str
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _known(seeds: EdgeSeeds, relation: Relation, split: str) -> tuple[EdgeStore, np.ndarray]:
     """The edges to avoid. In training, avoiding held-out ones too would give them away."""
     store = seeds.graph.edge_stores[relation]
     kept = seeds.messages.kept(relation) if split == "train" else OPEN.kept
-    return store.indptr, store.indices, kept
+    return store, kept
 
 
 def _matrix(place: str, values: Any, rows: int, count: int) -> np.ndarray:

@@ -36,6 +36,8 @@ class NodeTask(Task):
         fold: `(i, k)`: of k folds, test on fold i and validate on the next.
     """
 
+    _splits_by_default = False
+
     def __init__(
         self,
         target: str | Sequence[str] | None = None,

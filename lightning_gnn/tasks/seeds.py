@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_gnn.features.column import Column, Move
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph.graph import Graph
+from lightning_gnn.graph.part import HeldRows
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.graph.stores import Store
 from lightning_gnn.kernels.buffers import BufferPool
@@ -49,6 +50,7 @@ class Seeds:
     graph_index: dict[str, Tensor] = field(default_factory=dict)  # each output's seed
     hidden: Positions = field(default_factory=dict)  # edges that no hop of any rank may hold
     times: dict[str, np.ndarray] = field(default_factory=dict)  # each output's cut-off, if temporal
+    pooled: frozenset[Relation] = frozenset()  # whose negatives are one pool for all positives
 
     def moved(self, move: Move) -> Seeds:
         def send(tensors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
@@ -71,7 +73,7 @@ class Seeds:
 
 def labels_of(stores: Mapping[Any, Store], ids: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
     labels = {key: stores[key].label for key in ids}
-    return {key: Column(y, ids[key]).read() for key, y in labels.items() if y is not None}
+    return {key: stores[key].take(y, ids[key]) for key, y in labels.items() if y is not None}
 
 
 def features_of(
@@ -79,8 +81,11 @@ def features_of(
 ) -> dict[Any, Frame]:
     """Read at once, as there is only a row for each seed."""
     frames = {key: stores[key].inputs(floats).at(ids[key]) for key in ids}
-    for frame in frames.values():
-        for name in frame:
+    for key, frame in frames.items():
+        for name, column in frame.columns.items():
+            if isinstance(held := column.storage, HeldRows):
+                rows = held.fetch(ids[key].numpy())
+                frame[name] = Column(rows, dtype=column.dtype, scale=column.scale)
             frame.column(name).read()
     return frames
 

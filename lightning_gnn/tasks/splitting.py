@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.schema import SPLITS
@@ -73,7 +72,7 @@ def split_items(
     eligible: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:
     """Ids by split, of nodes or small graphs: those that are `eligible`, else the labelled."""
-    label = store.label if eligible is None else None
+    label = store.whole(store.label) if eligible is None and store.label is not None else None
     if eligible is None:
         eligible = np.ones(len(hashes), bool) if label is None else is_labelled(label).numpy()
     if isinstance(rule, Fold):
@@ -86,9 +85,11 @@ def split_items(
 
 
 def times_for(place: str, rule: SplitRule, store: Store) -> np.ndarray | None:
-    if rule.by == "time" and store.time is None:
+    if rule.by != "time":
+        return None
+    if store.time is None:
         raise InputError(f"split is by time, but {place} has no times. Set `time` in the spec.")
-    return None if store.time is None else store.time.numpy()
+    return store.whole(store.time).numpy()
 
 
 def rest_of(count: int, held_out: Sequence[np.ndarray]) -> np.ndarray:
@@ -106,7 +107,7 @@ def overlap(
 
 
 def stored_split(store: Store, split: str) -> np.ndarray:
-    return store.splits[split].numpy() if split in store.splits else np.empty(0, np.int64)
+    return store.part.span(store.splits[split]) if split in store.splits else np.empty(0, np.int64)
 
 
 def labelled_only(
@@ -114,7 +115,7 @@ def labelled_only(
 ) -> np.ndarray:
     if store.label is None or split == "predict":
         return ids
-    labelled = is_labelled(store.label[torch.from_numpy(ids)]).numpy()
+    labelled = is_labelled(store.take(store.label, ids)).numpy()
     if not labelled.all():
         warnings.warn(
             f"{np.count_nonzero(~labelled):,} {split} {what} have no label, for example "

@@ -52,6 +52,8 @@ class SeedSet(ABC):
 class Task(ABC):
     """Settings only, so that one task can serve any graph."""
 
+    _splits_by_default = True
+
     @abstractmethod
     def targets(self, graph: Graph) -> list[Any]:
         """The types that seeds are drawn from."""
@@ -65,6 +67,16 @@ class Task(ABC):
 
     def seeds(self, graph: Graph, split: str) -> SeedSet:
         return self.bind(graph)(split)
+
+    def may_validate(self, graph: Graph) -> bool:
+        """Whether its settings and the dataset hold out seeds for validation, reading none."""
+        if not (splitting := getattr(self, "_splitting", None)) or splitting.fold:
+            return True
+        if splitting.rule or "val" in splitting.given:
+            return bool(splitting.rule.val if splitting.rule else len(splitting.given["val"]))
+        tables: Any = dict([*graph.schema.nodes.items(), *graph.schema.edges.items()])
+        stored = [tables[target].splits for target in self.targets(graph)]
+        return any(each.get("val", self._splits_by_default) for each in stored)
 
     def settings(self) -> str:
         """What ranks must agree on, beyond the seeds."""

@@ -46,7 +46,7 @@ class AnchorPredictor(Predictor):
         schema = as_schema(schema)
         if type(temperature) not in (int, float) or not temperature > 0:
             raise InputError(f"temperature must be a number above 0, not {temperature!r}.")
-        targets = target_relations(schema, target, lambda edge: edge.label_edges)
+        targets = target_relations(schema, target, lambda edge: edge.label_edges or edge.anchors)
         if len(targets) > 1:
             raise InputError(f"An AnchorPredictor has one target relation, not {targets}.")
         scores = {targets[0]: retrieval_scores(ks)}
@@ -121,5 +121,7 @@ class AnchorPredictor(Predictor):
                 yield ids, rows
 
         ranking, self._ranking = self._ranking, Ranking()
-        ranks = ranking.finish(candidates(), loader.plan.seeds.known, loader.runtime().world)
+        ranks = ranking.finish(
+            candidates(), loader.plan.seeds.known, loader.runtime().world, loader.plan.batch_size
+        )
         self._score(self.targets[0], *ranks)

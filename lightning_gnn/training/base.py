@@ -98,7 +98,7 @@ class Predictor(L.LightningModule):
         self.log(f"{split}/loss", loss, True, batch_size=size, **options)
         return loss
 
-    def _score(self, target: Any, *values: Tensor) -> None:
+    def _score(self, target: Any, *values: Any) -> None:
         self._scores()[target].update(*values)
         self._scored.add(target)
 

@@ -23,7 +23,7 @@ class LinkPredictor(Predictor):
     Args:
         target: The task's relation or relations.
         scorer: "dot", a weighted dot product, or "mlp", which tells two directions apart.
-        ks: For Hits@k.
+        ks: For Hits@k. Defaults to 1, 3 and 10; with a pool of negatives, to 20, 50 and 100 too.
         schema, layer, lr, weight_decay, **options: As for `NodePredictor`.
     """
 
@@ -36,7 +36,7 @@ class LinkPredictor(Predictor):
         *,
         target: Target = None,
         scorer: str = "dot",
-        ks: Sequence[int] = (1, 3, 10),
+        ks: Sequence[int] | None = None,
         lr: float = 0.003,
         weight_decay: float = 0.0,
         **options: Any,
@@ -44,6 +44,9 @@ class LinkPredictor(Predictor):
         schema = as_schema(schema)
         check_choice("scorer", scorer, ("dot", "mlp"))
         targets = target_relations(schema, target, lambda edge: edge.splits)
+        if ks is None:
+            pooled = any("pool" in name for r in targets for name in schema.edges[r].label_edges)
+            ks = [1, 3, 10, *[20, 50, 100] * pooled]
         scores = {relation: link_scores(ks) for relation in targets}
         settings = {"layer": layer, "target": targets, "scorer": scorer, "ks": list(ks)}
         super().__init__(
@@ -75,7 +78,7 @@ class LinkPredictor(Predictor):
 
     def _loss(self, batch: Batch, evaluate: bool) -> Tensor:
         logits, owners = self._logits(batch), self._by_target(batch.pair_seed)
-        by_seed = dict(logits)
+        by_seed, pooled = dict(logits), self._by_target(batch.pooled)
         for relation, y in self._by_target(batch.pair_labels).items():
             y = y.to(logits[relation].dtype)
             each = F.binary_cross_entropy_with_logits(logits[relation], y, reduction="none")
@@ -83,5 +86,5 @@ class LinkPredictor(Predictor):
             positive, negative, count = batch.by_seed(parts, "sum")[relation].T
             by_seed[relation] = (positive + negative / count.clamp(min=1)) / 2
             if evaluate:
-                self._score(relation, logits[relation], y, owners[relation])
+                self._score(relation, logits[relation], y, owners[relation], pooled[relation])
         return batch.mean(by_seed)

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from lightning_gnn.graph.schema import LabelSchema
 from lightning_gnn.training.ranks import RankMetrics, RetrievalMetrics
 
+_KEEP_LISTS = (tm.classification.BinaryPrecisionRecallCurve, RankMetrics)
+
 
 def losses(label: LabelSchema, logits: Tensor, y: Tensor) -> Tensor:
     """One leading row for each seed."""
@@ -46,13 +48,13 @@ class Scores(nn.Module):
         self.names = [name for k, m in metrics.items() for name in getattr(m, "names", [k])]
         self._each, self._arguments = metrics, arguments
 
-    def update(self, *values: Tensor) -> None:
+    def update(self, *values: Any) -> None:
         """Call it for empty batches too."""
         self.count.update(len(values[0]))
         for name, metric in self._each.items():
             # Counting metrics reject an empty batch. Those that keep lists need it, to give this
             # rank's lists the dtype of the others'.
-            if len(values[0]) or isinstance(metric, tm.classification.BinaryPrecisionRecallCurve):
+            if len(values[0]) or isinstance(metric, _KEEP_LISTS):
                 metric.update(*self._arguments(name, *values))
 
     def finish(self) -> dict[str, Tensor]:
@@ -94,10 +96,10 @@ def _as_given(_: str, *values: Tensor) -> tuple[Tensor, ...]:
     return values
 
 
-def _link_arguments(name: str, logits: Tensor, y: Tensor, seed: Tensor) -> tuple[Tensor, ...]:
+def _link_arguments(name: str, logits: Tensor, y: Tensor, *more: Any) -> tuple[Any, ...]:
     # Into (0, 1) in the same order. A sigmoid would round all large logits to one tie.
     return (
-        (logits, y, seed) if name == "ranks" else (F.softsign(logits.double()) / 2 + 0.5, y.long())
+        (logits, y, *more) if name == "ranks" else (F.softsign(logits.double()) / 2 + 0.5, y.long())
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 import torchmetrics as tm
 from torch import Tensor
+from torchmetrics.utilities import dim_zero_cat
 
 from lightning_gnn.errors import InputError, check_int
 
@@ -35,13 +36,36 @@ class _Means(tm.Metric):
 
 
 class RankMetrics(_Means):
-    """MRR and Hits@k of each positive among its own negatives. One with none is left out."""
+    """MRR and Hits@k of each positive among its own negatives, or among all of a pool. One with
+    none is left out. Update it on empty batches too.
+    """
+
+    pool: list[Tensor]
 
     def __init__(self, ks: Sequence[int] = (1, 3, 10)) -> None:
         super().__init__(ks, "hits")
+        self.add_state("pool", [], "cat")
 
-    def update(self, scores: Tensor, pair_labels: Tensor, pair_seed: Tensor) -> None:
-        """A score for each pair of one relation, in a link task's batch."""
+    def compute(self) -> dict[str, Tensor]:
+        if not len(self.pool):
+            return super().compute()
+        scores, labels = dim_zero_cat(self.pool).view(-1, 2).T
+        own, theirs = scores[labels > 0], scores[labels == 0].nan_to_num(torch.inf).sort().values
+        below, up_to = (
+            torch.searchsorted(theirs, own.nan_to_num(-torch.inf), right=r) for r in (False, True)
+        )
+        ranks = 1 + len(theirs) - (below + up_to).double() / 2
+        # As OGB counts them, a hit must beat the k-th negative outright.
+        columns = [1 / ranks, *(len(theirs) - below < k for k in self.ks)]
+        return dict(zip(self.names, (column.double().mean() for column in columns)))
+
+    def update(
+        self, scores: Tensor, pair_labels: Tensor, pair_seed: Tensor, pooled: bool = False
+    ) -> None:
+        """A score for each pair of one relation, in a link task's batch; and `batch.pooled`."""
+        if pooled:
+            self.pool.append(torch.stack([scores.double(), pair_labels.double()], 1).flatten())
+            return
         positive = pair_labels > 0
         owner, theirs, own = pair_seed[~positive], scores[~positive], scores[positive]
         # Written so that NaN loses.

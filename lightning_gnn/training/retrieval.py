@@ -37,10 +37,12 @@ class Ranking:
         candidates: Iterable[tuple[Tensor, Tensor]],
         known: Callable[[np.ndarray, np.ndarray], np.ndarray],
         world: World,
+        width: int,
     ) -> tuple[Tensor, Tensor]:
         """Collective. This rank's positives' ranks, from 1, and their anchors.
 
-        Each rank gives its share of the candidates' ids and rows. `known` pairs do not compete.
+        Each rank gives its share of the candidates' ids and rows, at most `width` at once. `known`
+        pairs do not compete; all ranks call it equally often.
         """
         mine = [torch.cat(each) for each in zip(*self._parts)]
         device, everyone = mine[1].device, world.gather([part.cpu() for part in mine])
@@ -50,8 +52,7 @@ class Ranking:
         rows, scores = rows.to(device), scores.to(device)
         halves = torch.zeros(len(owner), dtype=torch.int64, device=device)
         for others, other_rows in candidates:
-            size = max(TILE // max(len(others), 1), 1)
-            for start in range(0, len(owner) if len(others) else 0, size):
+            for start in range(0, len(owner), size := max(TILE // width, 1)):
                 part, (low, high) = slice(start, start + size), owner[start : start + size][[0, -1]]
                 theirs = rows[low : high + 1] @ other_rows.T
                 excluded = known(ids[low : high + 1].numpy(), others.cpu().numpy())

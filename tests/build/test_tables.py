@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lightning_gnn as lg
-from lightning_gnn.build import sources
+from lightning_gnn.build.options import Options
 from tests.helpers import simple_spec, write_spec
 
 LOOP = "a,b\n1,1\n"
@@ -93,8 +93,7 @@ def test_the_order_of_rows_files_and_chunks_changes_nothing(tmp_path, monkeypatc
         return {p.relative_to(graph.path): p.read_bytes() for p in arrays if p.stem != "rows"}
 
     plain = variant("plain", rows, [], pairs)
-    monkeypatch.setattr(sources, "CHUNK_BYTES", 200)
-    monkeypatch.setattr("lightning_gnn.build.edges._ROWS_AT_ONCE", 64)
+    monkeypatch.setattr(Options, "chunk_bytes", 200)
     assert variant("mixed", rows[:99:-1], rows[:100], pairs[::-1]) == plain
 
 

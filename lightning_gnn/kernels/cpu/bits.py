@@ -68,7 +68,7 @@ class BitSet:
         return _select_all(self.table, ranks)
 
     def has(self, positions: np.ndarray) -> np.ndarray:
-        return (self.table[positions >> 6 << 1] >> (positions & 63) & 1).astype(bool)
+        return members_among(self.table, positions)
 
     def ranks(self, positions: np.ndarray) -> np.ndarray:
         """How many members lie below each position, which may be `size`."""
@@ -83,6 +83,13 @@ class BitSet:
 
     def members(self) -> np.ndarray:
         return np.concatenate([np.empty(0, np.int64), *self.parts()])
+
+
+def members_among(table: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """An empty table stands for every position."""
+    if not len(table):
+        return np.ones(len(positions), bool)
+    return (table[positions >> 6 << 1] >> (positions & 63) & 1).astype(bool)
 
 
 def chunks(size: int) -> Iterator[np.ndarray]:

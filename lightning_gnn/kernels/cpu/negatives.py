@@ -1,12 +1,12 @@
 """Drawing destinations that a source has no edge to."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from lightning_gnn.kernels.cpu.draws import GOLDEN, mix
+from lightning_gnn.kernels.cpu.draws import GOLDEN, mix, mix_all
 from lightning_gnn.kernels.cpu.jit import kernel
-from lightning_gnn.kernels.cpu.pairs import is_edge
 
-ANY_SIDE = -1
 _TRIES = 64
 
 
@@ -28,49 +28,68 @@ def pick_many(key: np.uint64, size: int, totals: np.ndarray, count: int) -> np.n
 
 
 @kernel
-def _allowed(
-    edges: tuple[np.ndarray, np.ndarray, np.ndarray], src: int, dst: int, loops: bool, side: int
-) -> bool:
-    if side != ANY_SIDE:
-        pair = mix(mix(np.uint64(src) + GOLDEN) + mix(np.uint64(dst) + GOLDEN))
-        if np.int64(pair & np.uint64(1)) != side:
-            return False
-    return (loops or src != dst) and not is_edge(edges[0], edges[1], edges[2], src, dst)
+def _propose(states: np.ndarray, width: int, totals: np.ndarray, count: int) -> np.ndarray:
+    out = np.empty((len(states), width), np.int64)
+    for i in range(len(states)):
+        for j in range(width):
+            out[i, j] = pick(mix(states[i] + GOLDEN * np.uint64(j + 1)), totals, count)
+    return out
 
 
 @kernel
+def _accept(
+    rows: np.ndarray, proposed: np.ndarray, free: np.ndarray, progress: np.ndarray, out: np.ndarray
+) -> None:
+    """`progress` has each row's draws, the destinations that it has, and its misses in a row."""
+    for i in range(len(rows)):
+        draws, done, misses = progress[rows[i]]
+        for j in range(proposed.shape[1]):
+            if done < out.shape[1] and misses < _TRIES:
+                draws, misses = draws + 1, misses + 1
+                if free[i, j]:
+                    out[rows[i], done], done, misses = proposed[i, j], done + 1, 0
+        progress[rows[i], 0], progress[rows[i], 1], progress[rows[i], 2] = draws, done, misses
+
+
+def sides(src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+    """0 or 1 for each unordered pair."""
+    ends = [mix_all(ids.view(np.uint64) + GOLDEN) for ids in (src, dst)]
+    return mix_all(ends[0] + ends[1]) & np.uint64(1)
+
+
 def draw_negatives(
-    edges: tuple[np.ndarray, np.ndarray, np.ndarray],
+    is_free: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    anyone: Callable[[bool], bool],
     src: np.ndarray,
     keys: np.ndarray,
     count: int,
     totals: np.ndarray,
-    loops: bool,
-    side: int,
+    num_dst: int,
 ) -> np.ndarray:
     """[sources, count] destinations, as a function of each source and its key; -1 if it has none.
 
-    `edges` is (indptr, indices, kept). A `side` of 0 or 1 allows only that half of all unordered
-    pairs. `loops` allows a destination with the source's own id.
+    It draws in rounds, as `is_free` may have to ask other machines. `anyone` keeps those in step.
     """
-    num_dst = len(edges[0]) - 1
-    out = np.full((len(src), count), -1, np.int64)
-    for i in range(len(src)):
-        state, done, misses = keys[i], 0, 0
-        while done < count and misses < _TRIES:
-            state += GOLDEN
-            dst = pick(mix(state), totals, num_dst)
-            misses += 1
-            if _allowed(edges, src[i], dst, loops, side):
-                out[i, done], done, misses = dst, done + 1, 0
-        if done == count:
+    out, progress = np.full((len(src), count), -1, np.int64), np.zeros((len(src), 3), np.int64)
+    draws, done, misses = progress.T
+    width = count
+    while anyone(len(rows := np.flatnonzero((done < count) & (misses < _TRIES))) > 0):
+        proposed = _propose(
+            keys[rows] + GOLDEN * draws[rows].astype(np.uint64), width, totals, num_dst
+        )
+        free = is_free(np.repeat(src[rows], width), proposed.ravel())
+        _accept(rows, proposed, free.reshape(proposed.shape), progress, out)
+        width = count + 8
+    # For the rest hardly any node is free, so list those that are.
+    stuck = np.flatnonzero(done < count).tolist()
+    while anyone(bool(stuck)):
+        every = np.arange(num_dst if stuck else 0)
+        row = stuck.pop() if stuck else None
+        free = is_free(np.full(len(every), 0 if row is None else src[row]), every)
+        if row is None:
             continue
-        # Hardly any node is free, so list those that are.
-        free, total = np.empty(num_dst), 0.0
-        for dst in range(num_dst):
-            if _allowed(edges, src[i], dst, loops, side):
-                total += totals[dst] - (totals[dst - 1] if dst else 0) if len(totals) else 1.0
-            free[dst] = total
-        if total > 0:
-            out[i, done:] = pick_many(state, count - done, free, num_dst)
+        weights = np.cumsum(free * (np.diff(totals, prepend=0) if len(totals) else 1.0))
+        if len(weights) and weights[-1] > 0:
+            state = (keys[row : row + 1] + GOLDEN * draws[row : row + 1].astype(np.uint64))[0]
+            out[row, done[row] :] = pick_many(state, count - done[row], weights, num_dst)
     return out

@@ -47,11 +47,12 @@ def are_edges(
 
 
 @kernel
-def find_pairs(
+def pair_ranges(
     indptr: np.ndarray, indices: np.ndarray, src: np.ndarray, dst: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The positions of all edges from a `src` to its `dst`, and how many each pair has."""
-    firsts, counts, last = np.empty(len(src), np.int64), np.zeros(len(src), np.int64), len(src) - 1
+) -> np.ndarray:
+    """For each pair, the position of its first edge beside the number of its edges."""
+    out, last = np.zeros((len(src), 2), np.int64), len(src) - 1
+    firsts, counts = out[:, 0], out[:, 1]
     for i in range(len(src)):
         prefetch(indptr, dst[min(i + 2 * _AHEAD, last)])
         soon = dst[min(i + _AHEAD, last)]
@@ -61,7 +62,7 @@ def find_pairs(
         firsts[i] = count_below(indices, np.int64(indptr[dst[i]]), stop, src[i])
         while firsts[i] + counts[i] < stop and indices[firsts[i] + counts[i]] == src[i]:
             counts[i] += 1
-    return expand(firsts, counts), counts
+    return out
 
 
 @kernel
@@ -116,19 +117,19 @@ def joined(
 @kernel
 def pair_hashes(
     indptr: np.ndarray,
-    indices: np.ndarray,
+    sources: np.ndarray,
     by_src: np.ndarray,
     by_dst: np.ndarray,
     start: int,
-    stop: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For the edges [start, stop): a hash of each pair, from its ends' hashes, that is equal for
-    both directions; and a mark on just one of the directions.
+    """For the edges from `start` that have `sources`: a hash of each pair, from its ends' hashes,
+    that is equal for both directions; and a mark on just one of the directions.
     """
+    stop = start + len(sources)
     hashes, forward = np.empty(stop - start, np.uint64), np.empty(stop - start, np.bool_)
     node: Any = count_below(indptr, 0, len(indptr), start + 1) - 1
     for i in range(stop - start):  # apart from the arithmetic, so that many reads are in flight
-        hashes[i] = by_src[np.uint64(indices[np.uint64(start + i)])]
+        hashes[i] = by_src[np.uint64(sources[np.uint64(i)])]
     done = 0
     while done < stop - start:
         end, b = min(indptr[node + 1], stop) - start, by_dst[node]

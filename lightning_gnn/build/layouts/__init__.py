@@ -1,0 +1,1 @@
+"""Datasets in other projects' layouts, each turned into a spec."""

@@ -1,0 +1,73 @@
+"""What a build learns from its rows, and a later build takes over: classes, categories, means."""
+
+import os
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_gnn.errors import InputError
+from lightning_gnn.graph.graph import Graph
+from lightning_gnn.graph.schema import Schema, TypeSchema
+
+Learned = dict[str, dict[str, Any]]  # by "nodes.NAME", "edges.NAME" or "graphs"
+
+
+def learned_of(schema: Schema) -> Learned:
+    tables = {f"nodes.{name}": node for name, node in schema.nodes.items()}
+    tables |= {f"edges.{r[1]}": edge for r, edge in schema.edges.items() if not edge.derived}
+    tables |= {"graphs": schema.graphs} if schema.graphs else {}
+    return {key: found for key, table in tables.items() if (found := _of_table(table))}
+
+
+def fits(schema: Schema, like: Learned) -> bool:
+    """Whether a dataset is encoded as it would be after `like`."""
+    return all(
+        value == like.get(table, {}).get(key, value)
+        for table, found in learned_of(schema).items()
+        for key, value in found.items()
+    )
+
+
+def load_learned(source: Any) -> Learned:
+    """From a schema, a graph, a built dataset or a checkpoint."""
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        source = Graph.open(path) if path.is_dir() else _schema_in(path)
+    source = source.schema if isinstance(source, Graph) else source
+    if not isinstance(source, Schema):
+        raise InputError(
+            f"encode_like must be a checkpoint, a built dataset or a Schema, not {source!r:.80}."
+        )
+    return learned_of(source)
+
+
+def _of_table(table: TypeSchema) -> dict[str, Any]:
+    found: dict[str, Any] = {
+        f"feature {k}": f.recipes for k, f in table.features.items() if f.recipes
+    }
+    if table.label and table.label.classes:
+        found[table.label.kind] = list(table.label.classes)
+    return found
+
+
+def _schema_in(path: Path) -> Schema:
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        states = (state for state in checkpoint.values() if isinstance(state, Mapping))
+        schema = next(state["schema"] for state in states if "schema" in state)
+        return schema if isinstance(schema, Schema) else Schema.from_dict(schema)
+    except (
+        pickle.UnpicklingError,
+        RuntimeError,
+        OSError,
+        EOFError,
+        LookupError,
+        AttributeError,
+        StopIteration,
+    ):
+        raise InputError(
+            f"encode_like: {path} is no checkpoint of a run with a GraphDataModule."
+        ) from None

@@ -1,0 +1,70 @@
+"""Working memory that spills to disk."""
+
+import math
+import mmap
+import os
+import tempfile
+import threading
+import weakref
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from lightning_gnn.kernels.buffers import prefer_huge_pages
+
+
+class Scratch:
+    """Gives arrays in memory while they fit its budget, and mapped files beyond it, whose pages
+    the system can drop. The files have no name, so even a kill leaves none behind.
+    """
+
+    def __init__(self, folder: Path, budget: int) -> None:
+        self.folder = folder
+        self._free = budget
+        self._lock = threading.RLock()  # a finaliser can run while it is held
+
+    def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        count = shape if isinstance(shape, int) else math.prod(shape)
+        size = max(count * np.dtype(dtype).itemsize, 1)
+        with self._lock:
+            if fits := size <= self._free:
+                self._free -= size
+        if fits:
+            data = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            weakref.finalize(data, self._release, size)
+            prefer_huge_pages(data)
+        else:
+            with self.file() as file:
+                file.truncate(size)
+                if hasattr(os, "posix_fallocate"):
+                    # Claim the space now: a full disk is an OSError here, but SIGBUS in the map.
+                    os.posix_fallocate(file.fileno(), 0, size)
+                data = mmap.mmap(file.fileno(), size)
+        return np.frombuffer(data, dtype, count).reshape(shape)
+
+    def file(self) -> IO[bytes]:
+        return tempfile.TemporaryFile(dir=self.folder)
+
+    def _release(self, size: int) -> None:
+        with self._lock:
+            self._free += size
+
+
+class Spill:
+    """An array of unknown length, which is appended to and then mapped."""
+
+    def __init__(self, scratch: Scratch, dtype: DTypeLike) -> None:
+        self._file, self._dtype, self.count = scratch.file(), np.dtype(dtype), 0
+        weakref.finalize(self, self._file.close)
+
+    def append(self, values: np.ndarray) -> None:
+        self._file.write(np.ascontiguousarray(values, self._dtype).view(np.uint8).data)
+        self.count += values.size
+
+    def read(self) -> np.ndarray:
+        self._file.flush()
+        if not self.count:
+            return np.empty(0, self._dtype)
+        return np.frombuffer(mmap.mmap(self._file.fileno(), 0), self._dtype)
