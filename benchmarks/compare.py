@@ -90,7 +90,6 @@ def main() -> None:
     add_options(parser)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--stages", nargs="*", choices=list(STAGES), default=list(STAGES))
-    parser.add_argument("--envs", type=Path, default=HERE / "work" / "envs")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--memory-epochs", type=int, default=4)
     args = parser.parse_args()

@@ -49,18 +49,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_options(parser)
     parser.add_argument("--sizes", type=int, nargs="+", default=[2, 4])
+    parser.add_argument("--partitioner", choices=["hash", "metis"], help="one partition a rank")
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--rank-of", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.rank_of:
         run_rank(Path(args.rank_of[0]), args.rank_of[1], args.steps)
         return
-    build = prepare(args).path
     print(
         "| Ranks | Strategy | Rows per step | Fewer by | Busiest / mean | MB sent | ms per step |"
     )
     print("|---|---|---|---|---|---|---|")
     for ranks in args.sizes:
+        options = {"partitioner": args.partitioner, "partitions": ranks} if args.partitioner else {}
+        build = prepare(
+            args, f"{args.partitioner}-{ranks}" if options else "dataset", **options
+        ).path
         results = {s: launch(build, s, ranks, args.steps) for s in ("ddp", "ddp_cooperative")}
         for strategy, result in results.items():
             rows = result["rows"]

@@ -8,8 +8,6 @@ import json
 import sys
 from pathlib import Path
 
-from run_ours import datamodule
-
 
 def private_bytes(pid: str = "self") -> int:
     process = Path("/proc", pid)
@@ -20,6 +18,8 @@ def private_bytes(pid: str = "self") -> int:
 
 
 def peaks(build: Path, epochs: int) -> list[int]:
+    from run_ours import datamodule  # not at the top: other benchmarks only watch processes
+
     loader = datamodule(build).train_dataloader()
     return [max(private_bytes() for batch in loader if len(batch.x)) for _ in range(epochs)]
 

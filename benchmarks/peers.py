@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 _GRAPHBOLT = "torch==2.2.1 numpy<2 dgl==2.1.0 torchdata==0.7.1 pandas pydantic pyyaml setuptools"
+_PIP = {"graphbolt": f"{_GRAPHBOLT} packaging", "tensorflow": "tensorflow-cpu"}
+_MODULES = {"graphbolt": "dgl", "pyg": "pyg_lib", "tensorflow": "tensorflow"}
 _PYG = "pyg-lib=0.4.0=cpu* pytorch_geometric"
 # Keeps freed memory mapped, on huge pages. Half of GraphBolt's time is otherwise page faults.
 TUNED_ALLOCATOR = (
@@ -14,15 +16,15 @@ TUNED_ALLOCATOR = (
 
 
 def python_of(peer: str, envs: Path) -> Path:
-    """The interpreter of "graphbolt" or "pyg", which is installed first if need be."""
+    """The interpreter of a peer, which is installed first if need be."""
     folder = envs / peer
-    python, module = folder / "bin" / "python", "dgl" if peer == "graphbolt" else "pyg_lib"
+    python, module = folder / "bin" / "python", _MODULES[peer]
     if any(folder.glob(f"lib/python*/site-packages/{module}")):
         return python
     print(f"Installing {peer} in {folder}", flush=True)
-    if peer == "graphbolt":
+    if peer in _PIP:
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        install = [python, "-m", "pip", "install", "-q", *_GRAPHBOLT.split(), "packaging"]
+        install = [python, "-m", "pip", "install", "-q", *_PIP[peer].split()]
     elif conda := next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None):
         install = [conda, "create", "-qy", "-p", folder, "-c", "conda-forge", *_PYG.split()]
     else:

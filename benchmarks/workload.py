@@ -34,14 +34,15 @@ edges:
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--scale", type=float, default=1, help="of the graph's nodes and edges")
     parser.add_argument("--work", type=Path, default=Path(__file__).parent / "work")
+    parser.add_argument("--envs", type=Path, default=Path(__file__).parent / "work" / "envs")
 
 
-def prepare(args: argparse.Namespace) -> Any:
+def prepare(args: argparse.Namespace, name: str = "dataset", **options: Any) -> Any:
     """The workload as a built Graph."""
     import lightning_gnn as lg  # not at the top: the peers' environments import this file too
 
     folder = args.work / f"scale-{args.scale:g}"
-    return lg.build_dataset(write_tables(folder / "tables", args.scale), folder / "dataset")
+    return lg.build_dataset(write_tables(folder / "tables", args.scale), folder / name, **options)
 
 
 def generate(scale: float) -> dict[str, np.ndarray]:
@@ -77,7 +78,7 @@ def generate(scale: float) -> dict[str, np.ndarray]:
     return {"a": a, "b": b, "id": ids, "x": x, "label": label, "train": train}
 
 
-def write_tables(folder: Path, scale: float) -> Path:
+def write_tables(folder: Path, scale: float, sparse: bool = False) -> Path:
     """Write the graph as Parquet, unless it is there. Returns the path of its spec."""
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -87,6 +88,8 @@ def write_tables(folder: Path, scale: float) -> Path:
         return spec
     folder.mkdir(parents=True, exist_ok=True)
     data = generate(scale)
+    for key in ("a", "b", "id") if sparse else ():
+        data[key] = data[key] * np.int64(0x1E3779B97F4A7C15)  # odd, so ids stay distinct
     pq.write_table(pa.table({"a": data["a"], "b": data["b"]}), folder / "edges.parquet")
     table = {
         "id": data["id"],

@@ -4,6 +4,7 @@ It is a fork, so it needs no `__main__` guard, imports nothing again, and takes 
 as they are.
 """
 
+import gc
 import logging
 import os
 import pickle
@@ -18,6 +19,7 @@ from multiprocessing import Pipe
 from typing import Any, NoReturn, TypeVar
 
 import torch
+from numba.core.compiler_lock import global_compiler_lock
 
 from lightning_gnn.errors import InputError
 
@@ -34,10 +36,12 @@ def in_child(work: Callable[[], T]) -> T:
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError, ValueError):
             stream.flush()
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), global_compiler_lock:  # another thread may be loading a kernel
         warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
         pid = os.fork()
     if not pid:
+        # Collected here, the parent's garbage would wait for threads that a fork lacks.
+        gc.freeze()
         ours.close()
         _serve(work, theirs)
     theirs.close()

@@ -2,6 +2,7 @@
 shared memory is needed.
 """
 
+import gc
 import io
 import multiprocessing
 import os
@@ -89,6 +90,7 @@ def _stop(workers: list[tuple[Any, Connection, threading.Lock]], parent: int) ->
 
 
 def _serve(pipe: Connection, work: Callable[[int], Any], shared: dict[int, Any]) -> None:
+    gc.freeze()  # collected here, the parent's garbage would wait for threads that a fork lacks
     for end in list(_ends):
         end.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)

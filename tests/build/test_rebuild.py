@@ -1,7 +1,7 @@
 """When a build happens, and what it may disturb."""
 
-import errno
 import os
+import resource
 import shutil
 import signal
 import sys
@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import lightning_gnn as lg
+from lightning_gnn.build import dataset, staging
+from lightning_gnn.build.child import in_child
 from tests.helpers import shop_spec
 from tests.processes import run
 
@@ -49,27 +51,37 @@ def test_a_rebuild_keeps_the_build_that_is_in_use(tmp_path):
     assert len(builds(root)) == 1
 
 
-def test_failures_leave_the_previous_build(tmp_path, monkeypatch):
+class Killed(lg.Partitioner):
+    def assign(self, *_):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize("step", ["flush", "seal", "point_to", None])
+def test_a_kill_leaves_the_previous_build(tmp_path, monkeypatch, step):
     root = tmp_path / "root"
     first = lg.build_dataset(shop_spec(tmp_path), root).path
     spec = shop_spec(tmp_path, items=44)
-    code = (
-        "import os, lightning_gnn as lg, lightning_gnn.build.staging as staging\n"
-        "staging.seal = lambda *_: os.kill(os.getpid(), 9)\n"
-        f"lg.build_dataset({str(spec)!r}, 'root')"
-    )
-    assert run(sys.executable, "-c", code, check=False)[0] == -signal.SIGKILL
+    with monkeypatch.context() as patch, pytest.raises(lg.InputError, match="ended by SIGKILL"):
+        if step:
+            patch.setattr(staging, step, Killed().assign)
+        lg.build_dataset(spec, root, partitioner=None if step else Killed())
     assert (lg.Graph.open(root).path, len(builds(root))) == (first, 2)
+    assert len(list(root.glob("builds/*/manifest.json"))) == 1 + (step == "point_to")
+    assert (lg.build_dataset(spec, root).num_nodes("n"), len(builds(root))) == (44, 1)
 
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
 
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "posix_fallocate", full, raising=False)
-        with pytest.raises(lg.InputError, match="No space left"):
-            lg.build_dataset(spec, root)
+@pytest.mark.parametrize("room", [0, 200, 700, 2500])
+def test_a_full_disk_leaves_the_previous_build(tmp_path, monkeypatch, room):
+    def limited(work):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))  # bytes in one file
+        return work()
+
+    root = tmp_path / "root"
+    first = lg.build_dataset(shop_spec(tmp_path), root).path
+    monkeypatch.setattr(dataset, "in_child", lambda work: in_child(lambda: limited(work)))
+    with pytest.raises(lg.InputError, match="Cannot build in .* File too large"):
+        lg.build_dataset(shop_spec(tmp_path, items=44), root)
     assert (lg.Graph.open(root).num_nodes("n"), builds(root)) == (40, [first.name])
-    assert lg.build_dataset(spec, root).num_nodes("n") == 44
 
 
 def test_nothing_of_the_users_is_removed(tmp_path):

@@ -14,25 +14,8 @@ from hypothesis import strategies as st
 
 import lightning_gnn as lg
 from lightning_gnn.build.options import Options
+from tests.build.graphs import LOOP, build, edge_list, splits_of
 from tests.helpers import simple_spec, write_spec
-
-LOOP = "a,b\n1,1\n"
-
-
-def build(folder, node=None, edge=None, options=None, **files):
-    if "nodes_parquet" in files:
-        node = {"files": "nodes.parquet", **(node or {})}
-    spec = write_spec(folder, simple_spec(node, edge), **{"edges_csv": LOOP, **files})
-    return lg.build_dataset(spec, folder / "root", **(options or {}))
-
-
-def edge_list(graph, relation=None):
-    src_type, _, dst_type = graph.schema.relation(relation)
-    ids = range(graph.num_edges(relation))
-    src, dst = graph.find_edges(ids, relation)
-    ends = graph.original_ids(src, src_type).tolist(), graph.original_ids(dst, dst_type).tolist()
-    return list(zip(*ends, graph.original_edge_ids(ids, relation).tolist()))
-
 
 ids = st.one_of(
     st.lists(st.integers(-(2**63), 2**63 - 1), min_size=1, max_size=20, unique=True),
@@ -187,10 +170,6 @@ def test_several_label_columns(tmp_path):
     assert graph.labels().tolist() == [[0, 1], [1, 1]]
 
 
-def splits_of(graph):
-    return [set(graph.original_ids(graph.split(s)).tolist()) for s in ("train", "val", "test")]
-
-
 def test_hash_splits_are_stable_and_skip_the_unlabelled(tmp_path):
     def split(count, rule, **options):
         table = {"id": np.arange(count), "y": [None if i % 10 == 0 else 1 for i in range(count)]}
@@ -251,7 +230,7 @@ def test_names_stay_text(tmp_path):
         ({"files": "gone.csv"}, {}, {}, r"nodes.n.files: no file matches 'gone.csv'"),
         ({"files": "graph.yaml"}, {}, {}, "the format of .*graph.yaml is unknown"),
         ({"featurs": ["f"]}, {}, {}, "nodes.n: unknown key 'featurs'. Did you mean 'features'"),
-        ({"id": "ID"}, {}, {}, "nodes.csv has no column 'ID'. Did you mean 'id'"),
+        ({"id": "ids"}, {}, {}, "nodes.csv has no column 'ids'. Did you mean 'id'"),
         ({"id": None}, {}, {}, "nodes.n.id is missing"),
         ({"columns": ["id", "f"]}, {}, {}, "has a header"),
         ({"split": {"val": 0.6, "test": 0.5}}, {}, {}, "add up to less than 1"),
@@ -265,9 +244,8 @@ def test_names_stay_text(tmp_path):
             {"nodes_csv": "id,f\n1,1\n,2\n,3\n"},
             r"2 row\(s\) with a null id.*row 2 of .*nodes.csv",
         ),
-        ({}, {}, {"nodes_csv": "id\n1\n2\n2\n1\n"}, r"2 row\(s\) with a duplicate id.*row 3 .*'2'"),
-        ({}, {}, {"nodes_csv": "id,f\n1,1\n2,2,2\n"}, "cannot read .*nodes.csv.*Row #3"),
-        ({}, {}, {"nodes_csv": b"id\n\xe9\n"}, "nodes.csv is not UTF-8"),
+        ({}, {}, {"nodes_csv": "id\n1\n2\n2\n1\n"}, r"2 row\(s\) with a duplicate id.*row 3 .*2"),
+        ({}, {}, {"nodes_csv": "id,f\n1,1\n2,2,2\n"}, "line 3 of .*nodes.csv has 3 cell"),
         ({}, {}, {"nodes_parquet": b"PAR1 cut"}, "cannot read .*nodes.parquet"),
         ({}, {}, {"nodes_parquet": {"id": [1.0]}}, "the id column 'id' has the type double"),
         (
@@ -286,8 +264,8 @@ def test_names_stay_text(tmp_path):
         (
             {"features": ["f"]},
             {},
-            {"nodes_csv": "id;f\n1;2\n2;1,5\n"},
-            "not a number.*row 2 .*'1,5'",
+            {"nodes_csv": "id;f\n1;2\n2;1:5\n"},
+            "not a number.*row 2 .*'1:5'",
         ),
         ({"features": ["f"]}, {}, {"nodes_csv": "id,f\n1,1e99\n"}, "overflow float32"),
         (
@@ -298,13 +276,13 @@ def test_names_stay_text(tmp_path):
         ),
         ({"label": "f"}, {}, {"nodes_csv": "id,f\n1,1\n2,NA\n"}, "'NA' among numbers"),
         ({"label": "f"}, {}, {"nodes_csv": "id,f\n1,0.5\n2,1.7\n3,2.1x\n"}, "'2.1x' among numbers"),
-        ({"label": "f"}, {}, {"nodes_csv": "id;f\n1;0,5\n2;1,7\n"}, "'0,5' among numbers"),
         ({"label": "f"}, {}, {"nodes_csv": "id,f\n1,1e39\n"}, "overflow float32"),
         ({"label": "f"}, {}, {"nodes_parquet": {"id": [1], "f": [b"\xff"]}}, "has the type binary"),
         ({}, {}, {"nodes_parquet": {"id": [[1], None]}}, "a null id"),
         ({}, {}, {"edges_csv": 'a,b,t\n1,2,ok\n1,2,"oh\n2,1,no\n'}, "line 3 of .* opens a quote"),
         ({}, {}, {"nodes_csv": 'id,t,f\n1,"a,1\n2,b,2\n3,"c,3'}, "line 2 of .* opens a quote"),
-        ({"time": "f"}, {}, {"nodes_csv": "id,f\n1,01/02/2024\n"}, "unreadable time"),
+        ({"time": "f"}, {}, {"nodes_csv": "id,f\n1,01/02/2024\n"}, "is ambiguous"),
+        ({"time": "f"}, {}, {"nodes_csv": "id,f\n1,31.02.2024\n"}, "unreadable time"),
     ],
 )
 def test_bad_input(tmp_path, node, edge, files, message):
@@ -316,18 +294,3 @@ def test_a_repeated_spec_key_is_an_error(tmp_path):
     (tmp_path / "graph.yaml").write_text("nodes:\n  n: {}\n  n: {}\n")
     with pytest.raises(lg.InputError, match="duplicate key 'n'"):
         lg.build_dataset(tmp_path, "root")
-
-
-@pytest.mark.parametrize(
-    ("name", "nodes", "edges"),
-    [
-        ("cora", [2708], [2 * 5278]),
-        ("tolokers", [11758], [2 * 519_000]),
-        ("acm", [7167, 4019, 60], [13407, 4019, 13407, 4019]),
-        ("bitcoin_otc", [5881], [35592, 35592]),
-    ],
-)
-def test_real_graphs(real_data, name, nodes, edges):
-    schema = lg.build_dataset(real_data / name, "root").schema
-    assert [node.count for node in schema.nodes.values()] == nodes
-    assert [edge.count for edge in schema.edges.values()] == edges

@@ -1,5 +1,7 @@
 """Runs whose results must not depend on the number of ranks. One launch does them all."""
 
+import os
+
 import lightning as L
 import pytest
 import torch
@@ -93,7 +95,9 @@ class PygModel(L.LightningModule):
 
 def make_trainer(size, strategy, **options):
     strategy = strategy if size > 1 else "auto"
-    return trainer(devices=size, strategy=strategy, precision="64-true", **options)
+    nodes = int(os.environ.get("MACHINES", 1))
+    options |= {"num_nodes": nodes, "devices": size // nodes, "precision": "64-true"}
+    return trainer(strategy=strategy, **options)
 
 
 def train(size, strategy, graph, make, fanouts=(3, 2), task=None, ckpt_path=None, **options):

@@ -206,7 +206,7 @@ def test_a_built_graph_takes_a_store(tmp_path):
 @pytest.mark.parametrize(
     ("placement", "options", "message"),
     [
-        (lg.Placement(features="disk"), {}, "needs a built dataset"),
+        (lg.Placement(features="disk"), {}, "needs a whole built dataset"),
         (lg.Placement(cpu_cache_bytes=99), {}, "in memory or mapped"),
         (lg.Placement(features="pinned"), {"x": Counting(torch.ones(200))}, "needs tensors"),
     ],

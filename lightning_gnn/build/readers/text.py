@@ -5,6 +5,7 @@ import io
 import itertools
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -29,14 +30,14 @@ def read(ask: Request) -> Iterator[Columns]:
         return
     decimals, line, held = Decimals(ask), header.skip, b""
     for block in itertools.chain([b"\n".join(lines[header.skip :])], stream, [b""]):
-        data = held + _tidy(block, header.delimiter)
+        data = _tidy(raw := held + block, header.delimiter)
         if not data.strip(b"\n"):
             line += len(data)
             continue
         # A block may end inside a quoted cell, and then waits for the next.
         if (opened := _open_quote(data, header.delimiter)) is not None:
             if block and len(data) < ask.chunk_bytes + _FEW_QUOTED_LINES:
-                held = data
+                held = raw
                 continue
             raise ask.error(
                 f"line {line + opened + 1} of {ask.file} opens a quote that is not closed at the "
@@ -47,14 +48,21 @@ def read(ask: Request) -> Iterator[Columns]:
     decimals.check()
 
 
-def _tidy(block: bytes, delimiter: str) -> bytes:
+def _tidy(data: bytes, delimiter: str) -> bytes:
     """Empty the rows that have no cell. The lines keep their numbers."""
-    if delimiter == SPACES:
-        block = re.sub(rb"(?m)^ | $", b"", re.sub(rb"  +", b" ", block.replace(b"\t", b" ")))
-    mark = re.escape(delimiter.encode())
-    if b' "' in block:  # Arrow would take a quote after padding as part of the cell
-        block = re.sub(rb'(?m)(^|%b) +(?="[^"\n]*" *(?:%b|$))' % (mark, mark), rb"\1", block)
-    return re.sub(rb'\n(?:[ \t%b]|"")+(?=\n)' % mark, b"\n", b"\n" + block)[1:]
+    mark, data = re.escape(delimiter.encode()), b"\n" + data
+    starts = rb" \t" if delimiter == SPACES else mark
+    # Arrow would take a quote after padding as part of the cell, so this drops the padding.
+    quoted = rb'(?<=[\n%b]) *("[^"]*(?:""[^"]*)*")(?= *[\n%b])' % (starts, starts)
+    edits = [(rb"\t[ \t]*| [ \t]+", b" "), (rb"\n ", b"\n"), (rb" (?=\n)", b"")]
+    blank = (rb'\n(?:[ \t%b]|"")+(?=\n)' % mark, b"\n")
+    for pattern, new in [*edits * (delimiter == SPACES), blank]:
+        if b'"' not in data:
+            data = re.sub(pattern, new, data)
+        elif b' "' in data or re.search(pattern, data):
+            keep = partial(lambda new, found: found[1] or new, new)
+            data = re.sub(b"%b|%b" % (pattern, quoted), keep, data)
+    return data[1:]
 
 
 def _open_quote(data: bytes, delimiter: str) -> int | None:

@@ -63,7 +63,7 @@ def frame(data: np.ndarray, limit: int) -> tuple[np.ndarray, int]:
     bounds, count, at = np.empty(len(data) // FRAME + 1, np.int64), 0, 0
     bounds[0], verdict = 0, WHOLE
     while at + 12 <= len(data):
-        size = np.int64(_word(data, at))
+        size = int(np.int64(_word(data, at)))
         if not _matches(data, at, at + 8):
             verdict = BAD_HEADER
         elif size > limit or _word(data, at + 4):

@@ -64,26 +64,10 @@ def sort_pairs(
         if not size:
             continue
         final = work[0, first : first + size]
-        order, values = work[1, :size], work[2, :size]
         for i in range(size):
             final[i] = first + i
-        for column in (others, keys):
-            low = column[first : first + size].min()
-            span, shift = np.int64(column[first : first + size].max() - low), 0
-            while span >> shift:
-                counts[:] = 0
-                for i in range(size):
-                    values[i] = digit = (column[final[i]] - low) >> shift & (1 << _DIGIT) - 1
-                    counts[digit] += 1
-                total = 0
-                for digit in range(len(counts)):
-                    counts[digit], total = total, total + counts[digit]
-                for i in range(size):
-                    order[counts[values[i]]] = final[i]
-                    counts[values[i]] += 1
-                for i in range(size):
-                    final[i] = order[i]
-                shift += _DIGIT
+        _sort_by(others, final, work[1, :size], work[2, :size], counts)
+        _sort_by(keys, final, work[1, :size], work[2, :size], counts)
         start = 0
         for i in range(1, size + 1):
             a, b = final[start], final[min(i, size - 1)]
@@ -91,6 +75,30 @@ def sort_pairs(
                 if i - start > 1:
                     _sort_ties(final[start:i], ranks)
                 start = i
+
+
+@kernel
+def _sort_by(
+    column: np.ndarray, order: np.ndarray, spare: np.ndarray, digits: np.ndarray, counts: np.ndarray
+) -> None:
+    low = high = column[order[0]]
+    for at in order:
+        low, high = min(low, column[at]), max(high, column[at])
+    shift = 0
+    while np.int64(high - low) >> shift:
+        counts[:] = 0
+        for i in range(len(order)):
+            digits[i] = digit = (column[order[i]] - low) >> shift & (1 << _DIGIT) - 1
+            counts[digit] += 1
+        total = 0
+        for digit in range(len(counts)):
+            counts[digit], total = total, total + counts[digit]
+        for i in range(len(order)):
+            spare[counts[digits[i]]] = order[i]
+            counts[digits[i]] += 1
+        for i in range(len(order)):
+            order[i] = spare[i]
+        shift += _DIGIT
 
 
 @kernel

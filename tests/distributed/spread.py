@@ -1,0 +1,125 @@
+"""Two machines of two ranks, each with a folder of its own that holds half of the shards."""
+
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import lightning_gnn as lg
+from tests.distributed import tasks
+from tests.distributed.scenarios import make_trainer
+from tests.helpers import datamodule, write_spec
+
+MACHINES, RANKS, SHARDS = 2, 4, 3
+DIRECTIONS = ("in", "out")
+
+
+def write_tables(folder, direction, shards=range(SHARDS)):
+    rng = np.random.default_rng(0)
+    users, items = np.array([f"u{i}" for i in range(60)]), np.arange(50) * 2**54 + 1
+
+    def pairs(count, **more):
+        return {"a": rng.choice(users, count), "b": rng.choice(items, count), **more}
+
+    tables = {
+        "users": {"id": users, "f": rng.random(60), "c": rng.choice([*"pqr"], 60)},
+        "items": {"id": items, "f": rng.random(50), "y": rng.choice([*"abc"], 50)},
+        "buys": pairs(300, f=rng.random(300), y=rng.integers(3, size=300), t=np.arange(300)),
+        "liked": pairs(90),
+        "tags": {"a": rng.choice([*"xyz"], 20), "b": rng.choice(items, 20)},
+        "similar": {"a": rng.choice(items, 80), "b": rng.choice(items, 80)},
+    }
+
+    def edges(name, src, **more):
+        ends = {"src": {"type": src, "column": "a"}, "dst": {"type": "item", "column": "b"}}
+        return {"files": f"{name}*.parquet", **ends, **more}
+
+    rules = [{"column": "f", "standardize": True}, {"column": "c", "categorical": True}]
+    item = {"features": "f", "label": "y", "split": {"val": 7, "test": 9}}
+    buys = {"features": "f", "weight": "f", "label": "y", "time": "t", "reverse": "bought"}
+    buys |= {"split": {"val": 0.1, "test": 0.1, "by": "time"}}
+    buys |= {"positives": {"files": "liked*.parquet"}}
+    spec = {
+        "direction": direction,
+        "nodes": {
+            "user": {"files": "users*.parquet", "id": "id", "features": rules},
+            "item": {"files": "items*.parquet", "id": "id", **item},
+            "tag": {},
+        },
+        "edges": {
+            "buys": edges("buys", "user", **buys),
+            "tags": edges("tags", "tag", reverse="tagged"),
+            "similar": edges("similar", "item", undirected=True),
+        },
+    }
+    files = {
+        f"{name}{i}_parquet": {k: np.array_split(v, SHARDS)[i] for k, v in table.items()}
+        for name, table in tables.items()
+        for i in shards
+    }
+    return write_spec(folder, spec, **files)
+
+
+def cases():
+    """By name: a direction, a task, its module and that module's options."""
+    link, gcn = {"target": ["buys", "similar"]}, {"layer": "gcn"}
+    anchor = lg.AnchorTask("buys", random_negatives=3, split={"val": 3, "test": 5})
+    for direction in DIRECTIONS:
+        yield f"node-{direction}", (direction, lg.NodeTask(), lg.NodePredictor, gcn)
+        yield f"edge-{direction}", (direction, lg.EdgeTask(), lg.EdgePredictor, gcn)
+        yield f"link-{direction}", (direction, lg.LinkTask(**link), lg.LinkPredictor, link | gcn)
+        yield f"anchor-{direction}", (direction, anchor, lg.AnchorPredictor, {})
+    anchor = lg.AnchorTask("similar", random_negatives=3, split={"val": 3, "test": 5})
+    yield "self-supervised", ("in", anchor, lg.AnchorPredictor, {"target": "similar"})
+    sampler = {"sampler": lg.LaborSampler([3, 2])}
+    yield "inductive", ("in", lg.NodeTask(inductive=True), lg.NodePredictor, gcn, sampler)
+
+
+def train_all(size, strategy, folder, roots):
+    return {
+        name: tasks.train(size, strategy, folder, lg.Graph.open(roots[direction]), *case)
+        for name, (direction, *case) in cases()
+    }
+
+
+def failure(work):
+    try:
+        work()
+    except lg.InputError as error:
+        return str(error)
+
+
+def refusal(source, strategy="ddp_cooperative"):
+    model = lg.NodePredictor(lg.Graph.open("in").schema)
+    return failure(lambda: make_trainer(RANKS, strategy).fit(model, datamodule(source)))
+
+
+def on_two_machines(size, folder):
+    rank = int(os.environ["LOCAL_RANK"])
+    machine, local = divmod(rank, size // MACHINES)
+    os.environ |= {"NODE_RANK": str(machine), "LOCAL_RANK": str(local), "MACHINES": str(MACHINES)}
+    (home := folder / f"machine-{machine}").mkdir(exist_ok=True)
+    os.chdir(home)
+    options = {"spread": MACHINES, "partitions": size, "edge_reading": {"batch_size": 40}}
+    mine = range(machine, SHARDS, MACHINES)
+    for direction in DIRECTIONS:
+        spec = write_tables(Path(f"tables-{direction}-{local}"), direction, mine)
+        lg.build_dataset(spec, direction, **options)
+    lg.build_dataset(spec, folder / "shared", **options)
+    lg.build_dataset(spec, "other", **options, partitioner="range")
+    results = train_all(size, "ddp_cooperative", home, {name: name for name in DIRECTIONS})
+    results["plain"] = refusal("in", "ddp")
+    results["stale"] = refusal("other" if machine else "in")
+    results["missing"] = refusal("nowhere" if machine else "in")
+    results["twice"] = refusal(folder / "machine-0/in")
+
+    if machine:
+        shutil.copyfile(spec, spec.with_name("buys1.parquet"))
+    before = lg.Graph.open("out").path
+    results["damaged"] = failure(lambda: lg.build_dataset(spec, "out", **options))
+    results["kept"] = lg.Graph.open("out").path == before
+    torch.distributed.barrier()
+    os.environ["LOCAL_RANK"] = str(rank)
+    return results | {"folder": folder}
