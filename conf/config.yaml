@@ -9,8 +9,14 @@ defaults:
 
 seed: 0
 output_dir: null  # null: outputs/DATE/TIME
-ckpt_path: null  # fit: resume from it; test: score it
+ckpt_path: null  # fit: resume from it; test, predict, embed: run it
 monitor: val/loss  # chooses best.ckpt
 patience: null  # stop after this many validations without a better `monitor`
 checkpoint_every: null  # steps between saves of last.ckpt, besides one after each epoch
 force: false  # build: even if the dataset is up to date; init: replace the spec
+pairs: null  # predict: a table with the columns src and dst, to score in place of the task's seeds
+embed:
+  node_types: null  # null: all
+  memory_limit: 1GB  # for one chunk's rows, on each rank
+steps: 20  # bench: how many are timed
+plot: null  # bench, inspect: a .png, .svg or .pdf file to draw

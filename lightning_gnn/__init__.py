@@ -13,6 +13,8 @@ from lightning_gnn.features.frame import Frame
 from lightning_gnn.features.store import FeatureStore
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Schema
+from lightning_gnn.inference.layerwise import embed
+from lightning_gnn.inference.scoring import predict
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.loading.placement import Placement
 from lightning_gnn.loading.stages import Fetch
@@ -29,6 +31,7 @@ from lightning_gnn.training.anchor import AnchorPredictor
 from lightning_gnn.training.labelled import EdgePredictor, GraphPredictor, NodePredictor
 from lightning_gnn.training.link import LinkPredictor
 from lightning_gnn.training.ranks import RankMetrics
+from lightning_gnn.training.speed import SpeedMonitor
 
 __version__ = "0.1.0"
 __all__ = [
@@ -65,7 +68,10 @@ __all__ = [
     "Sampler",
     "Schema",
     "Scheme",
+    "SpeedMonitor",
     "Splitter",
     "build_dataset",
+    "embed",
     "nn",
+    "predict",
 ]

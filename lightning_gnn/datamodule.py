@@ -1,8 +1,10 @@
 """The LightningDataModule."""
 
+import copy
 import inspect
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import lightning as L
@@ -11,6 +13,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_gnn.build.dataset import build_dataset
 from lightning_gnn.build.source import open_source
+from lightning_gnn.distributed.team import Team
 from lightning_gnn.errors import InputError, check_choice, check_int, check_keys
 from lightning_gnn.features.fetcher import Fetcher, Selection
 from lightning_gnn.graph.graph import Graph
@@ -267,6 +270,17 @@ class GraphDataModule(L.LightningDataModule):
         check_record(state_dict, self.graph, self._splits, trainer)
         if trainer is None or trainer.state.fn == TrainerFn.FITTING:
             self._cursor.load_state_dict(state_dict["cursor"])
+
+    def _with_task(self, task: Task) -> "GraphDataModule":
+        other = copy.copy(self)
+        other.task, other._splits = task, Splits(task, self.graph, bool(self.sampler.temporal))
+        other._graph, other._fetchers = self.graph, self._fetchers
+        return other
+
+    def _loader_for(self, seeds: SeedSet, sampler: Sampler, team: Team | None) -> Loader:
+        """One of `seeds` for each rank and step. The sampler is told the step."""
+        plan = Plan(self.graph, seeds, sampler, self._stages, 1, self.seed, training=True)
+        return Loader(plan, lambda: replace(self._runtime(), team=team), self._passes)
 
     def _eval_loader(self, split: str) -> Loader:
         size = self.eval_batch_size or self.batch_size

@@ -12,6 +12,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import DTypeLike
 
+from lightning_gnn.graph.window import NO_RESERVE
 from lightning_gnn.kernels.buffers import prefer_huge_pages
 
 
@@ -67,4 +68,6 @@ class Spill:
         self._file.flush()
         if not self.count:
             return np.empty(0, self._dtype)
-        return np.frombuffer(mmap.mmap(self._file.fileno(), 0), self._dtype)
+        # Copy-on-write, as torch takes no read-only memory.
+        prefer_huge_pages(data := mmap.mmap(self._file.fileno(), 0, mmap.MAP_PRIVATE | NO_RESERVE))
+        return np.frombuffer(data, self._dtype)

@@ -66,7 +66,7 @@ def flush(build: Path, hosts: Hosts) -> None:
     shutil.rmtree(build / _SCRATCH / str(hosts.rank))
     hosts.gather(None)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(_sync, (path for path in build.rglob("*") if path.name != _SCRATCH)))
+        list(pool.map(sync, (path for path in build.rglob("*") if path.name != _SCRATCH)))
     hosts.gather(None)
 
 
@@ -80,7 +80,7 @@ def seal(build: Path, manifest: dict[str, Any]) -> None:
             for path, digest in zip(paths, pool.map(checksum, paths))
         }
     _write_record(build / MANIFEST, {**manifest, "files": files})
-    _sync(build.parent)
+    sync(build.parent)
 
 
 def point_to(root: Path, build: Path, stamp: str) -> None:
@@ -110,12 +110,12 @@ def remove_unused(root: Path, keep: Path | None) -> None:
 def _write_record(path: Path, record: dict[str, Any]) -> None:
     draft = path.with_name(f".{path.name}.draft")
     draft.write_text(json.dumps({"format": FORMAT, "version": FORMAT_VERSION, **record}, indent=1))
-    _sync(draft)
+    sync(draft)
     draft.replace(path)
-    _sync(path.parent)
+    sync(path.parent)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

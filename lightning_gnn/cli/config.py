@@ -19,7 +19,15 @@ from yaml import YAMLError
 from lightning_gnn.build.files import is_url
 from lightning_gnn.errors import InputError, check_keys, suggest
 
-_PATHS = ("data.source", "data.root", "data.encode_like", "output_dir", "ckpt_path")
+_PATHS = (
+    "data.source",
+    "data.root",
+    "data.encode_like",
+    "output_dir",
+    "ckpt_path",
+    "pairs",
+    "plot",
+)
 BUILD_OPTIONS = (
     "root",
     "partitions",
@@ -138,7 +146,7 @@ def _check_keys(values: dict[str, Any], known: dict[str, Any]) -> None:
             raise InputError(f"The configuration needs the key {key!r}. Do not delete it.")
     for group in ("task", "sampler"):  # their keys depend on a name, which a checkpoint may give
         check_keys(group, values[group], values[group])
-    for group in ("data", "model"):
+    for group in ("data", "model", "embed"):
         check_keys(group, values[group], known[group])
         values[group] = {**known[group], **values[group]}
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from lightning_gnn.build.origin import SPEC_NAME
 from lightning_gnn.build.source import open_source
+from lightning_gnn.cli import plots
 from lightning_gnn.cli.config import BUILD_OPTIONS, MANNER_OPTIONS, Config
 from lightning_gnn.cli.factory import data_options
 from lightning_gnn.errors import InputError
@@ -40,11 +41,16 @@ def build(config: Config) -> None:
 
 def inspect(config: Config) -> None:
     """Describe a dataset and verify its checksums"""
+    if picture := config.values["plot"]:
+        plots.check(picture)
     graph = _open(config.values)
     print("\n".join([*_describe(graph), *_partitions(graph)]))
     stored = Build(Path(str(graph.path)))
     stored.verify()
     print(f"All {len(stored.manifest['files'])} files match their checksums.")
+    if picture:
+        plots.dataset(graph, picture)
+        print(f"Degrees and partitions are plotted in {picture}")
 
 
 def _open(config: dict[str, Any], **options: Any) -> Graph:

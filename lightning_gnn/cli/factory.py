@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
+import torch
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from lightning.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint
@@ -17,9 +18,11 @@ from lightning_gnn.cli.tasks import make_predictor, make_task
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError, check_choice, check_int, check_keys
 from lightning_gnn.graph.graph import Graph
+from lightning_gnn.graph.schema import Schema
 from lightning_gnn.loading.placement import Placement
 from lightning_gnn.sampling.neighbor import LaborSampler, NeighborSampler
 from lightning_gnn.training.base import Predictor
+from lightning_gnn.training.speed import SpeedMonitor
 
 _SAMPLERS: dict[str, Any] = {"neighbor": NeighborSampler, "labor": LaborSampler}
 
@@ -60,7 +63,11 @@ def make_datamodule(config: dict[str, Any], **options: Any) -> GraphDataModule:
     )
 
 
-def make_model(config: dict[str, Any], data: GraphDataModule) -> Predictor:
+def make_model(
+    config: dict[str, Any], data: GraphDataModule, schema: Schema | None = None, target: Any = None
+) -> Predictor:
+    """By default for the data's own schema and targets."""
+    torch.manual_seed(config["seed"] % 2**64)
     options = dict(config["model"])
     hops = data.sampler.num_hops
     if options.pop("num_layers") not in (None, hops):
@@ -68,7 +75,13 @@ def make_model(config: dict[str, Any], data: GraphDataModule) -> Predictor:
             f"model.num_layers is {config['model']['num_layers']!r}, but sampler.fanouts has {hops}"
             f" fan-out(s): {config['sampler']['fanouts']}. Give one for each layer."
         )
-    return make_predictor(config["task"], data, num_layers=hops, **options)
+    return make_predictor(
+        config["task"],
+        schema or data.schema,
+        target or data.task.targets(data.graph),
+        num_layers=hops,
+        **options,
+    )
 
 
 def make_trainer(config: dict[str, Any], callbacks: list[Callback]) -> L.Trainer:
@@ -98,10 +111,10 @@ def _check_trainer(arguments: dict[str, Any]) -> None:
 
 
 def fit_callbacks(config: dict[str, Any], graph: Graph, validates: bool) -> list[Callback]:
-    """Checkpoints, and early stopping if it was asked for."""
+    """Checkpoints, the log of speed, and early stopping if it was asked for."""
     monitor, folder = str(config["monitor"]), Path(config["output_dir"], "checkpoints")
     mode = "min" if monitor.rpartition("/")[2] in ("loss", "mae", "rmse") else "max"
-    callbacks: list[Callback] = [CarryConfig(config, graph)]
+    callbacks: list[Callback] = [CarryConfig(config, graph), SpeedMonitor()]
     if config["patience"] is not None:
         if not validates:
             raise InputError("patience needs validation, and there is none. Set patience=null.")

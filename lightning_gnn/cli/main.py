@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import yaml
 
 from lightning_gnn import __version__
-from lightning_gnn.cli import datasets, doctor, runs
+from lightning_gnn.cli import bench, datasets, doctor, exports, runs
 from lightning_gnn.cli.config import compose_config
 from lightning_gnn.cli.sweep import run_sweep
 from lightning_gnn.errors import InputError
@@ -18,9 +18,12 @@ from lightning_gnn.errors import InputError
 COMMANDS = {
     "fit": runs.fit,
     "test": runs.test,
+    "predict": exports.predict,
+    "embed": exports.embed,
     "init": datasets.init,
     "build": datasets.build,
     "inspect": datasets.inspect,
+    "bench": bench.bench,
     "doctor": doctor.doctor,
 }
 _EXAMPLES = """
@@ -29,7 +32,8 @@ examples:
   lightning-gnn fit data.source=graph.yaml model=gat 'sampler.fanouts=[10,5]'
   lightning-gnn fit data.source=graph.yaml trainer.devices=2 trainer.strategy=ddp
   lightning-gnn fit --multirun seed=0,1,2
-  lightning-gnn test ckpt_path=outputs/RUN/checkpoints/best.ckpt
+  lightning-gnn embed ckpt_path=outputs/RUN/checkpoints/best.ckpt
+  lightning-gnn bench data.source=graph.yaml plot=timeline.png
 """
 
 

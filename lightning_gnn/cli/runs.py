@@ -7,33 +7,27 @@ clocks gave them different default names for it.
 import json
 import logging
 import math
-import pickle
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import lightning as L
-import torch
 import yaml
 
-from lightning_gnn.build.source import is_finished
 from lightning_gnn.cli import factory
-from lightning_gnn.cli.callbacks import CONFIG_KEY, SAVED_SECTIONS
-from lightning_gnn.cli.config import Config, names_code
-from lightning_gnn.cli.machines import fail_together, on_every_machine
+from lightning_gnn.cli.config import Config
+from lightning_gnn.cli.machines import on_every_machine
+from lightning_gnn.cli.preparing import prepare
 from lightning_gnn.datamodule import GraphDataModule
-from lightning_gnn.errors import InputError, check_choice
-from lightning_gnn.graph.meaning import check_same_meaning
-from lightning_gnn.graph.schema import Schema
-from lightning_gnn.training.base import Predictor
+from lightning_gnn.errors import check_choice
 
 log = logging.getLogger(__name__)
 
 
 def fit(config: Config) -> None:
     """Build if needed, train, then test the best checkpoint"""
-    values, data, model = prepare(config, resuming=True)
+    values, data, model = prepare(config, "fit")
     named = set(config.overridden)
     resumed = Path(values["ckpt_path"] or "").parent
     if resumed.name == "checkpoints" and not named & {"output_dir", "hydra.run.dir"}:
@@ -66,9 +60,7 @@ def fit(config: Config) -> None:
 
 def test(config: Config) -> None:
     """Score ckpt_path= on the test split, with the settings that it was trained with"""
-    if config.values["ckpt_path"] is None:
-        raise InputError("Name the checkpoint to test: ckpt_path=RUN/checkpoints/best.ckpt.")
-    values, data, model = prepare(config)
+    values, data, model = prepare(config, "test")
     trainer = factory.make_trainer(values, [])
     results = trainer.test(model, data, values["ckpt_path"], weights_only=True)
     _write_metrics(trainer, values, _merged(results))
@@ -79,64 +71,6 @@ def _has_validation(data: GraphDataModule) -> bool:
         return data.task.may_validate(data.graph)
     data.setup("fit")
     return data.num_seeds("val") > 0
-
-
-def prepare(
-    config: Config, resuming: bool = False
-) -> tuple[dict[str, Any], GraphDataModule, Predictor]:
-    """The settings, the data and the model, from `ckpt_path` where there is one."""
-    values, checkpoint, options = config.values, None, {}
-    if values["ckpt_path"]:
-        checkpoint = _read_checkpoint(Path(values["ckpt_path"]))
-        saved = checkpoint[CONFIG_KEY]
-        values = config.on_top_of({section: saved[section] for section in SAVED_SECTIONS})
-        values["trainer"].setdefault("precision", str(saved["precision"]))
-        source = values["data"]["source"]
-        if (
-            not resuming
-            and source
-            and not is_finished(source)
-            and not values["data"]["encode_like"]
-        ):
-            options["encode_like"] = Schema.from_dict(checkpoint["hyper_parameters"]["schema"])
-    data = factory.make_datamodule(values, **options)
-    try:
-        data.prepare_data()
-    except InputError as error:
-        building = values["data"]["spread"] and not is_finished(values["data"]["source"])
-        if values["trainer"].get("num_nodes", 1) == 1 or building:
-            raise  # a spread build has told the others already
-        fail_together(factory.make_trainer(values, []), data, error)
-    torch.manual_seed(values["seed"] % 2**64)
-    model = factory.make_model(values, data)
-    if checkpoint:
-        # Before the weights, whose shapes would give a vaguer message.
-        check_same_meaning(Schema.from_dict(checkpoint["hyper_parameters"]["schema"]), data.schema)
-        try:
-            model.load_state_dict(checkpoint["state_dict"])
-        except RuntimeError as error:
-            raise InputError(
-                f"{values['ckpt_path']} does not fit the model: {str(error)[:300]}\n"
-                "Leave out the overrides that change the model or its number of fan-outs."
-            ) from None
-    return values, data, model
-
-
-def _read_checkpoint(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise InputError(f"ckpt_path: {path} is not a file. Try RUN/checkpoints/best.ckpt.")
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError):
-        checkpoint = None
-    if not isinstance(checkpoint, dict) or CONFIG_KEY not in checkpoint:
-        raise InputError(
-            f"ckpt_path: {path} is damaged, or was not written by `lightning-gnn fit`. "
-            "Load a checkpoint of your own Trainer from Python."
-        )
-    if names_code(checkpoint[CONFIG_KEY]):
-        raise InputError(f"ckpt_path: {path} names code to run, which `fit` never saves.")
-    return checkpoint
 
 
 def _merged(results: list[Mapping[str, float]]) -> dict[str, float]:

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import check_choice, check_keys
+from lightning_gnn.graph.schema import Schema
 from lightning_gnn.tasks.anchor import AnchorTask
 from lightning_gnn.tasks.edge import EdgeTask
 from lightning_gnn.tasks.graph import GraphTask
@@ -53,12 +53,14 @@ def make_task(config: dict[str, Any]) -> Task:
     return kind.task(**options)
 
 
-def make_predictor(config: dict[str, Any], data: GraphDataModule, **options: Any) -> Predictor:
+def make_predictor(
+    config: dict[str, Any], schema: Schema, target: Any, **options: Any
+) -> Predictor:
     kind = _KINDS[config["name"]]
     options |= {key: config[key] for key in kind.module_keys.split() if key in config}
     if "target" in kind.task_keys:
-        options["target"] = data.task.targets(data.graph)
-    return kind.module(data.schema, **options)
+        options["target"] = target
+    return kind.module(schema, **options)
 
 
 def _negatives(

@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from lightning_gnn.distributed.routing import Leg, Route
 from lightning_gnn.errors import InputError
+from lightning_gnn.timing import stage
 
 _DTYPES = sorted(
     {value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str
@@ -140,7 +141,8 @@ class _Message:
 
 def _swap(route: Route, sent: _Message, received: _Message) -> None:
     """Collective, on the default group: the only message that carries rows."""
-    dist.all_to_all_single(received.bytes, sent.bytes, received.sizes, sent.sizes)
+    with stage("exchange"):
+        dist.all_to_all_single(received.bytes, sent.bytes, received.sizes, sent.sizes)
     route.team.traffic.bytes_sent += len(sent.bytes)
 
 

@@ -51,6 +51,7 @@ class Batch(Visitor):
         self._key = key
         self._seeds = seeds
         self._visit = None
+        self._waited = 0.0  # seconds, in which its consumer had nothing to do
         if subgraph.output_route:
             rows = sum(len(nodes.ids) for nodes in subgraph.inputs.values() if nodes.features)
             routes = [block.route for block in subgraph.blocks if block.route]
@@ -284,7 +285,17 @@ class Batch(Visitor):
 
 
 _OWN_FIELDS = frozenset(
-    ("global_batch_size", "device", "graph", "_subgraph", "_ranks", "_key", "_seeds", "_visit")
+    (
+        "global_batch_size",
+        "device",
+        "graph",
+        "_subgraph",
+        "_ranks",
+        "_key",
+        "_seeds",
+        "_visit",
+        "_waited",
+    )
 )
 
 

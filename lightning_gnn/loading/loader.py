@@ -5,6 +5,7 @@ They are not DataLoaders, which Lightning would rebuild in order to shard them a
 
 from __future__ import annotations
 
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -16,6 +17,7 @@ from lightning_gnn.loading.cursor import Cursor
 from lightning_gnn.loading.pipeline import Pipeline, Plan, Runtime
 from lightning_gnn.loading.prefetch import Prefetcher
 from lightning_gnn.tasks.task import SeedSet
+from lightning_gnn.timing import stage
 
 
 class Passes:
@@ -119,14 +121,17 @@ class Pass(Iterator[Batch]):
     def __next__(self) -> Batch:
         if self._closed:
             raise StopIteration
+        start = time.perf_counter()
         try:
             prefetcher = self._prefetcher or self._start()
             if self._step >= self._num_steps:
                 raise StopIteration
-            batch = prefetcher.take()()
+            with stage("wait"):
+                batch = prefetcher.take()()
         except BaseException:
             self.close()
             raise
+        batch._waited = time.perf_counter() - start
         self._cursor.step = self._step = self._step + 1
         if self._step == self._num_steps:
             self.close()  # Lightning stops by count, and never asks again

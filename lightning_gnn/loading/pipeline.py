@@ -1,6 +1,7 @@
 """From a position in the run to a batch: seeds, sample, transform, fetch, hand over."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -31,6 +32,7 @@ from lightning_gnn.sampling.request import Position
 from lightning_gnn.sampling.sampler import Sampler
 from lightning_gnn.sampling.timeline import Timeless, Timeline
 from lightning_gnn.tasks.task import SeedSet, Step
+from lightning_gnn.timing import stage
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,13 @@ class Pipeline:
     def job(self, step: int) -> Callable[[], Callable[[], Batch]]:
         """The training thread calls this, any thread the job, and the first again its result."""
         if workers := self._workers:
-            return lambda: self.fetch(step, workers.run(step))
+
+            def from_worker() -> Callable[[], Batch]:
+                with stage("sample"):
+                    batch = workers.run(step)
+                return self.fetch(step, batch)
+
+            return from_worker
         sample: Callable[[], Batch] = partial(self.sample, step)
         if team := self._runtime.team:
             # Sampling is then collective. It runs on the lane, in the order of these calls.
@@ -109,14 +117,15 @@ class Pipeline:
         return lambda: self.fetch(step, apply(self._before, sample()))
 
     def sample(self, step: int) -> Batch:
-        if self._on_host:
-            return self._sample(step, self._step(step))
-        with self._placed.transfer.stream(step):
+        with (
+            stage("sample"),
+            nullcontext() if self._on_host else self._placed.transfer.stream(step),
+        ):
             return self._sample(step, self._step(step))
 
     def fetch(self, step: int, batch: Batch) -> Callable[[], Batch]:
         runtime, placed, after = self._runtime, self._placed, self._plan.stages.after
-        with placed.transfer.stream(step):
+        with stage("fetch"), placed.transfer.stream(step):
             if self._on_host:
                 batch = batch.moved(Move(batch.device, lambda t: t, locate=self._locate))
             inputs = {name: nodes.features for name, nodes in batch.sources.items()}

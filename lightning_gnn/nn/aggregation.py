@@ -1,5 +1,6 @@
 """Sums over a block's edges, with no feature row for each edge, forward or backward."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,16 +34,19 @@ def aggregate(
 
     `beside` has a row for each destination, which is joined to the right of its sum.
     """
+    if (carry := adjacency.carry) is not None:
+        total = aggregate(h, replace(adjacency, carry=None), None, weights)
+        carry["sum"] = carry.get("sum", 0) + total.to(torch.promote_types(total.dtype, torch.float))
+        return _finished(carry["sum"], scale, beside, total.dtype)
     gpu = adjacency.triton
     source, indices = (dense(h), adjacency.indices) if gpu else _source(h, adjacency)
     learned = any(factor is not None and factor.requires_grad for factor in (scale, weights))
     if gpu or learned or not is_native(source):
         if gpu and gpu.device == source.device and not (learned or torch.compiler.is_compiling()):
             total = _TritonAggregate.apply(source, gpu, adjacency.indptr, indices, weights, scale)
-        else:
-            total = bag_sums(source, indices, adjacency.indptr, weights)
-            total = total if scale is None else total * scale.to(total.dtype)[:, None]
-        return total if beside is None else torch.cat([total, dense(beside)], dim=1)
+            return _finished(total, None, beside, total.dtype)
+        total = bag_sums(source, indices, adjacency.indptr, weights)
+        return _finished(total, scale, beside, total.dtype)
     factors = [_factor(factor, source.dtype) for factor in (weights, scale)]
     arrays = (adjacency.indptr.numpy(), indices.numpy(), *factors)
     own = None if beside is None else dense(beside)
@@ -70,6 +74,13 @@ def bag_sums(h: Tensor, indices: Tensor, indptr: Tensor, weights: Tensor | None)
         include_last_offset=True,
     )
     return total.to(h.dtype)
+
+
+def _finished(
+    total: Tensor, scale: Tensor | None, beside: Rows | None, dtype: torch.dtype
+) -> Tensor:
+    total = (total if scale is None else total * scale.to(total.dtype)[:, None]).to(dtype)
+    return total if beside is None else torch.cat([total, dense(beside)], dim=1)
 
 
 def _source(h: Rows, adjacency: Adjacency) -> tuple[Tensor, Tensor]:

@@ -125,13 +125,19 @@ class GATConv(nn.Module):
         scores, own = F.leaky_relu(scores, 0.2), F.leaky_relu(as_own + as_target, 0.2)
         spread = targets[:, None].expand_as(scores)
         top = own.detach().scatter_reduce(0, spread, scores.detach(), "amax")
+        top = top.maximum(carry["top"]) if (carry := adjacency.carry) else top
         weights, own = (scores - top[targets]).exp(), (own - top).exp()
         sums = [
             bag_sums(z_src[:, head], adjacency.indices, adjacency.indptr, weights[:, head])
             for head in range(heads)
         ]
-        total = torch.stack(sums, 1) + own[:, :, None] * z_dst
-        total = total / own.index_add(0, targets, weights)[:, :, None]
+        total, mass = torch.stack(sums, 1), torch.zeros_like(own).index_add(0, targets, weights)
+        if carry:
+            fade = (carry["top"] - top).exp()
+            total, mass = total + fade[:, :, None] * carry["sum"], mass + fade * carry["mass"]
+        if carry is not None:
+            carry |= {"top": top, "sum": total, "mass": mass}
+        total = (total + own[:, :, None] * z_dst) / (own + mass)[:, :, None]
         return total.flatten(1).to(z_src.dtype) + self.bias
 
 
@@ -141,7 +147,10 @@ def _sizes(in_size: Size) -> tuple[int, int]:
 
 
 def _counts(adjacency: Adjacency, rows: Rows) -> Tensor:
-    return adjacency.counts().to(torch.promote_types(rows.dtype, torch.float32))
+    counts = adjacency.counts()
+    if (carry := adjacency.carry) is not None:
+        counts = carry["count"] = carry.get("count", 0) + counts.long()
+    return counts.to(torch.promote_types(rows.dtype, torch.float32))
 
 
 def _unpack(h: Any, edges: Any) -> tuple[Rows, Rows, Adjacency]:

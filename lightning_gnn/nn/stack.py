@@ -110,21 +110,28 @@ class GNN(SchemaBound):
                 f"The sampler has {len(batch.blocks)} fan-out(s), but the model has "
                 f"{self.num_layers} layer(s). Give one fan-out for each layer."
             )
+        h = self.input_rows(batch)
+        for number, block in enumerate(batch.blocks):
+            h = self.layer(number, block, h)
+        return self.schema.unwrap(batch.outputs(h if self.num_layers else self._direct(h)))
+
+    def input_rows(self, batch: Batch) -> dict[str, Any]:
+        """The first layer's `h`, by node type."""
         if batch.graph.schema is not self._bound:  # a batch that came without its DataModule
             self.bind(batch.graph.schema)
-        names = self.schema.node_types
-        h: dict[str, Any] = {
-            name: self._input(name, batch.sources[name], module)
-            for name, module in zip(names, self.inputs)
-        }
-        for i, (layer, block) in enumerate(zip(self.layers, batch.blocks)):
-            if i and self.norms:
-                h = {t: norm(h[t]) for t, norm in zip(names, self.norms[i - 1].children())}
-            if i:
-                h = {t: F.dropout(relu_(v), self.dropout, self.training) for t, v in h.items()}
-            h = layer(block, h)
-        h |= {name: linear(dense(h[name])) for name, linear in zip(names, self.direct)}
-        return self.schema.unwrap(batch.outputs(h))
+        modules = zip(self.schema.nodes, self.inputs)
+        return {name: self._input(name, batch.sources[name], module) for name, module in modules}
+
+    def layer(self, number: int, block: Block, h: dict[str, Any]) -> dict[str, Tensor]:
+        """The next `h`, with the activation and dropout that follow every layer but the last."""
+        if not self.num_layers:
+            return self._direct(block.inputs(h)[1])
+        h = self.layers[number](block, h)
+        if number == self.num_layers - 1:
+            return h
+        norms = self.norms[number].children() if self.norms else ()
+        h |= {name: norm(h[name]) for name, norm in zip(self.schema.nodes, norms)}
+        return {t: F.dropout(relu_(h[t]), self.dropout, self.training) for t in h}
 
     def bind(self, schema: Schema) -> None:
         check_same_meaning(self.schema, schema)
@@ -145,6 +152,11 @@ class GNN(SchemaBound):
 
     def set_extra_state(self, state: Tensor) -> None:
         check_same_meaning(Schema.from_dict(json.loads(state.cpu().numpy().tobytes())), self.schema)
+
+    def _direct(self, h: dict[str, Any]) -> dict[str, Tensor]:
+        return {
+            name: linear(dense(h[name])) for name, linear in zip(self.schema.nodes, self.direct)
+        }
 
     def _input(self, name: str, nodes: Nodes, module: nn.Module) -> Rows:
         dtype = next(self.parameters()).dtype

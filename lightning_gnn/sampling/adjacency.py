@@ -26,6 +26,8 @@ class Adjacency:
     triton: Device | None = None  # where the Triton kernels have passed their check
     # The sources' ids, and the sorted sources of hidden edges, which `src_degree` still counts.
     hidden: tuple[Tensor, Tensor] | None = None
+    # For a hub whose edges come in pieces: what the layer has summed over the earlier ones.
+    carry: dict[str, Tensor] | None = None
 
     @property
     def num_dst(self) -> int:

@@ -166,6 +166,13 @@ class LaborSampler(_FanoutSampler):
         return ask.kernels.race_neighbors(*csc, ask.frontier, fanout, race, ask.screen)
 
 
+def skipped_relations(sampler: Sampler, schema: Schema) -> list[set[Relation]]:
+    """For each hop, those with a fan-out of 0."""
+    entries = sampler.fanouts if isinstance(sampler, _FanoutSampler) else ()
+    hops = (_by_relation(hop, entry, schema) for hop, entry in enumerate(entries))
+    return [{relation for relation, fanout in hop.items() if not fanout} for hop in hops]
+
+
 def _times(graph: Graph, relation: Relation) -> tuple[np.ndarray, bool]:
     """The edges' times, or else their sources', and which. Empty for a timeless relation."""
     if (times := graph.flow.edge_stores[relation].times) is not None:

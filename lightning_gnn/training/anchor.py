@@ -83,7 +83,15 @@ class AnchorPredictor(Predictor):
         super()._log_scores(split)
 
     def _embed(self, batch: Batch) -> dict[str, Tensor]:
-        return {name: F.normalize(widen(rows)) for name, rows in self._rows(batch).items()}
+        return {name: self._embedding(rows) for name, rows in self._rows(batch).items()}
+
+    def _embedding(self, rows: Tensor) -> Tensor:
+        return F.normalize(widen(rows))
+
+    def _predict(self, batch: Batch) -> dict[Relation, Tensor]:
+        """Of given pairs."""
+        h, ((relation, pairs),) = self._embed(batch), self._by_target(batch.pairs).items()
+        return {relation: (h[self._src][pairs[0]] * h[self._dst][pairs[1]]).sum(1)}
 
     def _loss(self, batch: Batch, evaluate: bool) -> Tensor:
         (relation,), temperature = self.targets, self.hparams["temperature"]

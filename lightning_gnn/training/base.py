@@ -72,12 +72,7 @@ class Predictor(L.LightningModule):
         return [f"{split}/loss", *names]
 
     def setup(self, stage: str) -> None:
-        task = getattr(getattr(self.trainer, "datamodule", None), "task", None)
-        if isinstance(task, Task) and not isinstance(task, self._task):
-            raise InputError(
-                f"{type(self).__name__} goes with {self._task.__name__}, but the DataModule has "
-                f"{type(task).__name__}. Use {type(task).__name__.removesuffix('Task')}Predictor."
-            )
+        self._check_task(getattr(getattr(self.trainer, "datamodule", None), "task", None))
         for scores in self._scores().values():
             scores.reset()  # an interrupted evaluation may have left seeds in them
         self._scored: set[Any] = set()
@@ -87,6 +82,21 @@ class Predictor(L.LightningModule):
 
     def teardown(self, stage: str) -> None:
         activations.clear()
+
+    def _check_task(self, task: Any) -> None:
+        if isinstance(task, Task) and not isinstance(task, self._task):
+            raise InputError(
+                f"{type(self).__name__} goes with {self._task.__name__}, but the DataModule has "
+                f"{type(task).__name__}. Use {type(task).__name__.removesuffix('Task')}Predictor."
+            )
+
+    def _predict(self, batch: Batch) -> dict[Any, Tensor]:
+        """By target, each seed's probabilities or values."""
+        raise NotImplementedError
+
+    def _embedding(self, rows: Tensor) -> Tensor:
+        """From the `GNN`'s rows."""
+        return rows
 
     def _loss(self, batch: Batch, evaluate: bool) -> Tensor:
         """To `evaluate`, it also calls `_score`."""
@@ -139,9 +149,15 @@ def typed(value: Any, keys: Iterable[Any]) -> dict[Any, Any]:
 
 
 def _name(split: str, target: Any, metric: str, targets: list[Any]) -> str:
-    if len(targets) == 1:
-        return f"{split}/{metric}"
-    if isinstance(target, tuple):
-        shared = sum(other[1] == target[1] for other in targets) > 1
-        target = "-".join(target) if shared else target[1]
-    return f"{split}/{target}/{metric}"
+    return (
+        f"{split}/{metric}"
+        if len(targets) == 1
+        else f"{split}/{short_name(target, targets)}/{metric}"
+    )
+
+
+def short_name(target: Any, targets: list[Any]) -> str:
+    if isinstance(target, str):
+        return target
+    alone = len(target) == 3 and sum(other[1] == target[1] for other in targets) == 1
+    return target[1] if alone else "-".join(target)

@@ -38,9 +38,12 @@ class _Labelled(Predictor):
 
     def predict_step(self, batch: Batch, _: int) -> dict[str, Any]:
         """The seeds' original ids, and as `scores` their probabilities or regressed values."""
+        scores = self._unwrap(self._predict(batch))
+        return {**self._identify(batch, self._by_target(batch.seeds)), "scores": scores}
+
+    def _predict(self, batch: Batch) -> dict[Any, Tensor]:
         logits, seeds = self._logits(batch), self._by_target(batch.seeds)
-        scores = {target: predictions(self.labels[target], logits[target]) for target in seeds}
-        return {**self._identify(batch, seeds), "scores": self._unwrap(scores)}
+        return {target: predictions(self.labels[target], logits[target]) for target in seeds}
 
     def _logits(self, batch: Batch) -> dict[Any, Tensor]:
         """For each of the model's targets. One without seeds gets zero rows, which keeps its head

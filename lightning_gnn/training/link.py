@@ -63,9 +63,12 @@ class LinkPredictor(Predictor):
 
     def predict_step(self, batch: Batch, _: int) -> dict[str, Any]:
         """The seeds' table rows as `ids`, their `src` and `dst`, and probabilities as `scores`."""
+        scores = self.gnn.schema.unwrap(self._predict(batch))
+        return {**original_ends(batch, self._by_target(batch.seeds)), "scores": scores}
+
+    def _predict(self, batch: Batch) -> dict[Relation, Tensor]:
         logits, seeds = self._logits(batch), self._by_target(batch.seeds)
-        scores = {r: logits[r][: len(ids)].sigmoid() for r, ids in seeds.items()}
-        return {**original_ends(batch, seeds), "scores": self.gnn.schema.unwrap(scores)}
+        return {r: logits[r][: len(ids)].sigmoid() for r, ids in seeds.items()}
 
     def _logits(self, batch: Batch) -> dict[Relation, Tensor]:
         pairs, h, logits = self._by_target(batch.pairs), self._rows(batch), {}

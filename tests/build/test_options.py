@@ -144,7 +144,7 @@ def test_a_script_needs_no_main_guard(tmp_path):
         "torch.set_num_threads(2)\n"
         "print('once', torch.ones(999, 999).exp().sum())\n"
         "class Mine(lg.Partitioner):\n"
-        "    def assign(self, name, ids, count): return [torch.ones(999, 999).sum() > 0] * len(ids)\n"
+        "    def assign(self, name, ids, count): return [torch.ones(9**6).sum() > 0] * len(ids)\n"
         "print(lg.build_dataset('.', 'root', partitions=2, partitioner=Mine()).partitions('n'))\n"
     )
     _, output = run(sys.executable, "script.py", timeout=100)

@@ -1,5 +1,4 @@
 import json
-import logging
 import pickle
 from pathlib import Path
 
@@ -35,13 +34,6 @@ def every_task_spec(folder):
         + "".join(f"{i},{i // 3 * 3 + (i + 1) % 3},{i % 3}\n" for i in range(120)),
         graphs_csv="g,y\n" + "".join(f"{i},{i % 3}\n" for i in range(40)),
     )
-
-
-@pytest.fixture(autouse=True)
-def _restore_logging():
-    yield
-    log = logging.getLogger("lightning_gnn")
-    log.handlers, log.propagate = [], True
 
 
 class Stop(L.Callback):

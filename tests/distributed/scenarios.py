@@ -199,8 +199,9 @@ def run_all(size, strategy, folder):
     results["resumed"] = train(size, strategy, **case, ckpt_path=folder / "step=6.ckpt")
     results["checkpoint"] = folder / "step=6.ckpt"
     if size == TASK_RANKS:
-        from tests.distributed import tasks  # which imports this module
+        from tests.distributed import exports, tasks  # which import this module
 
+        results["exports"] = exports.run_all(size, strategy, folder)
         results["tasks"] = tasks.run_all(size, strategy, folder)
     if size > 1:
         last = int(torch.distributed.get_rank() == size - 1)

@@ -84,6 +84,14 @@ def train_all(size, strategy, folder, roots):
     }
 
 
+def export(size, strategy, root):
+    data = datamodule(root, task=lg.EdgeTask())
+    torch.manual_seed(0)
+    model = lg.EdgePredictor(data.schema, "gcn", hidden_size=4)
+    lg.embed(model, data, "embeddings", trainer=make_trainer(size, strategy))
+    lg.predict(model, data, "predictions", trainer=make_trainer(size, strategy))
+
+
 def failure(work):
     try:
         work()
@@ -110,6 +118,7 @@ def on_two_machines(size, folder):
     lg.build_dataset(spec, folder / "shared", **options)
     lg.build_dataset(spec, "other", **options, partitioner="range")
     results = train_all(size, "ddp_cooperative", home, {name: name for name in DIRECTIONS})
+    export(size, "ddp_cooperative", "in")
     results["plain"] = refusal("in", "ddp")
     results["stale"] = refusal("other" if machine else "in")
     results["missing"] = refusal("nowhere" if machine else "in")

@@ -7,6 +7,7 @@ import lightning_gnn as lg
 from tests.build.graphs import stored
 from tests.distributed import scenarios, spread
 from tests.distributed.test_tasks import whole
+from tests.inference.reference import rows
 
 pytestmark = pytest.mark.xdist_group("spread")
 
@@ -51,6 +52,17 @@ def test_a_shared_root_gets_a_whole_dataset(ranks, roots):
 @pytest.mark.parametrize("case", [name for name, _ in spread.cases()])
 def test_training_equals_one_process(ranks, alone, case):
     scenarios.assert_equal_to_one_process(whole([rank[case] for rank in ranks]), alone[case])
+
+
+@pytest.mark.parametrize(("table", "key"), [("embeddings/item", "id"), ("predictions", "row")])
+def test_each_machine_exports_its_share(ranks, roots, table, key):
+    spread.export(1, "auto", roots["in"])
+    homes = [ranks[0]["folder"] / f"machine-{i}" for i in range(2)]
+    found = sorted((row for home in homes for row in rows(home / table, key)), key=lambda r: r[key])
+    for ours, expected in zip(found, rows(table, key), strict=True):
+        assert ours[key] == expected[key]
+        assert all(value == pytest.approx(expected[name]) for name, value in ours.items())
+    assert all((home / "predictions/_SUCCESS").exists() for home in homes)
 
 
 def test_every_rank_refuses_before_the_first_step(ranks):

@@ -1,0 +1,136 @@
+"""The `bench` command: where a training step's time goes."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import lightning as L
+import torch
+
+from lightning_gnn.cli import factory, plots
+from lightning_gnn.cli.config import Config
+from lightning_gnn.cli.preparing import prepare
+from lightning_gnn.distributed.world import World
+from lightning_gnn.errors import InputError, check_int
+from lightning_gnn.timing import Span, recording, stage
+
+_WARMUP = 3
+_BARE = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
+_BARE |= {"enable_checkpointing": False}
+
+
+@dataclass(frozen=True)
+class Timing:
+    spans: list[Span]
+    step: float  # seconds
+    stages: dict[str, float]  # seconds a step; "model" is without "exchange"
+    seeds: float  # a step, over all ranks
+    rows: float  # a step, on this rank
+    placement: str
+
+
+class _Watch(L.Callback):
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+        self.sizes: list[tuple[int, int]] = []
+        self._stage = ExitStack()
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self._stage.enter_context(stage("model"))
+
+    def on_train_batch_end(self, trainer: L.Trainer, model: Any, *args: Any) -> None:
+        if model.device.type == "cuda":
+            torch.cuda.current_stream(model.device).synchronize()
+        self._stage.close()
+        self.ends.append(time.perf_counter())
+        rows = sum(len(nodes.ids) for nodes in args[1].sources.values())
+        self.sizes.append((args[1].global_batch_size, rows))
+
+
+def bench(config: Config) -> None:
+    """Time each stage of a training step on this data and hardware, and say what to change"""
+    steps, picture = check_int("steps", config.values["steps"], 1), config.values["plot"]
+    if picture:
+        plots.check(picture)
+    probe = factory.make_trainer(config.values, [])
+    asked = str(config.values["trainer"].get("strategy"))
+    if "spawn" in asked or "fork" in asked:
+        raise InputError(f"bench starts its own ranks. Leave out trainer.strategy={asked}.")
+    strategies = ["ddp", "ddp_cooperative"] if probe.world_size > 1 else ["auto"]
+    if probe.world_size > 1:
+        _, data, _ = prepare(config, "fit")
+        strategies = strategies[1:] if data.graph.part else strategies
+        strategies = strategies[:1] if data.num_workers or data.sampler.temporal else strategies
+    runs = {name: _measure(config, name, steps) for name in strategies}
+    best = min(runs, key=lambda name: runs[name].step)
+    best = World.current().broadcast(best)
+    alone = _measure(config, best, steps, overlap=False)
+    if World.current().rank:
+        return
+    print("\n".join([*_report(runs, best, alone), "", *_advice(config.values, runs, best, alone)]))
+    if picture:
+        plots.timeline(runs[best].spans, picture)
+        print(f"The timeline is in {picture}")
+
+
+def _measure(config: Config, strategy: str, steps: int, **loading: Any) -> Timing:
+    values, data, model = prepare(config, "fit", **loading)
+    limits = {"max_steps": _WARMUP + steps, "max_epochs": -1, "limit_val_batches": 0}
+    values = values | {"trainer": values["trainer"] | _BARE | limits | {"strategy": strategy}}
+    with recording() as spans:
+        factory.make_trainer(values, [watch := _Watch()]).fit(model, data)
+    if len(watch.ends) <= _WARMUP:
+        raise InputError("Training stopped during the warm-up. Leave out the trainer's limits.")
+    start, stop, count = watch.ends[_WARMUP - 1], watch.ends[-1], len(watch.ends) - _WARMUP
+    spans = [span for span in spans if start <= span.start < stop]
+    stages: dict[str, float] = defaultdict(float)
+    for span in spans:
+        stages[span.stage] += (span.stop - span.start) / count
+    stages["model"] -= stages["exchange"]
+    seeds, rows = (sum(each) / count for each in zip(*watch.sizes[_WARMUP:]))
+    return Timing(spans, (stop - start) / count, stages, seeds, rows, data.placement_summary)
+
+
+def _report(runs: dict[str, Timing], best: str, alone: Timing) -> Iterator[str]:
+    yield f"\n{runs[best].placement}. Milliseconds a step on rank 0, one stage after another:"
+    for name in ("sample", "fetch", "exchange", "model"):
+        if seconds := alone.stages[name]:
+            yield f"  {name:10}{1e3 * seconds:10.1f}{seconds / alone.step:7.0%}"
+    yield "\nWith loading overlapped, as in `fit`:"
+    yield f"  {'':17}{'ms a step':>10}{'seeds/s':>11}{'waiting':>9}{'input rows':>12}"
+    for name, run in runs.items():
+        label, waiting = "one process" if name == "auto" else name, run.stages["wait"] / run.step
+        speed = f"{1e3 * run.step:10.1f}{run.seeds / run.step:11,.0f}"
+        yield f"  {label:17}{speed}{waiting:9.0%}{run.rows:12,.0f}"
+
+
+def _advice(values: Any, runs: dict[str, Timing], best: str, alone: Timing) -> Iterator[str]:
+    run, stages = runs[best], alone.stages
+    fewer = "smaller sampler.fanouts" + ", or sampler=labor" * (
+        values["sampler"]["name"] != "labor"
+    )
+    if run.stages["wait"] < 0.1 * run.step:
+        yield "The loader keeps up, so the model sets the pace. Try:"
+        yield f"- {fewer}, for fewer rows in each layer"
+        yield "- trainer.precision=bf16-mixed, or a smaller model.hidden_size"
+    elif stages["sample"] > stages["fetch"]:
+        yield "The model waits for sampling. Try:"
+        depth = 2 * max(values["data"]["prefetch"], 1)
+        yield f"- data.prefetch={depth}, for more loader threads, if cores are idle"
+        yield "- smaller sampler.fanouts, and none of -1"
+    else:
+        yield "The model waits for features. Try:"
+        yield f"- {fewer}, to read fewer rows"
+        yield "- `dtype: float16` or `int8` in the spec, for smaller ones"
+        yield "- a cache: data.placement.cache_bytes on a GPU, or cpu_cache_bytes over a disk"
+    if run.step < 0.02:
+        size = 4 * values["data"]["batch_size"]
+        yield f"- data.batch_size={size}: steps this short are mostly overhead"
+    if len(runs) > 1:
+        lead = max(each.step for each in runs.values()) / run.step
+        yield f"Use trainer.strategy={best}: it is {lead:.2f} times as fast here."
+    elif best == "auto":
+        yield "To compare plain and cooperative DDP, add trainer.devices=2 or more."

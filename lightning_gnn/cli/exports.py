@@ -1,0 +1,31 @@
+"""The `predict` and `embed` commands."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from lightning_gnn.cli import factory
+from lightning_gnn.cli.config import Config
+from lightning_gnn.cli.preparing import prepare
+from lightning_gnn.inference import layerwise, scoring
+
+log = logging.getLogger(__name__)
+
+
+def predict(config: Config) -> None:
+    """Write the scores of ckpt_path= for nodes, edges, graphs or pairs=FILE, as Parquet"""
+    _export(config, scoring.predict, "predictions", pairs=config.values["pairs"])
+
+
+def embed(config: Config) -> None:
+    """Write every node's exact embedding by ckpt_path=, as Parquet"""
+    _export(config, layerwise.embed, "embeddings", **config.values["embed"])
+
+
+def _export(config: Config, run: Any, name: str, **options: Any) -> None:
+    values, data, model = prepare(config, "export")
+    values["trainer"].setdefault("logger", False)
+    trainer = factory.make_trainer(values, [])
+    path = run(model, data, Path(values["output_dir"], name), trainer=trainer, **options)
+    if trainer.is_global_zero:
+        log.info("The %s are in %s", name, path)

@@ -1,0 +1,84 @@
+"""From a configuration, and the checkpoint that it names, to the data and the model."""
+
+import pickle
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from lightning_gnn.build.source import is_finished
+from lightning_gnn.cli import factory
+from lightning_gnn.cli.callbacks import CONFIG_KEY, SAVED_SECTIONS
+from lightning_gnn.cli.config import Config, names_code
+from lightning_gnn.cli.machines import fail_together
+from lightning_gnn.datamodule import GraphDataModule
+from lightning_gnn.errors import InputError
+from lightning_gnn.graph.meaning import check_same_meaning
+from lightning_gnn.graph.schema import Schema
+from lightning_gnn.training.base import Predictor
+
+
+def prepare(
+    config: Config, purpose: Literal["fit", "test", "export"], **loading: Any
+) -> tuple[dict[str, Any], GraphDataModule, Predictor]:
+    """The settings, the data and the model. `loading` is for the DataModule."""
+    values = config.values
+    if values["ckpt_path"] is None:
+        if purpose != "fit":
+            raise InputError("Name the checkpoint: ckpt_path=RUN/checkpoints/best.ckpt.")
+        data = _open(values, loading)
+        return values, data, factory.make_model(values, data)
+
+    checkpoint = _read_checkpoint(Path(values["ckpt_path"]))
+    saved, settings = checkpoint[CONFIG_KEY], checkpoint["hyper_parameters"]
+    values = config.on_top_of({section: saved[section] for section in SAVED_SECTIONS})
+    values["trainer"].setdefault("precision", str(saved["precision"]))
+    schema, source = Schema.from_dict(settings["schema"]), values["data"]["source"]
+    if purpose != "fit" and source and not is_finished(source):
+        loading["encode_like"] = values["data"]["encode_like"] or schema
+    # A newer graph may lack the labels from which the targets and the heads would follow.
+    if purpose == "export" and "target" in settings and not values["task"].get("target"):
+        values["task"] = values["task"] | {"target": settings["target"]}
+    data = _open(values, loading)
+    check_same_meaning(schema, data.schema)  # before the weights, whose shapes would say less
+    if purpose == "export":
+        model = factory.make_model(values, data, schema, settings.get("target"))
+    else:
+        model = factory.make_model(values, data)
+    try:
+        model.load_state_dict(checkpoint["state_dict"])
+    except RuntimeError as error:
+        raise InputError(
+            f"{values['ckpt_path']} does not fit the model: {str(error)[:300]}\n"
+            "Leave out the overrides that change the model or its number of fan-outs."
+        ) from None
+    return values, data, model
+
+
+def _open(values: dict[str, Any], loading: dict[str, Any]) -> GraphDataModule:
+    data = factory.make_datamodule(values, **loading)
+    try:
+        data.prepare_data()
+    except InputError as error:
+        building = values["data"]["spread"] and not is_finished(values["data"]["source"])
+        if values["trainer"].get("num_nodes", 1) == 1 or building:
+            raise  # a spread build has told the others already
+        fail_together(factory.make_trainer(values, []), data, error)
+    return data
+
+
+def _read_checkpoint(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise InputError(f"ckpt_path: {path} is not a file. Try RUN/checkpoints/best.ckpt.")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError):
+        checkpoint = None
+    if not isinstance(checkpoint, dict) or CONFIG_KEY not in checkpoint:
+        raise InputError(
+            f"ckpt_path: {path} is damaged, or was not written by `lightning-gnn fit`. "
+            "Load a checkpoint of your own Trainer from Python."
+        )
+    if names_code(checkpoint[CONFIG_KEY]):
+        raise InputError(f"ckpt_path: {path} names code to run, which `fit` never saves.")
+    return checkpoint

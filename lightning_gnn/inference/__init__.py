@@ -1,0 +1,1 @@
+"""From a trained model to Parquet files: `embed` and `predict`."""

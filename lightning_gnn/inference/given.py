@@ -1,0 +1,45 @@
+"""A user's pairs of original ids, as the graph's."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from lightning_gnn.build.files import File
+from lightning_gnn.build.readers.dispatch import read_file
+from lightning_gnn.build.readers.request import Request
+from lightning_gnn.build.spec import TableSpec
+from lightning_gnn.errors import InputError
+from lightning_gnn.graph.graph import Graph
+from lightning_gnn.graph.schema import Relation
+from lightning_gnn.tasks.pairs import PairTask
+
+_CHUNK_BYTES = 1 << 27  # large, as each chunk's lookup hashes all ids of the type
+
+
+def pair_task(graph: Graph, relation: Relation, pairs: Any) -> PairTask:
+    is_file = isinstance(pairs, str | os.PathLike)
+    if not is_file and not (isinstance(pairs, tuple) and len(pairs) == 2):
+        raise InputError(f"pairs must be a file or `(sources, destinations)`, not {pairs!r:.80}.")
+    place = str(pairs) if is_file else "pairs"
+    found: list[list[np.ndarray]] = [[np.empty(0, np.int64)] for _ in range(2)]
+    for part in _read(os.path.expanduser(pairs)) if is_file else [pairs]:
+        for ids, column, name, original in zip(found, ("src", "dst"), relation[::2], part):
+            try:
+                ids.append(graph.internal_ids(original, name).numpy())
+            except InputError as error:
+                raise InputError(f"{place}, {column}: {error} Remove those pairs.") from None
+    src, dst = map(np.concatenate, found)
+    if not 0 < len(src) == len(dst):
+        raise InputError(f"{place} has {len(src):,} src and {len(dst):,} dst ids. Give pairs.")
+    return PairTask(relation, src, dst)
+
+
+def _read(path: str) -> Iterator[list[np.ndarray]]:
+    for columns in read_file(
+        Request(TableSpec(place="pairs"), File(path), ("src", "dst"), _CHUNK_BYTES)
+    ):
+        for name in (name for name, ids in columns.items() if ids.null_count):
+            raise InputError(f"{path}: column {name!r} has empty cells. Remove those rows.")
+        yield [columns[name].to_numpy(zero_copy_only=False) for name in ("src", "dst")]
