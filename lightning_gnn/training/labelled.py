@@ -16,7 +16,7 @@ from lightning_gnn.tasks.node import NodeTask
 from lightning_gnn.training.base import Predictor, as_schema, typed
 from lightning_gnn.training.known_labels import KnownLabels
 from lightning_gnn.training.metrics import label_scores, losses, predictions
-from lightning_gnn.training.pairs import PairHead, original_ends
+from lightning_gnn.training.pairs import PairHead, ends_of, original_ends
 
 
 class _Labelled(Predictor):
@@ -165,7 +165,7 @@ class EdgePredictor(_Labelled):
             rows = pairs.get(relation, src.new_empty(2, 0, dtype=torch.int64))
             own = _own_input(features.get(relation), self.gnn.schema.edges[relation], src)
             near = [known[t][at].to(src.dtype) for t, at in zip(relation[::2], rows) if t in known]
-            logits[relation] = head(src[rows[0]], dst[rows[1]], own, *near)
+            logits[relation] = head(*ends_of(rows, src, dst), own, *near)
         return logits
 
     def _identify(self, batch: Batch, seeds: dict[Any, Tensor]) -> dict[str, Any]:

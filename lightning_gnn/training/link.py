@@ -14,7 +14,7 @@ from lightning_gnn.tasks.edge import Target, target_relations
 from lightning_gnn.tasks.link import LinkTask
 from lightning_gnn.training.base import Predictor, as_schema
 from lightning_gnn.training.metrics import link_scores, widen
-from lightning_gnn.training.pairs import DotHead, PairHead, original_ends
+from lightning_gnn.training.pairs import DotHead, PairHead, ends_of, original_ends
 
 
 class LinkPredictor(Predictor):
@@ -76,7 +76,7 @@ class LinkPredictor(Predictor):
             src, dst = h[relation[0]], h[relation[2]]
             # A relation that the task lacks gets no pairs, which keeps its head in DDP's reduction.
             rows = pairs.get(relation, src.new_empty(2, 0, dtype=torch.int64))
-            logits[relation] = widen(head(src[rows[0]], dst[rows[1]])[:, 0])
+            logits[relation] = widen(head(*ends_of(rows, src, dst))[:, 0])
         return logits
 
     def _loss(self, batch: Batch, evaluate: bool) -> Tensor:

@@ -33,6 +33,11 @@ class DotHead(nn.Module):
         return (src * dst * self.weight).sum(1, keepdim=True) + self.bias
 
 
+def ends_of(pairs: Tensor, src: Tensor, dst: Tensor) -> tuple[Tensor, Tensor]:
+    # Indexing has a backward pass that is several times as slow on the CPU.
+    return src.index_select(0, pairs[0]), dst.index_select(0, pairs[1])
+
+
 def original_ends(batch: Batch, seeds: dict[Relation, Tensor]) -> dict[str, Any]:
     """Edges as the user knows them: their rows in the table, and the ids of their ends."""
     graph, parts = batch.graph, {}
