@@ -6,24 +6,20 @@ import argparse
 import os
 import shutil
 import statistics
-import subprocess
 import sys
-import time
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import yaml
-from memory import private_bytes
+from memory import TIMED, watched
 from peers import python_of
 from workload import add_options, generate, write_tables
 
-_TIMED = "import sys, time; {}; start = time.perf_counter(); {}; print(time.perf_counter() - start)"
-_OURS = _TIMED.format(
+_OURS = TIMED.format(
     "import lightning_gnn as lg",
     "lg.build_dataset(*sys.argv[1:], memory_limit='2GB', progress=False)",
 )
-_PEER = _TIMED.format("import dgl.graphbolt as gb", "gb.preprocess_ondisk_dataset(sys.argv[1])")
+_PEER = TIMED.format("import dgl.graphbolt as gb", "gb.preprocess_ondisk_dataset(sys.argv[1])")
 
 
 def write_for_graphbolt(folder: Path, scale: float) -> Path:
@@ -52,18 +48,9 @@ def write_for_graphbolt(folder: Path, scale: float) -> Path:
 
 
 def measure(python: Path | str, code: str, *arguments: Path, output: Path) -> tuple[float, int]:
-    """Seconds after the imports, and the peak of the process with its children."""
     shutil.rmtree(output, ignore_errors=True)
     os.sync()
-    env, peak = {**os.environ, "DGLBACKEND": "pytorch", "PYTHONWARNINGS": "ignore"}, 0
-    with subprocess.Popen([python, "-c", code, *arguments], stdout=subprocess.PIPE, env=env) as run:
-        while run.poll() is None:
-            with suppress(OSError):  # a process has just ended
-                peak = max(peak, private_bytes(str(run.pid)))
-            time.sleep(0.02)
-        if run.returncode:
-            sys.exit("The build failed: see its error above.")
-        seconds = float(run.stdout.read().split()[-1])
+    seconds, peak = watched(python, code, *arguments)
     shutil.rmtree(output)
     return seconds, peak
 

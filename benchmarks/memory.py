@@ -5,8 +5,15 @@ dataset files do not count.
 """
 
 import json
+import os
+import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
+
+# Code for `watched`, from its imports and its work.
+TIMED = "import sys, time; {}; start = time.perf_counter(); {}; print(time.perf_counter() - start)"
 
 
 def private_bytes(pid: str = "self") -> int:
@@ -15,6 +22,19 @@ def private_bytes(pid: str = "self") -> int:
     own = sum(int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "RssShmem")))
     children = [c for f in process.glob("task/*/children") for c in f.read_text().split()]
     return 1024 * own + sum(map(private_bytes, children))
+
+
+def watched(python: Path | str, code: str, *arguments: Path) -> tuple[float, int]:
+    """The number that `code` prints last, and the peak of its process with its children."""
+    env, peak = {**os.environ, "DGLBACKEND": "pytorch", "PYTHONWARNINGS": "ignore"}, 0
+    with subprocess.Popen([python, "-c", code, *arguments], stdout=subprocess.PIPE, env=env) as run:
+        while run.poll() is None:
+            with suppress(OSError):  # a process has just ended
+                peak = max(peak, private_bytes(str(run.pid)))
+            time.sleep(0.02)
+        if run.returncode:
+            sys.exit("The run failed: see its error above.")
+        return float(run.stdout.read().split()[-1]), peak
 
 
 def peaks(build: Path, epochs: int) -> list[int]:

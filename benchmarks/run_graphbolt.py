@@ -1,25 +1,46 @@
 """The standard workload in DGL GraphBolt 2.1."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import dgl
 import dgl.graphbolt as gb
 import torch
 import torch.nn.functional as F
 from dgl.nn import SAGEConv
-from worker import load_arrays, serve, time_batches
-from workload import BATCH_SIZE, FANOUTS, LAYER_SIZES, LINK_FANOUTS
+from worker import load_arrays, load_typed, serve, time_batches
+from workload import BATCH_SIZE, CLASSES, FANOUTS, HIDDEN, LINK_FANOUTS, TYPED_FANOUTS
 
 
-def contestant(build: Path) -> Callable[..., dict[str, float]]:
+def typed_pipe(build: Path, data: dict[str, Any], batch_size: int) -> tuple[Any, Any]:
+    x, edges = load_typed(build)
+    pairs = {relation: tuple(torch.from_numpy(each)) for relation, each in edges.items()}
+    graph = gb.from_dglgraph(dgl.heterograph(pairs, {t: len(v) for t, v in x.items()}, torch.int32))
+    stores = {("node", t, "x"): gb.TorchBasedFeature(torch.from_numpy(v)) for t, v in x.items()}
+    items = gb.ItemSet((data["train"].int(), data["y"][data["train"]]), ("seed_nodes", "labels"))
+    pipe = gb.ItemSampler(gb.ItemSetDict({next(iter(x)): items}), batch_size, shuffle=True)
+    pipe = pipe.sample_neighbor(graph, [torch.tensor([n] * len(edges)) for n in TYPED_FANOUTS])
+    return pipe, pipe.fetch_feature(gb.BasicFeatureStore(stores), {t: ["x"] for t in x})
+
+
+def total(value: Any, size: Callable[[Any], int]) -> int:
+    return sum(map(size, value.values())) if isinstance(value, dict) else size(value)
+
+
+def contestant(build: Path, batch_size: int) -> Callable[..., dict[str, float]]:
     data = {name: torch.from_numpy(array) for name, array in load_arrays(build).items()}
     graph = gb.fused_csc_sampling_graph(data["indptr"], data["indices"])
-    features = gb.BasicFeatureStore({("node", None, "x"): gb.TorchBasedFeature(data["x"])})
-    seeds = gb.ItemSet((data["train"].int(), data["y"][data["train"]]), ("seed_nodes", "labels"))
-    convs = torch.nn.ModuleList(SAGEConv(a, b, "mean") for a, b in LAYER_SIZES)
-    optimizer = torch.optim.Adam(convs.parameters())
+    typed = cache(partial(typed_pipe, build, data, batch_size))
+    if "x" in data:
+        features = gb.BasicFeatureStore({("node", None, "x"): gb.TorchBasedFeature(data["x"])})
+        labelled = (data["train"].int(), data["y"][data["train"]])
+        seeds = gb.ItemSet(labelled, ("seed_nodes", "labels"))
+        widths = pairwise([data["x"].shape[1], HIDDEN, HIDDEN, CLASSES])
+        convs = torch.nn.ModuleList(SAGEConv(a, b, "mean") for a, b in widths)
+        optimizer = torch.optim.Adam(convs.parameters())
 
     edges = torch.randint(len(data["indices"]), (200 * BATCH_SIZE,), dtype=data["indptr"].dtype)
     dst = torch.searchsorted(data["indptr"], edges, right=True).int() - 1
@@ -27,10 +48,10 @@ def contestant(build: Path) -> Callable[..., dict[str, float]]:
 
     def sampled(stage: str) -> Any:
         if stage.startswith("link"):
-            pipe = gb.ItemSampler(positives, BATCH_SIZE, shuffle=True)
+            pipe = gb.ItemSampler(positives, batch_size, shuffle=True)
             pipe = pipe.sample_uniform_negative(graph, 1).sample_neighbor(graph, LINK_FANOUTS)
             return pipe.transform(partial(gb.exclude_seed_edges, include_reverse_edges=True))
-        pipe = gb.ItemSampler(seeds, BATCH_SIZE, shuffle=True)
+        pipe = gb.ItemSampler(seeds, batch_size, shuffle=True)
         sample = pipe.sample_layer_neighbor if stage.startswith("labor") else pipe.sample_neighbor
         return sample(graph, FANOUTS)
 
@@ -38,9 +59,12 @@ def contestant(build: Path) -> Callable[..., dict[str, float]]:
         stage: str, warmup: int, count: int, workers: int, threads: int
     ) -> dict[str, float]:
         torch.set_num_threads(threads)
-        pipe = sampled(stage)
-        if not stage.endswith("sample"):
-            pipe = pipe.fetch_feature(features, node_feature_keys=["x"])
+        if stage.startswith("typed"):
+            pipe = typed()[stage.endswith("fetch")]
+        elif stage.endswith("sample"):
+            pipe = sampled(stage)
+        else:
+            pipe = sampled(stage).fetch_feature(features, node_feature_keys=["x"])
 
         def step(batch: Any) -> tuple[int, int]:
             if stage == "train":
@@ -50,8 +74,9 @@ def contestant(build: Path) -> Callable[..., dict[str, float]]:
                 optimizer.zero_grad()
                 F.cross_entropy(h, batch.labels).backward()
                 optimizer.step()
-            edges = sum(len(hop.sampled_csc.indices) for hop in batch.sampled_subgraphs)
-            return len(batch.input_nodes), edges
+            hops = (hop.sampled_csc for hop in batch.sampled_subgraphs)
+            edges = sum(total(hop, lambda csc: len(csc.indices)) for hop in hops)
+            return total(batch.input_nodes, len), edges
 
         return time_batches(gb.DataLoader(pipe, num_workers=workers), step, warmup, count)
 

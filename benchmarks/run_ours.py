@@ -11,7 +11,7 @@ import lightning as L
 import torch
 import torch.nn.functional as F
 from worker import serve, summary, time_batches
-from workload import BATCH_SIZE, CLASSES, FANOUTS, HIDDEN, LINK_FANOUTS
+from workload import BATCH_SIZE, CLASSES, FANOUTS, HIDDEN, LINK_FANOUTS, TYPED_FANOUTS
 
 import lightning_gnn as lg
 
@@ -24,12 +24,13 @@ QUIET: dict[str, Any] = {
 
 
 def sizes(batch: lg.Batch) -> tuple[int, int]:
-    return len(batch.input_ids), sum(len(block.adjacency.indices) for block in batch.blocks)
+    edges = (each.adjacency for block in batch.blocks for each in block.edges.values())
+    return sum(len(n.ids) for n in batch.sources.values()), sum(len(e.indices) for e in edges)
 
 
 def datamodule(source: Path | lg.Graph, **options: Any) -> lg.GraphDataModule:
     options.setdefault("sampler", lg.NeighborSampler(FANOUTS))
-    return lg.GraphDataModule(source, batch_size=BATCH_SIZE, **options)
+    return lg.GraphDataModule(source, **{"batch_size": BATCH_SIZE, **options})
 
 
 class Sage(L.LightningModule):
@@ -55,7 +56,28 @@ class Sage(L.LightningModule):
         return summary(self.ends[-1] - self.ends[warmup - 1], self.sizes[warmup:])
 
 
-def contestant(build: Path) -> Callable[..., dict[str, float]]:
+def products(batch: lg.Batch, warmup: int, count: int) -> dict[str, float]:
+    """A training step's matrix products alone, by torch, into memory that is already there."""
+    widths, jobs = [batch.x.shape[1], HIDDEN, HIDDEN, CLASSES], []
+    for i, block in enumerate(batch.blocks):
+        rows, inner, outer = len(block.dst_ids), 2 * widths[i], widths[i + 1]
+        x, weight, grad = (
+            torch.randn(rows, inner),
+            torch.randn(outer, inner),
+            torch.randn(rows, outer),
+        )
+        pairs = [(x, weight.T), (grad.T, x), *[(grad, weight)] * (i > 0)]
+        jobs += [(a, b, a @ b) for a, b in pairs]
+
+    def step(_: int) -> tuple[int, int]:
+        for a, b, out in jobs:
+            torch.mm(a, b, out=out)
+        return sizes(batch)
+
+    return time_batches(range(1), step, warmup, count)
+
+
+def contestant(build: Path, batch_size: int) -> Callable[..., dict[str, float]]:
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     graph = lg.Graph.open(build)
 
@@ -66,17 +88,23 @@ def contestant(build: Path) -> Callable[..., dict[str, float]]:
             options |= {"task": lg.LinkTask(), "sampler": lg.NeighborSampler(LINK_FANOUTS)}
         if stage.startswith("labor"):
             options["sampler"] = lg.LaborSampler(FANOUTS)
-        return datamodule(graph, **options)
+        if stage.startswith("typed"):
+            options["sampler"] = lg.NeighborSampler(TYPED_FANOUTS)
+        return datamodule(graph, batch_size=batch_size, **options)
 
     def measure(stage: str, warmup: int, count: int) -> dict[str, float]:
         data = data_for(stage)
+        if stage == "products":
+            return products(next(iter(data.train_dataloader())), warmup, count)
         if stage == "train":
             model = Sage(data.schema)
             L.Trainer(accelerator="cpu", max_steps=warmup + count, **QUIET).fit(model, data)
             return model.summary(warmup)
 
         def step(batch: lg.Batch) -> tuple[int, int]:
-            return (len(batch.x), sizes(batch)[1]) if stage.endswith("fetch") else sizes(batch)
+            if stage.endswith("fetch"):
+                _ = batch.x
+            return sizes(batch)
 
         result = time_batches(data.train_dataloader(), step, warmup, count)
         data.teardown()

@@ -16,8 +16,8 @@ INSIDE = 0.8
 BATCH_SIZE = 1024
 FANOUTS = [10, 10, 10]
 LINK_FANOUTS = [10, 10]
+TYPED_FANOUTS = [5, 5, 5]  # for each of the two relations that lead to a type
 HIDDEN = 256
-LAYER_SIZES = [(FEATURES, HIDDEN), (HIDDEN, HIDDEN), (HIDDEN, CLASSES)]
 
 _SPEC = """\
 nodes:
@@ -43,6 +43,31 @@ def prepare(args: argparse.Namespace, name: str = "dataset", **options: Any) -> 
 
     folder = args.work / f"scale-{args.scale:g}"
     return lg.build_dataset(write_tables(folder / "tables", args.scale), folder / name, **options)
+
+
+def prepare_typed(args: argparse.Namespace) -> Any:
+    """The same graph, with even and odd ids as two node types and four relations between them."""
+    import torch
+    from torch_geometric.data import HeteroData
+
+    import lightning_gnn as lg
+
+    if (
+        (root := args.work / f"scale-{args.scale:g}" / "typed")
+        .joinpath("current-build.json")
+        .exists()
+    ):
+        return lg.Graph.open(root)
+    graph, data, names = prepare(args), HeteroData(), ("even", "odd")
+    pairs = torch.stack(graph.find_edges(np.arange(graph.num_edges())))
+    for i, name in enumerate(names):
+        data[name].x = graph.node_features()["x"][i::2]
+        for j, other in enumerate(names):
+            own = pairs[:, (pairs[0] % 2 == i) & (pairs[1] % 2 == j)]
+            data[name, f"{name}_{other}", other].edge_index = own // 2
+    train = torch.zeros(graph.num_nodes(), dtype=torch.bool).index_fill(0, graph.split("train"), 1)
+    data["even"].y, data["even"].train_mask = graph.labels()[::2], train[::2]
+    return lg.build_dataset(data, root)
 
 
 def generate(scale: float) -> dict[str, np.ndarray]:

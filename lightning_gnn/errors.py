@@ -20,8 +20,9 @@ def suggest(name: object, choices: Iterable[object]) -> str:
     folded = {choice.lower(): choice for choice in names}
     close = difflib.get_close_matches(str(name).lower(), folded, n=1)
     hint = f"Did you mean {folded[close[0]]!r}? " if close else ""
+    shown = [name if re.search(r"\w", name) else repr(name) for name in names[:12]]
     more = f" and {len(names) - 12} more" if len(names) > 12 else ""
-    return f"{hint}Choose from: {', '.join(names[:12]) or '(none)'}{more}."
+    return f"{hint}Choose from: {', '.join(shown) or '(none)'}{more}."
 
 
 def check_choice(option: str, value: Any, choices: Collection[Any]) -> None:

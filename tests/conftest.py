@@ -39,6 +39,9 @@ def _scratch(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+    yield
+    log = logging.getLogger("lightning_gnn")  # which the command line sets up
+    log.handlers, log.propagate = [], True
 
 
 @pytest.fixture

@@ -65,6 +65,12 @@ def run(*command, timeout=280, check=True, env=None):
     return process.returncode, log.read_text()
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def run_ranks(function, size, folder, timeout=500, fork=False, **variables):
     """Call `function(size, folder)` on each of `size` ranks. Returns their results, by rank.
 
@@ -72,10 +78,7 @@ def run_ranks(function, size, folder, timeout=500, fork=False, **variables):
     """
     import torch
 
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(size)}
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size)}
     command = [sys.executable, "-m", __name__, function.__module__, function.__name__, str(folder)]
     logs = [folder / f"rank-{rank}.log" for rank in range(1 if fork else size)]
     ranks = []

@@ -37,6 +37,7 @@ def write_arrays(spec: Spec, build: Folder) -> tuple[dict[str, Any], bool]:
         listed[-1].add(node.table.chunks("Numbering", [column := str(node.spec.graph)]), column)
     for node in listed:
         node.ids.sort()  # so that the order of rows and files is lost
+        node.warn_of_strays()
     tables = [each.table for each in listed] + [edge.table for edge in edges]
     for table in tables:
         table.learn()

@@ -1,7 +1,8 @@
 """`build_dataset`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -63,22 +64,24 @@ def build_dataset(
     given = dict(locals())
     machines = None if isinstance(spread, bool) else check_int("spread", spread, 1)
     meeting = Meeting.of(machines) if spread and machines != 1 else None
-    with origin_of(spec, inference is True) as origin:
-        defaults = {"partitioner": "hash", "parallel": True, **origin.defaults}
-        given |= {key: value for key, value in defaults.items() if given[key] is None}
-        options = Options.parse(given, meeting.size if meeting else 1)
-        folder = (
-            Path(root).expanduser()
-            if root is not None
-            else origin.default_root(options, bool(meeting))
-        )
-        if not meeting:
-            refresh = Refresh(origin, folder, options, Hosts())
+    if not meeting:
+        with _refresh(given, None) as refresh:
             return refresh.if_fresh() or in_child(refresh.run)
 
-        def together() -> Graph:
-            with meeting.join() as hosts:
-                return Refresh(origin, folder, options, hosts).run()
+    def together() -> Path:
+        # Joined first, so that any mistake on one machine reaches the others.
+        with meeting.join() as hosts, _refresh(given, hosts) as refresh:
+            refresh.run()
+            return refresh.root
 
-        meeting.once_per_machine(lambda: in_child(together))
-        return Graph.open(folder)
+    return Graph.open(meeting.once_per_machine(lambda: str(in_child(together))))
+
+
+@contextmanager
+def _refresh(given: dict[str, Any], hosts: Hosts | None) -> Iterator[Refresh]:
+    with origin_of(given["spec"], given["inference"] is True) as origin:
+        defaults = {"partitioner": "hash", "parallel": True, **origin.defaults}
+        given = given | {key: value for key, value in defaults.items() if given[key] is None}
+        options, root = Options.parse(given, hosts.size if hosts else 1), given["root"]
+        root = origin.default_root(options, bool(hosts)) if root is None else root
+        yield Refresh(origin, Path(root).expanduser(), options, hosts or Hosts())

@@ -15,7 +15,9 @@ from lightning_gnn.build.sample import Sample, Sampled, sample_tables
 from lightning_gnn.build.splitting import split_codes
 from lightning_gnn.errors import InputError
 
-_SOURCE, _TARGET = r"(src|source|from|head|start)", r"(dst|dest\w*|target|to|tail|end)"
+_SOURCE = r"(src|source|from|head|start|sender|payer|citing|follower)"
+_TARGET = r"(dst|dest\w*|target|to|tail|end|receiver|recipient|payee|cited|followe[de])"
+_SAME_KIND = r"(friend|follow|cit[ei]|neighbou?r|parent|child|other|refer|related|peer).*"
 _ANY_END = rf"({_SOURCE}|{_TARGET}|[abuv]|column\d|node_?\d)(_?(node)?_?id)?"
 _LABELS = r"labels?|y|class|target|topic|is_\w+|\w+_(label|class)"
 _TIMES = r"time|timestamp|ts|date|datetime|\w+_(at|time|date)"
@@ -31,7 +33,11 @@ def draft_spec(folder: Path) -> str:
     keys = {
         s.name: keys[s.name] for s in samples if s.name in keys and not _links(s, samples, keys)
     }
-    edges = [(s, ends) for s in samples if s.name not in keys and (ends := _ends(s))]
+    for sample in (s for s in samples if s.name in keys and len(_foreign(s, keys)) > 1):
+        own = {sample.name: keys[sample.name]}
+        if not any(_foreign(other, own, by_name=True) for other in samples):
+            del keys[sample.name]  # it joins two tables, and none refers to it
+    edges = [(s, ends) for s in samples if s.name not in keys and (ends := _ends(s, keys))]
     if not edges:
         raise InputError(
             f"{folder} has no table that looks like edges, with two columns of ids. It has "
@@ -49,12 +55,15 @@ def draft_spec(folder: Path) -> str:
             labels[sample.name] = guess[-1]
     lines = [line for s in listed for line in _node(s, keys[s.name], labels.get(s.name))]
     lines += [
-        f"  {_text(n)}: {{}}  # no table: its ids come from the edges"
+        f"  {_text(n)}: {{}}  # a guess: a type with no table. If it is one above, name that below"
         for n in types
         if n not in keys
     ]
     used = {*keys, *(sample.name for sample, _ in edges)}
     unused = [f"# Not used: {_text(s.files)}" for s in samples if s.name not in used]
+    unused += [f"# Not used: {_text(path.name)}" for path in sorted(folder.glob("*.npy"))]
+    if held := [s.name for s, _ in edges if re.search(r"(^|_)(test|val|valid|dev)($|_)", s.name)]:
+        unused.append(f"# Beware: the edges of {_text(held)} would carry messages. Remove them.")
     return _HEAD + "\n".join([*unused, "nodes:", *lines, "edges:", *edge_lines, ""])
 
 
@@ -69,8 +78,24 @@ def _named_ends(sample: Sample) -> list[Sampled]:
     return [end for end in ends if end] if all(ends) else []
 
 
-def _ends(sample: Sample) -> list[Sampled]:
+def _foreign(sample: Sample, keys: dict[str, Sampled], by_name: bool = False) -> list[Sampled]:
+    """The columns that hold other tables' ids. Integers could by chance, so need a like name."""
+    return [
+        column
+        for column in sample.columns
+        if column.could_be_id
+        and any(
+            column.share_in(key) > 0.9
+            and (_resembles(column, name, key) or (column.numbers is None and not by_name))
+            for name, key in keys.items()
+            if name != sample.name
+        )
+    ]
+
+
+def _ends(sample: Sample, keys: dict[str, Sampled]) -> list[Sampled]:
     ids = [column for column in sample.columns if column.could_be_id]
+    ids = foreign[:2] if len(foreign := _foreign(sample, keys)) > 1 else ids
     return _named_ends(sample) or (
         ids[-2:] if len(ids) == 3 and _is_row_id(ids[0]) else ids[:2]
     ) * (len(ids) > 1)
@@ -133,7 +158,7 @@ def _type_of(
     if (
         best
         and shares[best] > (0.5 if best in keys else 0.2)
-        and not (apart and not _named([end], _ANY_END))
+        and not (apart and not _named([end], f"{_ANY_END}|{_SAME_KIND}"))
     ):
         return best
     name = "node" if _named([end], _ANY_END) else _stem(end.name) or "node"

@@ -42,6 +42,7 @@ class EdgeBuilder:
             for kind, table in spec.label_edges.items()
         }
         self._dropped: list[int] = []
+        self._example: object = None  # of an unknown endpoint
 
     def survey(self, labels: bool = False) -> None:
         self.table.survey()
@@ -125,15 +126,17 @@ class EdgeBuilder:
                 problem = f"an unknown endpoint, which is no node of type {end.type!r}"
                 fix = "Add those nodes, or set `unknown: drop` or `unknown: create`."
                 self.table.faults.add(chunk, end.column, found < 0, problem, fix)
+            elif self._example is None and not kept.all() and found.min() < 0:
+                self._example = chunk.columns[end.column][int(found.argmin())].as_py()
         return numbers, kept
 
     def _finish_join(self) -> None:
         self.table.check()
         self.table.spool.discard()
         if dropped := self._site.hosts.bounds(sum(self._dropped))[-1]:
-            log.warning(
-                "%s: dropped %d edge(s) with an unknown endpoint.", self.spec.place, dropped
-            )
+            example = "" if self._example is None else f", such as {self._example!r:.60}"
+            message = "%s: dropped %d edge(s) with an unknown endpoint%s."
+            log.warning(message, self.spec.place, dropped, example)
 
     def _write_lists(self, folder: Folder, distinct: bool) -> int:
         def pairs(chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:

@@ -142,10 +142,12 @@ def matches(base: str, pattern: str) -> dict[str, str]:
         if os.path.isfile(whole):
             return {pattern: whole}
         found = glob.glob(pattern, root_dir=base, recursive=True)
-        names = [name for name in found if os.path.isfile(join(base, name))]
-        for folder in [pattern] if os.path.isdir(whole) else [] if names else found:
+        names, folders = list(found), [n for n in found if _is_shown(os.path.basename(n))]
+        for folder in [pattern] if os.path.isdir(whole) else folders:
             inside = glob.glob("**", root_dir=join(base, folder), recursive=True)
             names += [os.path.join(folder, name) for name in inside if _is_shown(name)]
+        for path in (join(base, name) for name in names if not os.path.exists(join(base, name))):
+            raise InputError(f"{path} is a link that leads nowhere. Mend or remove it.")
         return {n: join(base, n) for n in sorted(set(names)) if os.path.isfile(join(base, n))}
     with _remote(whole) as (system, path):
         web = "http" in system.protocol

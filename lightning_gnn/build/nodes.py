@@ -1,13 +1,16 @@
 """Building one node type, or the small graphs of a collection."""
 
+import logging
+import re
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from lightning_gnn.build.chunks import Chunk
+from lightning_gnn.build.chunks import Chunk, is_text
 from lightning_gnn.build.csc import write_lists
 from lightning_gnn.build.id_set import IdSet
 from lightning_gnn.build.output import Folder
@@ -18,7 +21,9 @@ from lightning_gnn.build.table import Table
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.schema import TypeSchema
 
+log = logging.getLogger(__name__)
 _ROW_GROUP = 1 << 20
+_FEW = 4
 
 
 class NodeBuilder:
@@ -64,6 +69,18 @@ class NodeBuilder:
             for ids in self._site.hosts.gather(new):
                 if ids is not None and len(ids):
                     self.ids.add(ids)
+
+    def warn_of_strays(self) -> None:
+        """A few texts among integer ids are more likely a header, or floats, than nodes."""
+        strays: list[str] = []
+        for _, ids in self.ids.parts() if is_text(self.ids.kind) else ():
+            odd = ids.filter(pc.invert(pc.match_substring_regex(ids, r"^-?\d+$")))
+            if len(strays := strays + odd[: _FEW + 1].to_pylist()) > _FEW:
+                break
+        floats = all(re.fullmatch(r"-?\d+\.0", stray) for stray in strays)
+        if strays and (floats or 2 * len(strays) < self.ids.count > _FEW >= len(strays)):
+            message = "%s: among its integer ids are %s, which are nodes of their own."
+            log.warning(message, self.spec.place, strays[:4])
 
     def write(self, folder: Folder) -> TypeSchema:
         table, sorter = self.table, Sorter(self._site, self.table.kinds, self.bounds)

@@ -64,13 +64,17 @@ class Options:
             raise InputError(
                 f"memory_limit must be {size_text(_LEAST_MEMORY)} or more, not {size_text(memory)}."
             )
-        partitions = machines if given["partitions"] is None else given["partitions"]
+        partitioner, partitions = _partitioner(given["partitioner"], machines), given["partitions"]
+        if partitions is None:
+            partitions = _partitions_in(partitioner) if isinstance(partitioner, Path) else machines
         if check_int("partitions", partitions, machines) > _MOST_PARTITIONS:
             raise InputError(f"partitions may be at most {_MOST_PARTITIONS:,}, not {partitions:,}.")
+        if partitioner == "metis" and partitions < 2:
+            raise InputError("metis needs partitions of at least 2, such as the number of ranks.")
         splitters = _splitters(given["splitter"])
         return cls(
             int(partitions),
-            _partitioner(given["partitioner"], partitions, machines),
+            partitioner,
             {} if given["inference"] else splitters,
             bool(given["inference"]),
             None if given["encode_like"] is None else load_learned(given["encode_like"]),
@@ -108,7 +112,7 @@ def _threads(memory: int) -> int:
     return max(min(cores or 1, 8, memory // 10**8), 1)
 
 
-def _partitioner(given: Any, partitions: int, machines: int) -> str | Path | Partitioner:
+def _partitioner(given: Any, machines: int) -> str | Path | Partitioner:
     if isinstance(given, Partitioner):
         return given
     if isinstance(given, str | os.PathLike) and str(given).endswith(".parquet"):
@@ -121,9 +125,20 @@ def _partitioner(given: Any, partitions: int, machines: int) -> str | Path | Par
             "metis runs on one machine. Build there first, and give the assignment.parquet in that "
             "root as the partitioner of the spread build."
         )
-    if given == "metis" and partitions < 2:
-        raise InputError("metis needs partitions of at least 2, such as the number of ranks.")
     return given
+
+
+def _partitions_in(assignment: Path) -> int:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        parts = pq.ParquetFile(assignment).iter_batches(columns=["partition"])
+        return 1 + max(int(part["partition"].to_numpy().max()) for part in parts)
+    except (pa.ArrowException, OSError, KeyError, ValueError) as error:
+        raise InputError(
+            f"partitioner: {assignment} has no column of partitions: {error}"
+        ) from None
 
 
 def _splitters(given: Any) -> dict[str, Splitter]:

@@ -4,10 +4,14 @@ import hashlib
 import inspect
 import json
 from collections.abc import Mapping, Sequence
+from datetime import date
+from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
+
+_DATA = (int, float, str, list, tuple, set, frozenset, dict, np.ndarray, np.generic, Tensor, date)
 
 
 class Partitioner:
@@ -54,10 +58,26 @@ def _plain(value: Any, depth: int) -> Any:
         return [_plain(item, depth) for item in value]
     if inspect.iscode(value):
         return [value.co_code.hex(), value.co_names, _plain(value.co_consts, depth)]
+    if isinstance(value, partial):
+        return _plain([value.func, value.args, value.keywords], depth)
     if inspect.isfunction(value):
-        return _plain(value.__code__, depth)
+        return _plain([value.__code__, _used_by(value) if depth < 4 else None], depth + 1)
     if hasattr(value, "__dict__") and not inspect.ismodule(value) and not inspect.isclass(value):
         own = (kind for kind in type(value).__mro__ if kind.__module__ != __name__)
         code = [f for kind in own for f in vars(kind).values() if inspect.isfunction(f)]
         return _plain([code, vars(value)], depth + 1) if depth < 3 else type(value).__name__
     return repr(value).partition(" at 0x")[0]
+
+
+def _used_by(function: Any) -> list[Any]:
+    """Its defaults, its closure, and the data and helpers of its own module that it names."""
+    found = inspect.getclosurevars(function)
+    inner = (code.co_names for code in function.__code__.co_consts if inspect.iscode(code))
+    names = {*found.globals, *(name for each in inner for name in each)}
+    own = {
+        name: value
+        for name in names
+        if isinstance(value := function.__globals__.get(name), _DATA)
+        or getattr(value, "__globals__", None) is function.__globals__
+    }
+    return [function.__defaults__, function.__kwdefaults__, found.nonlocals, own]

@@ -33,6 +33,10 @@ class TimeEncoder(Encoder):
 
     def __init__(self, column: str, stated: str | None, faults: Faults) -> None:
         super().__init__((column,), faults)
+        if "%f" in (stated or ""):
+            raise InputError(
+                f"The format of {column!r} has %f. Fractions are read in ISO 8601 only."
+            )
         self._stated = stated
         self._spellings = [stated] if stated else [_NUMBERS, _ISO, *_DATES]
         self._doubts: dict[tuple[str, str], str] = {}  # a cell that two spellings read differently
@@ -106,9 +110,11 @@ def _by_format(text: Any, formats: list[str]) -> Any:
     stamps = pa.nulls(len(text), pa.timestamp("us"))
     for each in formats:
         more = pc.strptime(text, each, "us", error_is_null=True).cast(stamps.type)
-        if "%z" not in each and "%y" not in each and more.null_count < len(more):
+        if "%z" not in each and more.null_count < len(more):
             # The C library takes 31 February for a day of March.
-            late = pc.match_substring_regex(text, r"(^|[^\d:])(29|30|31)($|[^\d:]|T)")
+            earlier = pc.replace_substring_regex(text, r"(^|\D)(?:29|30|31)($|\D)", r"\128\2")
+            day = pc.day(pc.strptime(earlier, each, "us", error_is_null=True))
+            late = pc.equal(day, 28).fill_null(False)
             more = pc.if_else(pc.and_(late, pc.less(pc.day(more), 4)), None, more)
         if not (stamps := pc.coalesce(stamps, more)).null_count:
             break

@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from lightning_gnn.distributed.routing import Leg, Route
 from lightning_gnn.errors import InputError
+from lightning_gnn.kernels.eager import eager
 from lightning_gnn.timing import stage
 
 _DTYPES = sorted(
@@ -32,7 +33,7 @@ class _Cargo:
     learned: bool  # on any rank
 
 
-@torch.compiler.disable
+@eager
 def exchange(route: Route, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Collective. From the rows of the nodes that this rank owns, those of the nodes it wants."""
     route.usage.exchanged = True

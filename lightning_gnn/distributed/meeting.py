@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import json
+import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +15,7 @@ import torch.distributed as dist
 from lightning_gnn.distributed.hosts import PATIENCE, Hosts
 from lightning_gnn.errors import InputError
 
+log = logging.getLogger(__name__)
 _ARRIVAL = timedelta(minutes=30)
 _LAUNCH = "Start it with torchrun, or set MASTER_ADDR, MASTER_PORT and NODE_RANK on every machine."
 _calls = itertools.count()  # every process makes the same builds in the same order
@@ -41,27 +44,30 @@ class Meeting:
         port += not _has_agent()
         return cls(rank, size, address, port, f"lightning_gnn/{restart}/{next(_calls)}")
 
-    def once_per_machine(self, work: Callable[[], object]) -> None:
+    def once_per_machine(self, work: Callable[[], str]) -> str:
         """A machine's first process does the work, and its others wait for the outcome."""
         leads = not _number("LOCAL_RANK", "SLURM_LOCALID")
+        if leads:
+            log.info("Meeting %d machines at %s:%d", self.size, self.address, self.port)
         if leads and not self.rank and not _has_agent():
             _serve(self.address, self.port)
         store, key = self._store(), f"done/{self.rank}"
         if not leads:
             store.wait([key], PATIENCE)
-            if failure := store.get(key).decode():
+            result, failure = json.loads(store.get(key))
+            if failure:
                 raise InputError(failure)
-            return
-        failure = "The build was interrupted."
+            return result
+        result, failure = "", "The build was interrupted."
         try:
-            work()
-            failure = ""
+            result, failure = work(), ""
+            return result
         except Exception as error:
             failure = str(error) or repr(error)
             raise
         finally:
             if _number("LOCAL_WORLD_SIZE") != 1:
-                _tell(store, key, failure)
+                _tell(store, key, json.dumps([result, failure]))
 
     def join(self) -> Hosts:
         """Collective."""
@@ -83,9 +89,9 @@ class Meeting:
         return dist.PrefixStore(self.name, store)
 
 
-def _tell(store: Any, key: str, failure: str) -> None:
+def _tell(store: Any, key: str, outcome: str) -> None:
     try:
-        store.set(key, failure)
+        store.set(key, outcome)
     except RuntimeError:
         return  # machine 0 has finished and gone, and its store with it
 

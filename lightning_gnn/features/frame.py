@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_gnn.errors import InputError, check_int, suggest
 from lightning_gnn.features.column import Column, Locate, Move, Scheme, row_ids
+from lightning_gnn.kernels.eager import eager
 
 # (shape, dtype, device) to blank rows.
 Initializer = Callable[[tuple[int, ...], torch.dtype, torch.device], Tensor]
@@ -37,6 +38,7 @@ class Frame(MutableMapping[str, Tensor]):
         for name, column in self._columns.items():
             _check_count(name, column, self.num_rows)
 
+    @eager
     def __getitem__(self, name: str) -> Tensor:
         return self.column(name).read()
 

@@ -18,6 +18,7 @@ from lightning_gnn.errors import InputError
 from lightning_gnn.features.column import Move
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.kernels.cpu.draws import derive_key
+from lightning_gnn.kernels.eager import eager_members
 from lightning_gnn.loading.pyg import merge_blocks
 from lightning_gnn.loading.segments import reduce_rows
 from lightning_gnn.sampling.block import Block, Nodes, like, take_rows, typed_rows
@@ -25,6 +26,7 @@ from lightning_gnn.sampling.loop import Subgraph
 from lightning_gnn.tasks.seeds import GRAPHS, Candidates, Seeds
 
 
+@eager_members
 class Batch(Visitor):
     """One rank's seeds with their sampled neighbourhood.
 

@@ -42,7 +42,7 @@ def aggregate(
     source, indices = (dense(h), adjacency.indices) if gpu else _source(h, adjacency)
     learned = any(factor is not None and factor.requires_grad for factor in (scale, weights))
     if gpu or learned or not is_native(source):
-        if gpu and gpu.device == source.device and not (learned or torch.compiler.is_compiling()):
+        if gpu and gpu.device == source.device and not learned:
             total = _TritonAggregate.apply(source, gpu, adjacency.indptr, indices, weights, scale)
             return _finished(total, None, beside, total.dtype)
         total = bag_sums(source, indices, adjacency.indptr, weights)

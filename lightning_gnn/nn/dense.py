@@ -18,8 +18,7 @@ _LARGE = 1 << 20
 
 def is_native(rows: Tensor) -> bool:
     """Whether the CPU kernels can take these rows."""
-    plain = rows.is_cpu and rows.dim() == 2 and rows.dtype in (torch.float32, torch.float64)
-    return plain and not torch.compiler.is_compiling()
+    return rows.is_cpu and rows.dim() == 2 and rows.dtype in (torch.float32, torch.float64)
 
 
 class Linear(nn.Linear):

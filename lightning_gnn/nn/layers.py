@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_gnn.errors import InputError, check_choice, check_int
+from lightning_gnn.kernels.eager import eager
 from lightning_gnn.nn.aggregation import Rows, aggregate, bag_sums, dense
 from lightning_gnn.nn.dense import Linear, relu_
 from lightning_gnn.sampling.adjacency import Adjacency
@@ -29,6 +30,7 @@ class SAGEConv(nn.Module):
         self.aggregation = aggregation
         self.linear = Linear(sum(_sizes(in_size)), out_size)
 
+    @eager
     def forward(self, h: Pair, edges: Tensor | Adjacency) -> Tensor:
         src, dst, adjacency = _unpack(h, edges)
         scale = 1 / _counts(adjacency, src).clamp(min=1) if self.aggregation == "mean" else None
@@ -51,6 +53,7 @@ class GCNConv(nn.Module):
         nn.init.xavier_uniform_(self.linear.weight)
         nn.init.zeros_(self.linear.bias)
 
+    @eager
     def forward(self, h: Pair, edges: Tensor | Adjacency) -> Tensor:
         src, dst, adjacency = _unpack(h, edges)
         if (degrees := adjacency.degrees()) is None:
@@ -83,6 +86,7 @@ class GINConv(nn.Module):
         self.first = Linear(src_size, out_size)
         self.second = Linear(out_size, out_size)
 
+    @eager
     def forward(self, h: Pair, edges: Tensor | Adjacency) -> Tensor:
         src, dst, adjacency = _unpack(h, edges)
         total = aggregate(src, adjacency) + (1 + self.eps) * self.own(dense(dst))
@@ -106,6 +110,7 @@ class GATConv(nn.Module):
             if weight.dim() == 2:
                 nn.init.xavier_uniform_(weight)
 
+    @eager
     def forward(self, h: Pair, edges: Tensor | Adjacency) -> Tensor:
         src, dst, adjacency = _unpack(h, edges)
         heads, width = self.src_attention.shape

@@ -18,6 +18,7 @@ from lightning_gnn.graph.ids import IdMap
 from lightning_gnn.graph.meaning import SchemaBound
 from lightning_gnn.graph.schema import Schema
 from lightning_gnn.kernels.cpu.draws import GOLDEN, derive_key, mix_all
+from lightning_gnn.kernels.eager import eager
 from lightning_gnn.loading.binding import TrainerBound
 from lightning_gnn.loading.trainer_view import TrainerView
 from lightning_gnn.nn.embedding import find_rows
@@ -67,6 +68,7 @@ class SparseEmbedding(Table, SchemaBound, TrainerBound):
         """The rows that this process holds: all, or those of the ids `owned`."""
         return self.materialize()["weight"]
 
+    @eager
     def forward(self, ids: Tensor) -> Tensor:
         weight, places = self.weight, self._places(ids.flatten())
         rows = weight.index_select(0, places)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lightning_gnn.errors import InputError, check_choice, check_int
 from lightning_gnn.graph.meaning import SchemaBound, check_same_meaning
 from lightning_gnn.graph.schema import Schema
+from lightning_gnn.kernels.eager import eager
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.nn.aggregation import Rows, dense
 from lightning_gnn.nn.dense import Linear, relu_
@@ -104,6 +105,7 @@ class GNN(SchemaBound):
             Linear(n, self.out_size) for n in sizes.values() if not num_layers
         )
 
+    @eager
     def forward(self, batch: Batch) -> Any:
         if len(batch.blocks) != self.num_layers:
             raise InputError(

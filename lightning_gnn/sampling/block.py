@@ -15,6 +15,7 @@ from lightning_gnn.errors import InputError
 from lightning_gnn.features.column import Column, Move
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph.schema import Relation, Schema
+from lightning_gnn.kernels.eager import eager_members
 from lightning_gnn.sampling.adjacency import Adjacency
 
 
@@ -47,6 +48,7 @@ class Edges:
         return Edges(*parts)
 
 
+@eager_members
 class Block:
     """A bipartite graph from the nodes that a layer reads to those that it computes.
 

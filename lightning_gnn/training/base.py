@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError, check_rate
 from lightning_gnn.graph.schema import Schema
+from lightning_gnn.kernels.eager import eager
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.nn.dense import activations
 from lightning_gnn.nn.sparse import SparseEmbedding
@@ -103,11 +104,15 @@ class Predictor(L.LightningModule):
         raise NotImplementedError
 
     def _step(self, split: str, batch: Batch) -> Tensor:
-        loss, size = self._loss(batch, split != "train"), batch.global_batch_size
-        options: dict[str, Any] = {"on_step": False, "on_epoch": True, "sync_dist": True}
-        self.log(f"{split}/loss", loss, True, batch_size=size, **options)
+        self._log_loss(split, loss := self._loss(batch, split != "train"), batch)
         return loss
 
+    @eager
+    def _log_loss(self, split: str, loss: Tensor, batch: Batch) -> None:
+        options: dict[str, Any] = {"on_step": False, "on_epoch": True, "sync_dist": True}
+        self.log(f"{split}/loss", loss, True, batch_size=batch.global_batch_size, **options)
+
+    @eager
     def _score(self, target: Any, *values: Any) -> None:
         self._scores()[target].update(*values)
         self._scored.add(target)

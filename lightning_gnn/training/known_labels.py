@@ -6,6 +6,7 @@ from torch import Tensor
 
 from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.graph.stores import is_labelled
+from lightning_gnn.kernels.eager import eager
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.loading.segments import reduce_rows
 
@@ -20,6 +21,7 @@ class KnownLabels:
         """The columns for both ends together."""
         return sum(y.size + 1 for end in pair[::2] for r, y in self.labels.items() if r[2] == end)
 
+    @eager
     def of_outputs(self, batch: Batch) -> dict[str, Tensor]:
         """By node type. In cooperative mode this is collective."""
         parts: dict[str, list[Tensor]] = {}

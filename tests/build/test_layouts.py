@@ -202,6 +202,15 @@ def test_pyg_graphs():
     assert graph.edge_features()["x"].tolist() == [[4 + row] for *_, row in edge_list(graph)]
 
 
+def test_pyg_times_and_signs_are_kept():
+    times = torch.tensor([1, 2, 3], dtype=torch.float64) + 1.7e9
+    data = Data(edge_index=torch.tensor(PAIRS).T, edge_time=times, num_nodes=4)
+    data.edge_label, data.y = torch.tensor([1, -1, 1]), torch.tensor([0, -1, 1, 0])
+    graph = lg.build_dataset(data)
+    assert graph.edge_stores[graph.schema.relation()].time.tolist() == times.tolist()
+    assert (graph.schema.edge_label().classes, graph.labels().tolist()) == ((-1, 1), [0, -1, 1, 0])
+
+
 def test_sparse_matrices():
     matrix = scipy.sparse.csr_array(([2.0, 3, 4], tuple(zip(*PAIRS))), shape=(5, 5))
     scipy.sparse.save_npz("m.npz", matrix)

@@ -19,6 +19,7 @@ from tests.build.graphs import build, splits_of, stored
 from tests.helpers import shop_spec, simple_spec, trainer, write_spec
 from tests.processes import run
 
+LAST_YEAR = 2007
 NODES = "id,p,year\n" + "".join(f"{i},{i % 3},{2000 + i}\n" for i in range(1, 10))
 
 
@@ -38,7 +39,7 @@ class ByRest(lg.Partitioner):
 class ByYear(lg.Splitter):
     def split(self, rows):
         return np.where(
-            rows["year"].astype(int) > 2007, "test", np.where(rows["id"] > 1, "train", None)
+            rows["year"].astype(int) > LAST_YEAR, "test", np.where(rows["id"] > 1, "train", None)
         )
 
 
@@ -78,7 +79,7 @@ def test_metis_cuts_few_edges_balances_and_saves_its_assignment(tmp_path):
     assert found.cut.sum() == sum(owner[a] != owner[b] for a, b in zip(src, dst))
     assert found.cut.sum() < hashed.cut.sum() / 3
     assert all(load.max() < 1.05 * load.mean() for load in (found.nodes, found.edges, seeds))
-    again = by(tmp_path / "root/assignment.parquet")
+    again = lg.build_dataset(tmp_path, "again", partitioner=tmp_path / "root/assignment.parquet")
     assert stored(again).items() <= stored(graph).items()
 
 
@@ -91,6 +92,13 @@ def test_a_splitter_and_a_build_for_inference(tmp_path):
         t.splits or t.label_edges
         for t in [*graph.schema.nodes.values(), *graph.schema.edges.values()]
     )
+
+
+def test_a_changed_constant_of_a_splitter_rebuilds(tmp_path, monkeypatch):
+    for year in (2003, 2005):
+        monkeypatch.setitem(globals(), "LAST_YEAR", year)
+        graph = build(tmp_path, options={"splitter": ByYear("n", "year")}, nodes_csv=NODES)
+        assert min(splits_of(graph)[2]) == year - 1999
 
 
 def test_the_manner_of_reading_changes_nothing(tmp_path):

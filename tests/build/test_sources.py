@@ -44,6 +44,7 @@ SPELLINGS = {
     "xz": ("jsonl.xz", lzma.compress(JSONL.encode())),
     "zstd": ("csv.zst", pa.compress(CLEAN.encode(), "zstd", asbytes=True)),
     "json lines": ("jsonl", JSONL),
+    "mixed keys": ("jsonl", JSONL.replace('"f"', '"F"', 1)),
     "parquet": ("parquet", {key: [row[key] for row in ROWS] for key in ROWS[0]}),
     "tfrecord": ("tfrecord", tfrecords(ROWS)),
     "unpacked": ("tfrecord", tfrecords(ROWS, packed=False)),
@@ -69,14 +70,24 @@ def test_every_spelling_gives_the_clean_graph(tmp_path, monkeypatch, clean, spel
 
 
 def test_shards_in_a_folder_a_glob_and_a_zip(tmp_path, clean):
-    (tmp_path / "n").mkdir()
+    (tmp_path / "n/part-1").mkdir(parents=True)
     (tmp_path / "n/_SUCCESS").touch()
     (tmp_path / "n/part-0.tfrecord").write_bytes(tfrecords(ROWS[:1]))
-    (tmp_path / "n/part-1.jsonl").write_text(JSONL.partition("\n")[2])
+    (tmp_path / "n/part-1/a.jsonl").write_text(JSONL.partition("\n")[2])
     with zipfile.ZipFile(tmp_path / "n.csv.zip", "w") as archive:
         archive.writestr("n.csv", CLEAN)
     for files in ("n", "n/part-*", "n.csv.zip"):
         assert stored(build(tmp_path, {**NODE, "files": files})) == clean[0]
+    (tmp_path / "n/part-2.csv").symlink_to("gone.csv")
+    with pytest.raises(lg.InputError, match="part-2.csv is a link that leads nowhere"):
+        build(tmp_path, {**NODE, "files": "n"})
+
+
+@pytest.mark.parametrize("stray", ["from,to", "1.0,2"])
+def test_strays_among_integer_ids_are_pointed_out(tmp_path, caplog, stray):
+    files = {"nodes_csv": "id\n1\n2\n3\n", "edges_csv": f"a,b\n{stray}\n"}
+    build(tmp_path, None, {"unknown": "create"}, **files)
+    assert f"among its integer ids are ['{stray.split(',')[0]}'" in caplog.text
 
 
 def test_urls(tmp_path, clean):
@@ -106,7 +117,7 @@ def test_arrays_as_columns(tmp_path):
 
 
 def test_an_edge_list_with_its_header_in_a_comment(tmp_path):
-    text = "# Nodes: 2\n# FromNodeId\tToNodeId\n1\t2\n2 1\n"
+    text = "# Nodes: 2\n#FromNodeId\tToNodeId\n1\t2\n2 1\n"
     edge = {"columns": ["a", "b"], "delimiter": " "}
     graph = build(tmp_path, None, edge, nodes_csv="id\n1\n2\n", edges_csv=text)
     assert sorted(edge_list(graph)) == [(1, 2, 0), (2, 1, 1)]
@@ -128,6 +139,12 @@ def test_dates(tmp_path, cell):
     assert graph.node_stores["n"].time.item() == np.datetime64("2024-03-25", "us").astype(int)
 
 
+def test_a_stated_format_of_times(tmp_path):
+    node = {"time": {"column": "t", "format": "%Y-%m-%d %H.%M"}}
+    graph = build(tmp_path, node, nodes_csv="id,t\n1,1970-01-01 00.30\n")
+    assert graph.node_stores["n"].time.item() == 1800 * 10**6
+
+
 GOOD = record(example(ROWS[0]))
 
 
@@ -144,6 +161,7 @@ GOOD = record(example(ROWS[0]))
         ({"nodes_jsonl": JSONL + "{oops\n"}, "line 4 of .* is not a JSON object"),
         ({"nodes_jsonl": '{"id": 1, "f": {"a": 1}}'}, "line 1 of .* nests values in 'f'"),
         ({"nodes_csv": "id;f\n1;1,234\n"}, "may be decimal or mark thousands"),
+        ({"nodes_csv": "id;f\n1;1.234\n2;950\n"}, "the point may be decimal or mark"),
         ({"nodes_csv": "id;f\n1;1,5\n2;1.5\n"}, "has decimal commas, but also '1.5'"),
         ({"nodes_csv": CLEAN.encode("utf-16-le")}, "UTF-16 without a byte-order mark"),
         ({"nodes_csv": CLEAN.encode() + b"9,1,\xe9,val\n"}, "cannot decode"),

@@ -80,6 +80,24 @@ def test_a_source_that_hydra_makes_is_not_made_again_by_its_checkpoint():
     assert len(rows("run/predictions", "id")) == 34
 
 
+@pytest.mark.parametrize(
+    ("tables", "ends"),
+    [
+        ({"users": "user_id\n1\n2\n3", "knows": "user_id,friend_id\n1,2\n1,3"}, ("users", "users")),
+        ({"banks": "name\na\nb", "pays": "step,sum,x,y\n1,5,a,b\n1,5,a,a"}, ("banks", "banks")),
+        (
+            {"a": "a_id\nu\nv", "b": "b_id\np\nq", "orders": "order_id,a_id,b_id\n1,u,p\n2,u,q"},
+            ("a", "b"),
+        ),
+    ],
+)
+def test_a_draft_finds_the_ends_of_edges(tables, ends):
+    for name, text in tables.items():
+        Path(f"{name}.csv").write_text(text)
+    main(["init"])
+    assert lg.build_dataset("graph.yaml").schema.relation(name)[::2] == ends
+
+
 def test_a_draft_of_a_bare_edge_list():
     Path("edges.txt").write_text("# a comment\n1 2\n2 3\n3 1\n1 4\n")
     main(["init"])

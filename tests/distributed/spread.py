@@ -124,6 +124,8 @@ def on_two_machines(size, folder):
     results["missing"] = refusal("nowhere" if machine else "in")
     results["twice"] = refusal(folder / "machine-0/in")
 
+    absent = "absent.yaml" if machine else spec
+    results["absent"] = failure(lambda: lg.build_dataset(absent, "out", **options))
     if machine:
         shutil.copyfile(spec, spec.with_name("buys1.parquet"))
     before = lg.Graph.open("out").path

@@ -71,6 +71,7 @@ def test_every_rank_refuses_before_the_first_step(ranks):
         assert "stale: rank 2's" in rank["stale"]
         assert "Rank 2 has no dataset: nowhere does not exist" in rank["missing"]
         assert "no rank has part 1" in rank["twice"]
+        assert "absent.yaml does not exist" in rank["absent"]
         assert "buys1.parquet" in rank["damaged"] and rank["kept"]
 
 

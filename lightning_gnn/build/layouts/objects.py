@@ -87,9 +87,8 @@ def _from_graph(data: Any, out: Arrays) -> dict[str, Any]:
         if "y" in store:
             y = to_numpy(store["y"])
             entry["label"] = out.label(f"node-{i}-y", y, classes=y.dtype.kind == "i")
-        masks = {
-            s: _ids(name, s, store[f"{s}_mask"], count) for s in SPLITS if f"{s}_mask" in store
-        }
+        names = {f"{s}_mask": s for s in SPLITS} | {"valid_mask": "val"}
+        masks = {s: _ids(name, s, store[key], count) for key, s in names.items() if key in store}
         if masks:
             entry["split"] = out.splits(f"node-{i}-split", split_codes(count, masks))
         spec["nodes"][name] = entry | {"count": count}
@@ -102,11 +101,15 @@ def _from_graph(data: Any, out: Arrays) -> dict[str, Any]:
         if "time" in store and (typed or "time" not in spec["nodes"][NODE]):
             keys = {"time": "time"} | keys
         entry = _attributes(out, f"edge-{i}", store, keys)
-        if "edge_label" in store and "edge_label_index" not in store:
+        if "edge_label_index" in store:
+            log.warning(
+                "%s: edge_label_index and its labels are not read; a task splits.", relation
+            )
+        elif "edge_label" in store:
             y = to_numpy(store["edge_label"])
             entry["label"] = out.label(f"edge-{i}-y", y, classes=y.dtype.kind == "i")
-        names = out.save(f"edge-{i}-src", pairs[0]), out.save(f"edge-{i}-dst", pairs[1])
-        spec["edges"][relation_name(relation, edges)] = entry | ends(relation, *names)
+        files = out.save(f"edge-{i}-src", pairs[0]), out.save(f"edge-{i}-dst", pairs[1])
+        spec["edges"][relation_name(relation, edges)] = entry | ends(relation, *files)
     return spec
 
 

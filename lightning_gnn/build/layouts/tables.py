@@ -57,16 +57,20 @@ class Arrays:
         return self.stream(name, (np.array([*SPLITS, ""])[part] for part in parts_of(codes)))
 
     def label(self, name: str, values: np.ndarray, classes: bool) -> dict[str, Any]:
-        """A spec's `label`. A class that is negative or NaN is none."""
+        """A spec's `label`. NaN is none, and so is -1 beside classes from 0."""
         if values.ndim > 1 and values.shape[1] > 1:
             binary = all(np.isin(p[~np.isnan(p)], (0, 1)).all() for p in parts_of(values))
             return {
                 "column": self.save(name, values),
                 "kind": "multilabel" if binary else "regression",
             }
-        parts = (
-            np.where(p < 0, np.nan, p.astype(float)) if classes else p for p in parts_of(values)
+        below, has_zero = (
+            any(test(p, to).any() for p in parts_of(values))
+            for test, to in ((np.less, -1), (np.equal, 0))
         )
+        classes &= not (below and values.dtype.kind == "f")
+        none = -1 if has_zero and not below else np.nan
+        parts = (np.where(p == none, np.nan, p) if classes else p for p in parts_of(values))
         return {"column": self.stream(name, parts), "kind": "class" if classes else "regression"}
 
 
@@ -103,8 +107,12 @@ def relation_name(relation: Relation, everyone: Collection[Relation]) -> str:
 
 
 def to_numpy(tensor: Any) -> np.ndarray:
-    tensor = torch.as_tensor(tensor).detach().cpu().to_dense()
-    return (tensor.float() if tensor.is_floating_point() else tensor.long()).numpy()
+    try:
+        tensor = torch.as_tensor(tensor).detach().cpu().to_dense()
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"The source has {tensor!r:.60} where numbers are due.") from None
+    wide = torch.promote_types(tensor.dtype, torch.float32)
+    return tensor.to(wide if tensor.is_floating_point() else torch.int64).numpy()
 
 
 def write_collection(

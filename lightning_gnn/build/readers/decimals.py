@@ -14,8 +14,8 @@ _POINT = r"^[+-]?\d*\.\d"
 class Decimals:
     """Turns them into points in one file's numeric columns. The whole file must bear that out."""
 
-    def __init__(self, ask: Request) -> None:
-        self._ask = ask
+    def __init__(self, ask: Request, delimiter: str) -> None:
+        self._ask, self._european = ask, delimiter == ";"
         self._names = ask.table.numeric_columns if ask.table.decimal != "." else set()
         self._seen: dict[str, str] = {}  # an example of each spelling
 
@@ -23,6 +23,9 @@ class Decimals:
         for name in columns.keys() if self._ask.columns is None else self._names & columns.keys():
             cells = columns[name]
             self._note("point", name, cells, _POINT)
+            if self._european and "clear point" not in self._seen:
+                marked = pc.match_substring_regex(cells, r"^[+-]?[1-9]\d{0,2}\.\d{3}$")
+                self._note("clear point", name, cells.filter(pc.invert(marked)), _POINT)
             if not pc.any(pc.match_substring(cells, ",")).as_py():
                 continue
             found = pc.match_substring_regex(cells, _COMMA)
@@ -45,6 +48,12 @@ class Decimals:
             raise ask.error(
                 f"{ask.file} has {seen['comma']}, where the comma may be decimal or mark "
                 'thousands. Set `decimal: ","`, or remove the marks between thousands.'
+            )
+
+        if "point" in seen and self._european and "clear point" not in seen:
+            raise ask.error(
+                f"{ask.file} has {seen['point']}, where the point may be decimal or mark "
+                'thousands. Set `decimal: "."`, or remove the marks between thousands.'
             )
 
     def _note(self, spelling: str, name: str, cells: Any, pattern: str) -> None:

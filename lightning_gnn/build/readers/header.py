@@ -67,8 +67,9 @@ def _unnamed(ask: Request, filled: dict[int, str], names: list[str]) -> Header |
     for i, line in filled.items():
         options = _candidates(ask, line)
         fitting = [each for each in options if len(cells(line, each)) == len(names)]
-        # "#1,#2" is a row; "# from,to" and "#a note" are not.
-        if _is_comment(line) or (line[0] in "#%" and not fitting):
+        # "#1,#2" is a row; "# from,to", "#a note", and "#from,to" above numbers are not.
+        numbered = next((text for j, text in filled.items() if j > i), "")[:1].isdecimal()
+        if _is_comment(line) or (line[0] in "#%" and (numbered or not fitting)):
             continue
         delimiter = (fitting or options)[0]
         if list(map(folded, cells(line, delimiter))) == list(map(folded, names)):

@@ -25,10 +25,13 @@ def read(ask: Request) -> Iterator[Columns]:
         keys = dict.fromkeys(key for row in rows.values() for key in row)
         present |= keys
         # A key may be left out of any row, so only the whole file can lack one.
-        alike = {folded(key): key for key in keys}
         names = keys if ask.columns is None else ask.columns
-        own = {name: name if name in keys else alike.get(folded(name), name) for name in names}
-        yield {name: _column(ask, key, rows) for name, key in own.items()}
+        for name in ask.columns or ():
+            for twin in (key for key in keys if key not in names and folded(key) == folded(name)):
+                for row in (row for row in rows.values() if twin in row):
+                    row.setdefault(name, row[twin])
+                present[name] = None
+        yield {name: _column(ask, name, rows) for name in names}
     if present:
         ask.match(list(present))
 

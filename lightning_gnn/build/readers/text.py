@@ -28,7 +28,7 @@ def read(ask: Request) -> Iterator[Columns]:
     lines = head.split(b"\n", LINES_SEARCHED)
     if not (header := find_header(ask, [line.decode() for line in lines[:-1]])):
         return
-    decimals, line, held = Decimals(ask), header.skip, b""
+    decimals, line, held = Decimals(ask, header.delimiter), header.skip, b""
     for block in itertools.chain([b"\n".join(lines[header.skip :])], stream, [b""]):
         data = _tidy(raw := held + block, header.delimiter)
         if not data.strip(b"\n"):

@@ -1,0 +1,144 @@
+"""The code in the README and the manual runs, and their links lead somewhere.
+
+A page's Python runs in order, among the names that its text takes for granted.
+"""
+
+import re
+import shlex
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import yaml
+
+import lightning_gnn as lg
+from lightning_gnn.cli.config import compose_config
+from lightning_gnn.cli.main import COMMANDS, main
+from tests.cli.test_journey import write_tables
+from tests.helpers import REPO, datamodule, homogeneous, trainer, write_spec
+from tests.tasks.graphs import collection
+
+PAGES = {page.stem: page for page in [*REPO.glob("*.md"), *sorted(REPO.glob("docs/*.md"))]}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.M | re.S)
+
+
+def write_papers(folder):
+    ids = np.arange(40)
+    papers = {"paper_id": ids, "words": [[0.5, 1]] * 40, "year": 2000 + ids, "topic": ids % 2}
+    spec = yaml.safe_load(blocks("data", "yaml")[0])
+    spec["edges"]["buys"] = spec["edges"].pop("written_by")
+    (folder / "authorship").mkdir()
+    (folder / "authorship/a.csv").write_text(
+        "paper,author\n" + "".join(f"{i},{i % 7}\n" for i in ids)
+    )
+    return write_spec(folder, spec, papers_parquet=papers)
+
+
+class Model(lg.NodePredictor):
+    def __init__(self, schema):
+        super().__init__(schema, hidden_size=6)
+        self.convs = torch.nn.ModuleList(lg.nn.SAGEConv(6, 6) for _ in range(2))
+        (self.first, self.second), self.head = self.convs, torch.nn.Linear(6, 3)
+
+
+def context():
+    graph, ids = homogeneous(nodes=1000), torch.arange(5)
+    data = datamodule(graph)
+    names = {"lg": lg, "L": L, "np": np, "torch": torch, "F": F, "graph": graph, "ids": ids}
+    names |= {"data": data, "datamodule": data, "model": Model(data.schema), "n": 9}
+    names |= {"edge_index": [[0], [1]], "x": torch.ones(9, 2), "y": torch.arange(9)}
+    return names | {"mask": torch.arange(9) > 6, "scores": torch.rand(1200)}
+
+
+def run_fragment(code, names):
+    """Part of a step, for the task that it speaks of."""
+    source, task = (
+        (collection(), lg.GraphTask()) if "pool" in code else (names["graph"], lg.LinkTask())
+    )
+    data = datamodule(source, task=task)
+    own = SimpleNamespace(gnn=lg.nn.GNN(data.schema, hidden_size=2), head=torch.nn.Linear(2, 2))
+    body = "".join(f"    {line}\n" for line in code.splitlines())
+    exec(f"def step(self, batch):\n{body}    return logits", names)
+    assert names["step"](own, next(iter(data.train_dataloader()))).requires_grad
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_python(page, tmp_path, monkeypatch):
+    write_papers(tmp_path)
+    write_tables("tables")
+    main(["init", "data.source=tables"])
+    names, real = context(), L.Trainer
+    # One process on the CPU stands in for any hardware.
+    here = {"accelerator": "cpu", "devices": 1, "strategy": "auto", "max_epochs": 1}
+    names["L"] = SimpleNamespace(Trainer=lambda **options: real(**options | here))
+    for code in blocks(page, "python"):
+        code = code.replace('"cuda"', '"cpu"').replace("10**9", "1000")
+        if "self.gnn(batch)" in code:
+            run_fragment(code, names)
+            continue
+        if "Placement(features=" in code:  # these need a GPU or a built dataset
+            assert isinstance(
+                eval(re.search(r"lg\.Placement\(.*?\)", code)[0], names), lg.Placement
+            )
+            continue
+        exec(code, names)
+        if "training_step" in code:
+            monkeypatch.setattr(Model, "training_step", names["training_step"])
+            trainer(strategy="auto").fit(Model(names["data"].schema), names["data"])
+        if "Remote" in code:
+            names["Remote"].executor = ThreadPoolExecutor(1)
+            names["Remote"].client = SimpleNamespace(
+                rows=lambda ids: torch.ones(len(ids), 128).half()
+            )
+            assert next(iter(datamodule(names["graph"]).train_dataloader())).x.shape[1] == 128
+        if "Heaviest" in code:
+            data = datamodule(
+                names["graph"], sampler=names["Heaviest"](2), before_fetch=names["add_rows"]
+            )
+            assert next(iter(data.train_dataloader())).extra.shape == (64, 6)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    found = (re.search(r"(?:^lightning-gnn|-m lightning_gnn) (.*)", line) for line in lines)
+    return [shlex.split(each[1], comments=True) for each in found if each]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_commands(page, tmp_path):
+    """Those of the first steps run. The others, which need GPUs or downloads, are checked."""
+    write_papers(tmp_path)
+    write_tables("tables")
+    if page == "inference":
+        shutil.copytree(tmp_path, "today", ignore=lambda *_: ["today"])
+        main(["fit", "data.source=graph.yaml", "output_dir=run", "trainer.max_epochs=1"])
+    for command, *overrides in commands(page):
+        assert command in COMMANDS and compose_config(overrides)
+        if page in ("README", "data", "inference"):
+            main([command, *overrides])
+    assert page not in ("README", "inference") or Path("run/embeddings/_SUCCESS").exists()
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        target = PAGES[page].parent / file if file else PAGES[page]
+        assert target.exists()
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles
+        ]
+
+
+def test_the_api_page_lists_what_is_exported():
+    cells = re.findall(r"^\| (`.*?) \|", PAGES["api"].read_text(), re.M)
+    assert {*re.findall(r"\w+", " ".join(cells)), "nn"} == {*lg.__all__, *lg.nn.__all__}
