@@ -1,7 +1,7 @@
 name: link
 target: null  # a relation or a list of them; null: the one that has a split, or the only one
 negatives: 1  # for each positive
-negatives_by: uniform  # or degree; or given, by the spec's table
+negatives_by: uniform  # or degree; pairs, which draws the source too; or given, by the spec's table
 shared_negatives: false  # true: one set for the whole batch
 eval_negatives: null  # null: the dataset's own, or else 20
 eval_negatives_by: uniform

@@ -18,6 +18,7 @@ from lightning_gnn.errors import InputError, check_int
 from lightning_gnn.timing import Span, recording, stage
 
 _WARMUP = 3
+_SHORT_EPOCH = 5
 _BARE = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
 _BARE |= {"enable_checkpointing": False}
 
@@ -30,6 +31,7 @@ class Timing:
     seeds: float  # a step, over all ranks
     rows: float  # a step, on this rank
     placement: str
+    epoch: int  # its steps
 
 
 class _Watch(L.Callback):
@@ -81,7 +83,7 @@ def _measure(config: Config, strategy: str, steps: int, **loading: Any) -> Timin
     limits = {"max_steps": _WARMUP + steps, "max_epochs": -1, "limit_val_batches": 0}
     values = values | {"trainer": values["trainer"] | _BARE | limits | {"strategy": strategy}}
     with recording() as spans:
-        factory.make_trainer(values, [watch := _Watch()]).fit(model, data)
+        (trainer := factory.make_trainer(values, [watch := _Watch()])).fit(model, data)
     if len(watch.ends) <= _WARMUP:
         raise InputError("Training stopped during the warm-up. Leave out the trainer's limits.")
     start, stop, count = watch.ends[_WARMUP - 1], watch.ends[-1], len(watch.ends) - _WARMUP
@@ -91,12 +93,14 @@ def _measure(config: Config, strategy: str, steps: int, **loading: Any) -> Timin
         stages[span.stage] += (span.stop - span.start) / count
     stages["model"] -= stages["exchange"]
     seeds, rows = (sum(each) / count for each in zip(*watch.sizes[_WARMUP:]))
-    return Timing(spans, (stop - start) / count, stages, seeds, rows, data.placement_summary)
+    step, epoch = (stop - start) / count, int(trainer.num_training_batches)
+    stages["other"] = max(step - stages["wait"] - stages["model"] - stages["exchange"], 0)
+    return Timing(spans, step, stages, seeds, rows, data.placement_summary, epoch)
 
 
 def _report(runs: dict[str, Timing], best: str, alone: Timing) -> Iterator[str]:
     yield f"\n{runs[best].placement}. Milliseconds a step on rank 0, one stage after another:"
-    for name in ("sample", "fetch", "exchange", "model"):
+    for name in ("sample", "fetch", "exchange", "model", "other"):
         if seconds := alone.stages[name]:
             yield f"  {name:10}{1e3 * seconds:10.1f}{seconds / alone.step:7.0%}"
     yield "\nWith loading overlapped, as in `fit`:"
@@ -112,7 +116,10 @@ def _advice(values: Any, runs: dict[str, Timing], best: str, alone: Timing) -> I
     fewer = "smaller sampler.fanouts" + ", or sampler=labor" * (
         values["sampler"]["name"] != "labor"
     )
-    if run.stages["wait"] < 0.1 * run.step:
+    if run.epoch < _SHORT_EPOCH:
+        yield f"An epoch has only {run.epoch} step(s), and loading cannot overlap its first. Try:"
+        yield "- a smaller data.batch_size, or nothing: so few seeds need no tuning"
+    elif run.stages["wait"] < 0.1 * run.step:
         yield "The loader keeps up, so the model sets the pace. Try:"
         yield f"- {fewer}, for fewer rows in each layer"
         yield "- trainer.precision=bf16-mixed, or a smaller model.hidden_size"
@@ -126,7 +133,7 @@ def _advice(values: Any, runs: dict[str, Timing], best: str, alone: Timing) -> I
         yield f"- {fewer}, to read fewer rows"
         yield "- `dtype: float16` or `int8` in the spec, for smaller ones"
         yield "- a cache: data.placement.cache_bytes on a GPU, or cpu_cache_bytes over a disk"
-    if run.step < 0.02:
+    if run.step < 0.02 and run.epoch >= 4 * _SHORT_EPOCH:
         size = 4 * values["data"]["batch_size"]
         yield f"- data.batch_size={size}: steps this short are mostly overhead"
     if len(runs) > 1:

@@ -7,6 +7,7 @@ from typing import Any
 from lightning_gnn.cli import factory
 from lightning_gnn.cli.config import Config
 from lightning_gnn.cli.preparing import prepare
+from lightning_gnn.errors import InputError
 from lightning_gnn.inference import layerwise, scoring
 
 log = logging.getLogger(__name__)
@@ -19,6 +20,8 @@ def predict(config: Config) -> None:
 
 def embed(config: Config) -> None:
     """Write every node's exact embedding by ckpt_path=, as Parquet"""
+    if config.values["pairs"]:
+        raise InputError("pairs= goes with `predict`. Leave it out.")
     _export(config, layerwise.embed, "embeddings", **config.values["embed"])
 
 

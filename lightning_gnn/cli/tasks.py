@@ -70,7 +70,7 @@ def _negatives(
         options.pop(f"{prefix}negatives_by", "uniform"),
         options.get(f"{prefix}negatives", default),
     )
-    check_choice(f"task.{prefix}negatives_by", by, ("uniform", "degree", "given"))
+    check_choice(f"task.{prefix}negatives_by", by, ("uniform", "degree", "pairs", "given"))
     if by == "given":
         check_choice("task.shared_negatives, with given ones", shared, (False,))
         return GivenNegatives()

@@ -22,6 +22,7 @@ from lightning_gnn.errors import InputError
 
 MARKER = "_SUCCESS"
 _OURS = ".lightning_gnn"  # only in a folder that has it is anything replaced
+_PARTS = f"part-{'[0-9]' * 5}.parquet"
 _GROUP_BYTES = 1 << 25
 
 
@@ -50,7 +51,8 @@ class Export:
         everyone = self._world.gather({name: (p.name, p.rows) for name, p in parts.items()})
         # The ranks may share the folder, so all finish each step before any takes the next.
         (folder / MARKER).unlink(missing_ok=True)
-        old = [*folder.glob("part-*.parquet"), *folder.glob("[!.]*/part-*.parquet")]
+        tables = [each for each in folder.glob("[!.]*") if not (each / _OURS).exists()]
+        old = [path for each in (folder, *tables) for path in each.glob(_PARTS)]
         self._world.gather(None)
         for path in old:
             path.unlink(missing_ok=True)

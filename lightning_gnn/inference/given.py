@@ -37,9 +37,8 @@ def pair_task(graph: Graph, relation: Relation, pairs: Any) -> PairTask:
 
 
 def _read(path: str) -> Iterator[list[np.ndarray]]:
-    for columns in read_file(
-        Request(TableSpec(place="pairs"), File(path), ("src", "dst"), _CHUNK_BYTES)
-    ):
+    table = TableSpec(place="pairs, which takes a table with the header src,dst and no options")
+    for columns in read_file(Request(table, File(path), ("src", "dst"), _CHUNK_BYTES)):
         for name in (name for name, ids in columns.items() if ids.null_count):
             raise InputError(f"{path}: column {name!r} has empty cells. Remove those rows.")
         yield [columns[name].to_numpy(zero_copy_only=False) for name in ("src", "dst")]

@@ -1,7 +1,9 @@
 """Running an export under a Trainer, which starts the ranks and places the model."""
 
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +13,7 @@ from torch import nn
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.distributed.world import World
 from lightning_gnn.errors import InputError
+from lightning_gnn.loading.batch import Batch
 from lightning_gnn.loading.trainer_view import TrainerView
 from lightning_gnn.nn.dense import activations
 
@@ -36,18 +39,19 @@ class Job(L.LightningModule):
             World.current().size > 1 or os.environ.get("WORLD_SIZE", "1") != "1"
         ):
             raise InputError("This is one of several ranks. Give their Trainer as `trainer=`.")
-        trainer = trainer or L.Trainer(devices=1, barebones=True)
+        trainer = L.Trainer(devices=1, barebones=True) if trainer is None else trainer
+        if not isinstance(trainer, L.Trainer):
+            raise InputError(f"trainer must be a Trainer, not {trainer!r:.80}.")
         if trainer.limit_predict_batches != 1 or isinstance(trainer.limit_predict_batches, int):
             raise InputError("Every row is due. Leave out limit_predict_batches and fast_dev_run.")
-        modes = {module: module.training for module in self.modules()}
         try:
-            trainer.predict(self, datamodule=data, return_predictions=False)
+            with _borrowed(self.model, data, trainer), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "predict returned None")
+                trainer.predict(self, datamodule=data, return_predictions=False)
         finally:
             activations.clear()
             if hasattr(self, "export"):
                 self.export.close()
-            for module, mode in modes.items():
-                module.training = mode
         return self._path
 
     def on_predict_start(self) -> None:
@@ -56,6 +60,41 @@ class Job(L.LightningModule):
         world = TrainerView(self.trainer).world
         self._path = world.broadcast(self._path)  # a default name has each rank's clock in it
         self.export = Export(self._path, self._tables, world)
+        self._forward("on_predict_start")
+
+    def on_before_batch_transfer(self, batch: Any, index: int = 0) -> Any:
+        return self._forward("on_before_batch_transfer", batch, index)
+
+    def on_after_batch_transfer(self, batch: Any, index: int = 0) -> Any:
+        return self._forward("on_after_batch_transfer", batch, index)
 
     def on_predict_end(self) -> None:
+        self._forward("on_predict_end")
         self.export.finish()
+
+    def _forward(self, hook: str, *args: Any) -> Any:
+        """Lightning calls only this module's hooks. Those on batches are for real ones."""
+        if isinstance(self.model, L.LightningModule) and (not args or isinstance(args[0], Batch)):
+            return getattr(self.model, hook)(*args)
+        return args[0] if args else None
+
+
+@contextmanager
+def _borrowed(model: nn.Module, data: GraphDataModule, trainer: Any) -> Iterator[None]:
+    """Lightning ties these three to each other. Afterwards each has its old ties and mode again."""
+    owners = {m: m._trainer for m in model.modules() if isinstance(m, L.LightningModule)}
+    if any(TrainerView(each).running for each in (*owners.values(), data.trainer, trainer)):
+        raise InputError(
+            "A Trainer is running. Export after it has finished, or from a checkpoint."
+        )
+    modes = {module: module.training for module in model.modules()}
+    before = trainer.lightning_module, getattr(trainer, "datamodule", None), data.trainer
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+        for module, owner in owners.items():
+            module._trainer = owner
+        trainer.strategy.connect(before[0])
+        trainer.datamodule, data.trainer = before[1:]

@@ -58,18 +58,20 @@ def embed(
         data: A GraphDataModule, a Graph, or the path of a built dataset.
         path: The folder to write. It also holds the rows between layers for a while.
         layers: For each layer of `model`, a function from a block and `h` to the next `h`.
-        inputs: From a batch to the first `h`. Defaults to `batch.x`.
+        inputs: With `layers`: from a batch to the first `h`. Defaults to `batch.x`.
         node_types: Those to write. Defaults to all.
         memory_limit: For one chunk's rows, on each rank.
         trainer: Decides the devices, ranks and precision. Defaults to one device.
     """
     data = data if isinstance(data, GraphDataModule) else GraphDataModule(data, _NoTask())
-    wanted = [node_types] if isinstance(node_types, str) else node_types or data.schema.node_types
+    wanted: Any = data.schema.node_types if node_types is None else node_types
+    wanted = wanted if isinstance(wanted, list | tuple) and wanted else [str(wanted)]
     names = sorted(set(map(data.schema.node_type, wanted)))
     job = _Embed(model, path, names, layers, inputs, parse_bytes("memory_limit", memory_limit))
     job.skipped = skipped_relations(data.eval_sampler, data.schema)[::-1]
     mapped = Placement("mapped", "mapped")  # a sweep reads each part of the graph once
     whole = _OneStep(data.graph, _NoTask(), NeighborSampler([]), node_features=(), placement=mapped)
+    whole._stages = data._stages
     return job.run(whole, trainer)
 
 
@@ -131,9 +133,13 @@ class _Embed(Job):
         super().__init__(model, path, names)
         self._names, self._memory, self._is_ours = names, memory, layers is None
         gnn = model.gnn if isinstance(model, Predictor) else model
-        if layers is None and isinstance(gnn, GNN) and inputs is None:
-            inputs = gnn.input_rows
-            layers = [partial(gnn.layer, i) for i in range(max(gnn.num_layers, 1))]
+        if layers is None and isinstance(gnn, GNN):
+            if inputs is not None:
+                raise InputError(
+                    "A GNN makes its own inputs. Leave out `inputs`, or give `layers`."
+                )
+            inputs = gnn._input_rows
+            layers = [partial(gnn._layer, i) for i in range(max(gnn.num_layers, 1))]
         if not isinstance(layers, Sequence) or not layers or not all(map(callable, layers)):
             raise InputError(
                 f"To embed with {type(model).__name__}, give its `layers`: a list of functions "
@@ -171,7 +177,10 @@ class _Embed(Job):
         for chunk, batch in zip(
             sweep.chunks, tqdm(batches, f"Layer {number + 1}", disable=not shown)
         ):
-            (block,) = (batch := batch.to(self.device)).blocks
+            batch = self.on_after_batch_transfer(
+                self.on_before_batch_transfer(batch).to(self.device)
+            )
+            (block,) = batch.blocks
             for relation, edges in block.edges.items() if chunk.pieces > 1 else ():
                 carry = carried[relation] = carried[relation] if chunk.piece else {}
                 block.edges[relation] = replace(

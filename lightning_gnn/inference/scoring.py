@@ -1,5 +1,6 @@
 """`predict`: a task's scores, under the user's ids and label names."""
 
+import inspect
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -53,6 +54,8 @@ def predict(
 
         if not isinstance(task, EdgeSeeded | AnchorTask) or len(targets) > 1:
             raise InputError(f"pairs need an edge, link or anchor task of one relation: {targets}.")
+        if data.sampler.temporal:
+            raise InputError("pairs have no times, so they cannot be sampled by time.")
         if isinstance(task, EdgeTask) and data.schema.edge_feature_size(targets[0]):
             raise InputError(
                 f"The model reads the features of {targets[0][1]!r}, which pairs lack. Add them to "
@@ -87,18 +90,22 @@ class _Predict(Job):
         for target, seeds in batch._seeds.ids.items():
             rows = scores.get("graphs" if target == GRAPHS else target, scores.get(target))
             if not isinstance(rows, Tensor) or rows.shape[:1] != seeds.shape:
+                given = getattr(rows, "shape", scores)
                 raise InputError(
                     f"The model must give a row for each of the {len(seeds)} seeds of "
-                    f"{self._names[target]!r}, not {getattr(rows, 'shape', rows)!r:.80}."
+                    f"{self._names[target]!r}, as a tensor, not {given!r:.80}."
                 )
             columns = self._ids(batch, target, seeds) | _named(rows, self._labels[target])
             self.export.write(self._names[target], columns)
 
     def _scores(self, batch: Batch, index: int) -> dict[Any, Any]:
-        if isinstance(self.model, Predictor):
-            return self.model._predict(batch)
         step = getattr(self.model, "predict_step", None)
-        return typed(step(batch, index) if step else self.model(batch), self._labels)
+        if isinstance(self.model, Predictor) and step.__module__.startswith("lightning_gnn."):
+            return self.model._predict(batch)
+        if step is None:
+            return typed(self.model(batch), self._labels)
+        found = step(*(batch, index)[: len(inspect.signature(step).parameters)])
+        return typed(found.get("scores", found) if isinstance(found, dict) else found, self._labels)
 
     def _ids(self, batch: Batch, target: Any, seeds: Tensor) -> dict[str, Any]:
         graph, task = batch.graph, self.trainer.datamodule.task  # type: ignore[attr-defined]
@@ -115,6 +122,8 @@ class _Predict(Job):
 def _named(rows: Tensor, label: LabelSchema | None) -> dict[str, Any]:
     import pyarrow as pa
 
+    if label and label.kind == "class" and rows.dim() == 1 and not rows.is_floating_point():
+        return {"prediction": pa.array(label.classes or range(label.size)).take(rows.cpu().numpy())}
     rows = rows.to("cpu", torch.promote_types(rows.dtype, torch.float32))
     rows = rows.flatten(1) if rows.dim() > 1 else rows[:, None]
     if not label or label.size != rows.shape[1] or label.kind == "regression":

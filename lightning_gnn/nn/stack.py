@@ -112,19 +112,19 @@ class GNN(SchemaBound):
                 f"The sampler has {len(batch.blocks)} fan-out(s), but the model has "
                 f"{self.num_layers} layer(s). Give one fan-out for each layer."
             )
-        h = self.input_rows(batch)
+        h = self._input_rows(batch)
         for number, block in enumerate(batch.blocks):
-            h = self.layer(number, block, h)
+            h = self._layer(number, block, h)
         return self.schema.unwrap(batch.outputs(h if self.num_layers else self._direct(h)))
 
-    def input_rows(self, batch: Batch) -> dict[str, Any]:
+    def _input_rows(self, batch: Batch) -> dict[str, Any]:
         """The first layer's `h`, by node type."""
         if batch.graph.schema is not self._bound:  # a batch that came without its DataModule
             self.bind(batch.graph.schema)
         modules = zip(self.schema.nodes, self.inputs)
         return {name: self._input(name, batch.sources[name], module) for name, module in modules}
 
-    def layer(self, number: int, block: Block, h: dict[str, Any]) -> dict[str, Tensor]:
+    def _layer(self, number: int, block: Block, h: dict[str, Any]) -> dict[str, Tensor]:
         """The next `h`, with the activation and dropout that follow every layer but the last."""
         if not self.num_layers:
             return self._direct(block.inputs(h)[1])

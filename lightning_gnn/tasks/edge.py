@@ -61,6 +61,7 @@ class EdgeSeeded(Task):
         def seeds(split: str) -> SeedSet:
             late = self.val_edges_at_test and split in ("test", "predict")
             held_out = ["val"] * (not late) + ["test"] + ["predict"] * (split == "predict")
+            held_out = ["predict"] if split == "predict" and splits.is_unlabelled else held_out
             held_out *= self.hold_out
             hiding = hider if split == "train" and not temporal else None  # the cut-off hides
             edges = EdgeSeeds(graph, splits.seeds(split), messages(*held_out), hiding, temporal)

@@ -129,10 +129,20 @@ class EdgeSplits:
                 unite(edges, {relation: sets[split]} if closed else {})
         return chosen, held
 
+    @property
+    def is_unlabelled(self) -> bool:
+        """Then there is no label to leak, and prediction holds out no split."""
+        return all(map(self._lacks_labels, self._rules))
+
+    def _lacks_labels(self, relation: Relation) -> bool:
+        return self._by_label and self._graph.edge_stores[relation].label is None
+
     def _predicted(self, relation: Relation) -> Chosen:
         if given := self._given["predict"]:
             return self._listed(relation, given[relation])
         test, labelled = self._splits[0][relation]["test"], self._labelled(relation)
+        if self._lacks_labels(relation):
+            labelled = BitSet.of([], self._graph.num_edges(relation))
         if labelled is None:
             return test
         single = self._single(relation, (m for _, m in pair_hash_parts(self._graph, relation)))

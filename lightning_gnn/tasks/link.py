@@ -115,7 +115,7 @@ class _LinkSeeds(SeedSet):
         pairs = {}
         for (relation, owner), src_rows, dst_rows in zip(owners.items(), rows[::2], rows[1::2]):
             labels = torch.from_numpy((np.arange(len(owner)) < len(ids[relation])).astype("f4"))
-            src_rows = src_rows if relation in self._pooled else src_rows[owner]
+            src_rows = src_rows if len(src_rows) == len(owner) else src_rows[owner]
             pairs[relation] = Pairs(torch.stack([src_rows, dst_rows]), labels, owner)
         features = features_of(graph.edge_stores, ids, step.floats)
         return Seeds(

@@ -15,7 +15,7 @@ from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.lists import Lists
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.graph.stores import EdgeStore, as_integers, check_range
-from lightning_gnn.kernels.cpu.draws import mix_all
+from lightning_gnn.kernels.cpu.draws import GOLDEN, mix_all
 from lightning_gnn.kernels.cpu.negatives import draw_negatives, pick_many, sides
 from lightning_gnn.kernels.cpu.pairs import destinations, expand
 from lightning_gnn.kernels.interface import OPEN
@@ -41,7 +41,8 @@ class Positives:
     _seeds: np.ndarray  # their places among the relation's seeds
 
 
-# Gives each negative's positive, ascending, and its destination.
+# Gives each negative's positive, ascending, its destination, and its source unless that is the
+# positive's.
 DrawNegatives = Callable[[Positives], tuple[np.ndarray, ...]]
 
 
@@ -83,14 +84,15 @@ class RandomNegatives(NegativeSampler):
     """Keeps each positive's source, and draws `count` destinations that it has no edge to.
 
     Args:
-        by: "uniform", or "degree": in proportion to in-degree to the power of 0.75.
+        by: "uniform", or "degree": in proportion to in-degree to the power of 0.75. Or "pairs",
+            which draws uniform sources too, so that the scores of different sources compare.
         shared: Draw `count` for the whole global batch, which reads far fewer nodes. A positive
             skips those that it has an edge to. For training only.
     """
 
     def __init__(self, count: int = 1, *, by: str = "uniform", shared: bool = False) -> None:
-        check_choice("by", by, ("uniform", "degree"))
-        check_choice("shared", shared, (True, False))
+        check_choice("by", by, ("uniform", "degree", "pairs"))
+        check_choice(f"shared, by {by}", shared, (False,) if by == "pairs" else (True, False))
         self.count = check_int("The count of negatives", count, 0)
         self.by, self.shared = by, bool(shared)
 
@@ -120,7 +122,15 @@ class RandomNegatives(NegativeSampler):
             dst[tuple(store.joined(kept, src, pool))] = -1
             return _flat(dst)
 
-        return draw
+        def draw_pairs(positives: Positives) -> tuple[np.ndarray, ...]:
+            steps = GOLDEN * np.arange(1, self.count + 1, dtype=np.uint64)
+            keys = mix_all((positives.keys.numpy().view(np.uint64)[:, None] + steps).ravel())
+            src = (keys % np.uint64(seeds.graph.num_nodes(relation[0]))).astype(np.int64)
+            asking = (is_free, store.part.anyone)
+            found, dst = _flat(draw_negatives(*asking, src, mix_all(keys), 1, totals, num_dst))
+            return found // max(self.count, 1), dst, src[found]
+
+        return draw_pairs if self.by == "pairs" else draw
 
     def __repr__(self) -> str:
         return f"RandomNegatives({self.count}, by={self.by!r}, shared={self.shared})"

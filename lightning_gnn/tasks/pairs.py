@@ -10,7 +10,7 @@ from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.sampling.messages import Messages
 from lightning_gnn.tasks.seeds import Pairs, Seeds, distinct_outputs
-from lightning_gnn.tasks.task import SeedSet, Step, Task, digest_of, refuse_times
+from lightning_gnn.tasks.task import SeedSet, Step, Task, digest_of
 
 
 class PairTask(Task):
@@ -23,7 +23,6 @@ class PairTask(Task):
         return [self.relation]
 
     def bind(self, graph: Graph, temporal: bool = False) -> Callable[[str], SeedSet]:
-        refuse_times(self, temporal)
         return lambda _: _PairSeeds(graph, self)
 
 

@@ -62,5 +62,5 @@ class SpeedMonitor(L.Callback):
         }
         self.latest = {f"speed/{k}": value for k, value in values.items() if value is not None}
         for logger in trainer.loggers:
-            logger.log_metrics(self.latest, trainer.global_step)
+            logger.log_metrics(self.latest, max(trainer.global_step - 1, 0))  # as Lightning counts
         self._restart()

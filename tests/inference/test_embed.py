@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import lightning_gnn as lg
-from tests.helpers import GRAPHS, datamodule, loader_threads, shop_spec, trainer
+from tests.helpers import GRAPHS, datamodule, loader_threads, predictor, shop_spec, trainer
 from tests.inference.reference import SMALL, Own, embeddings, gnn, whole_pass, with_hub
 
 
@@ -64,9 +64,26 @@ def test_a_failure_keeps_the_earlier_export_and_no_other_folder_is_touched():
     with pytest.raises(ZeroDivisionError):
         embed(model, graph, layers=[model.first, lambda *_: 1 / 0])
     assert {path: path.read_bytes() for path in Path("out").iterdir()} == before
+    inner = embed(model, graph, "out/inner", layers=[model.first])
+    embed(model, graph, layers=[model.first])
+    assert embeddings(inner, graph)
     Path("out/.lightning_gnn").unlink()
     with pytest.raises(lg.InputError, match="out has other files"):
         embed(model, graph, layers=[model.first])
+
+
+def test_transforms_apply_and_the_trainer_is_given_back():
+    def double(batch):
+        batch.x = 2 * batch.x
+
+    data = datamodule(graph := GRAPHS["homogeneous"](), [-1, -1], 200, after_fetch=double)
+    (run := trainer()).fit(model := predictor(data), data)
+    found = embeddings(lg.embed(model, data, "out", trainer=run), graph)
+    assert_close(found["node"].float(), model.gnn(next(iter(data.predict_dataloader()))))
+    assert (run.lightning_module, run.datamodule, model.trainer) == (model, data, run)
+    model.on_train_start = lambda: lg.embed(model, data, "out")
+    with pytest.raises(lg.InputError, match="A Trainer is running"):
+        trainer().fit(model, data)
 
 
 def test_type_names_stay_in_the_folder():

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import lightning_gnn as lg
 from tests.helpers import datamodule, homogeneous, predictor, shop_spec, trainer
 from tests.inference.reference import embeddings, rows
-from tests.tasks.graphs import collection, linked
+from tests.tasks.graphs import collection, linked, tensors
 
 
 def test_nodes_have_their_own_ids_and_label_names(tmp_path):
@@ -34,6 +34,27 @@ def test_an_own_module_and_other_labels(kind):
     assert found == (
         x.tolist() if kind == "regression" else [(r > 0.5).nonzero()[:, 0].tolist() for r in x]
     )
+
+
+def test_an_overridden_step_and_hooks_run(tmp_path):
+    class Own(lg.NodePredictor):
+        def on_predict_start(self):
+            self.answer = 1
+
+        def predict_step(self, batch):
+            return {"n": torch.full((batch.batch_size,), self.answer)}
+
+    data = datamodule(shop_spec(tmp_path))
+    found = rows(lg.predict(Own(data.schema), data, "out"), "id")
+    assert {row["prediction"] for row in found} == {"dear"}
+
+
+def test_without_labels_every_edge_is_predicted():
+    arguments, target, *_ = tensors("heterogeneous")
+    model = lg.EdgePredictor(lg.Graph.from_tensors(**arguments).schema, target=target)
+    newer = lg.Graph.from_tensors(**arguments | {"edge_y": None})
+    found = rows(lg.predict(model, datamodule(newer, task=lg.EdgeTask(target)), "out"), "row")
+    assert [row["row"] for row in found] == list(range(110))
 
 
 def test_edges_and_small_graphs():

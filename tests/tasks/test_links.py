@@ -157,6 +157,14 @@ def test_evaluation_negatives_are_fixed_and_not_shared_by_the_splits():
     assert labelled_pairs(each["train"], EDGE, 0) != labelled_pairs(each["train"], EDGE, 0)
 
 
+def test_negative_pairs_have_uniform_sources_and_are_no_edges():
+    graph = lg.Graph.from_tensors([[0] * 9, range(1, 10)], num_nodes=20)
+    task = lg.LinkTask(negatives=lg.RandomNegatives(300, by="pairs"), train=range(9))
+    src, dst = np.array(labelled_pairs(datamodule(graph, task=task).train_dataloader(), EDGE, 0)).T
+    assert len(src) == 2700 and not graph.has_edges(src, dst).any() and (src != dst).all()
+    assert np.bincount(src) == pytest.approx(np.full(20, 135), rel=0.3)
+
+
 @pytest.mark.parametrize("by", ["uniform", "degree"])
 def test_negatives_have_the_stated_frequencies(by):
     degrees = np.array([1, 0, 16, 81, 3, 5])
