@@ -15,15 +15,20 @@ from worker import load_arrays, load_typed, serve, time_batches
 from workload import BATCH_SIZE, CLASSES, FANOUTS, HIDDEN, LINK_FANOUTS, TYPED_FANOUTS
 
 
-def typed_pipe(build: Path, data: dict[str, Any], batch_size: int) -> tuple[Any, Any]:
+def typed_pipe(build: Path, data: dict[str, Any], batch_size: int) -> Callable[[str], Any]:
     x, edges = load_typed(build)
     pairs = {relation: tuple(torch.from_numpy(each)) for relation, each in edges.items()}
     graph = gb.from_dglgraph(dgl.heterograph(pairs, {t: len(v) for t, v in x.items()}, torch.int32))
     stores = {("node", t, "x"): gb.TorchBasedFeature(torch.from_numpy(v)) for t, v in x.items()}
     items = gb.ItemSet((data["train"].int(), data["y"][data["train"]]), ("seed_nodes", "labels"))
-    pipe = gb.ItemSampler(gb.ItemSetDict({next(iter(x)): items}), batch_size, shuffle=True)
-    pipe = pipe.sample_neighbor(graph, [torch.tensor([n] * len(edges)) for n in TYPED_FANOUTS])
-    return pipe, pipe.fetch_feature(gb.BasicFeatureStore(stores), {t: ["x"] for t in x})
+    features, keys = gb.BasicFeatureStore(stores), {name: ["x"] for name in x}
+
+    def make(stage: str) -> Any:
+        pipe = gb.ItemSampler(gb.ItemSetDict({next(iter(x)): items}), batch_size, shuffle=True)
+        pipe = pipe.sample_neighbor(graph, [torch.tensor([n] * len(edges)) for n in TYPED_FANOUTS])
+        return pipe.fetch_feature(features, keys) if stage.endswith("fetch") else pipe
+
+    return make
 
 
 def total(value: Any, size: Callable[[Any], int]) -> int:
@@ -60,7 +65,7 @@ def contestant(build: Path, batch_size: int) -> Callable[..., dict[str, float]]:
     ) -> dict[str, float]:
         torch.set_num_threads(threads)
         if stage.startswith("typed"):
-            pipe = typed()[stage.endswith("fetch")]
+            pipe = typed()(stage)
         elif stage.endswith("sample"):
             pipe = sampled(stage)
         else:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
+import numpy as np
 import torch
 import torch.nn.functional as F
 from worker import serve, summary, time_batches
@@ -57,7 +58,7 @@ class Sage(L.LightningModule):
 
 
 def products(batch: lg.Batch, warmup: int, count: int) -> dict[str, float]:
-    """A training step's matrix products alone, by torch, into memory that is already there."""
+    """A training step's matrix products alone, by the faster of torch and NumPy."""
     widths, jobs = [batch.x.shape[1], HIDDEN, HIDDEN, CLASSES], []
     for i, block in enumerate(batch.blocks):
         rows, inner, outer = len(block.dst_ids), 2 * widths[i], widths[i + 1]
@@ -69,12 +70,13 @@ def products(batch: lg.Batch, warmup: int, count: int) -> dict[str, float]:
         pairs = [(x, weight.T), (grad.T, x), *[(grad, weight)] * (i > 0)]
         jobs += [(a, b, a @ b) for a, b in pairs]
 
-    def step(_: int) -> tuple[int, int]:
-        for a, b, out in jobs:
-            torch.mm(a, b, out=out)
+    def step(multiply: Any) -> tuple[int, int]:
+        for job in jobs:
+            multiply(*job)  # into memory that is already there
         return sizes(batch)
 
-    return time_batches(range(1), step, warmup, count)
+    ways = (lambda a, b, c: torch.mm(a, b, out=c), lambda *job: np.matmul(*map(np.asarray, job)))
+    return min((time_batches([way], step, warmup, count) for way in ways), key=lambda r: r["ms"])
 
 
 def contestant(build: Path, batch_size: int) -> Callable[..., dict[str, float]]:

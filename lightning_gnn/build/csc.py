@@ -63,7 +63,7 @@ def write_csc(
     indptr, degree = site.scratch.zeros(sizes[1] + 1, offset), site.scratch.zeros(sizes[0], offset)
 
     def parts() -> Iterator[Fields]:
-        with site.bar(f"Sorting {folder.name}", sorter.count) as bar:
+        with site.bar("Sorting edges", sorter.count) as bar:
             for run in sorter.sorted():
                 count_ids(run.fields["key"], indptr[1:])
                 count_ids(run.fields["other"], degree)

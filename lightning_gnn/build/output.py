@@ -16,6 +16,7 @@ from lightning_gnn.build.scratch import Spill
 from lightning_gnn.build.site import Site
 from lightning_gnn.build.sorter import Fields, Kinds
 from lightning_gnn.graph.schema import SPLITS
+from lightning_gnn.kernels.buffers import HUGE_PAGE
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ class Folder:
                 file.append(fields[name])
             if "split" in kinds:
                 codes.append(fields["split"])
+        for file in files.values():
+            file.close()
         self.site.hosts.gather(None)  # a shared file is whole only once all have written
         rows = {name: file.mapped() for name, file in files.items()}
         if "split" not in kinds:
@@ -77,6 +80,7 @@ class Folder:
             file = _Rows(self, name, np.dtype(np.int64), (), cuts := site.hosts.bounds(count))
             for part in site.slices(len(codes)):
                 file.append(first + part.start + np.flatnonzero(codes[part] == code))
+            file.close()
             sizes[name] = cuts[-1]
         return sizes
 
@@ -99,14 +103,23 @@ class _Rows:
         if folder.writes_copies:
             self._write(memoryview(header), 0)
         self._at = len(header) + self._mine.start * dtype.itemsize * math.prod(shape)
+        self._waiting = bytearray()
 
     def append(self, rows: np.ndarray) -> None:
-        data = np.ascontiguousarray(rows, self._dtype).reshape(-1).view(np.uint8).data
-        self._write(data, self._at)
-        self._at += len(data)
+        """Only whole huge pages are written, as the page cache then holds them as such."""
+        self._waiting += np.ascontiguousarray(rows, self._dtype).reshape(-1).view(np.uint8).data
+        self._flush(len(self._waiting) - (self._at + len(self._waiting)) % HUGE_PAGE)
+
+    def close(self) -> None:
+        self._flush(len(self._waiting))
 
     def mapped(self) -> np.ndarray:
         return map_array(self._path, self._path, check_width=False)[self._mine]
+
+    def _flush(self, count: int) -> None:
+        if count > 0:
+            self._write(memoryview(self._waiting)[:count], self._at)
+            self._waiting, self._at = self._waiting[count:], self._at + count
 
     def _write(self, data: memoryview, at: int) -> None:
         # Opened each time: on a network disk, closing is what shows the rows to other machines.

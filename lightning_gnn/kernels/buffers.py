@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
+HUGE_PAGE = 1 << 21
 _SMALL_BYTES = 1 << 17  # below this, malloc reuses memory by itself
 _SPARE_BLOCKS = 8
 

@@ -110,7 +110,7 @@ def _compare_sums(
             spread_to_sources(device, h, edges[0], edges[1], None, factors, _NODES),
         ),
     ):
-        on_cpu(x, indptr, indices, scale[:0], scale, expected, 1)
+        on_cpu(x, (indptr, indices, scale[:0], scale), expected, 1)
         if not np.allclose(triton.to_host(found), expected, AGGREGATION_TOLERANCE, 0):
             return "Triton's aggregation kernel disagrees with the CPU's"
     return None

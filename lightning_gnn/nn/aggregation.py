@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from lightning_gnn.features.column import Column
-from lightning_gnn.kernels.cpu.aggregate import spread_to_sources, sum_sources
+from lightning_gnn.kernels.cpu.aggregate import Edges, spread_to_sources, sum_sources
 from lightning_gnn.kernels.device import Device
-from lightning_gnn.nn.dense import activations, is_native
+from lightning_gnn.nn.dense import activations, as_array, is_native
 from lightning_gnn.sampling.adjacency import Adjacency
 
 # A column that is still lazy is summed straight from its store, and never gathered.
@@ -38,22 +38,20 @@ def aggregate(
         total = aggregate(h, replace(adjacency, carry=None), None, weights)
         carry["sum"] = carry.get("sum", 0) + total.to(torch.promote_types(total.dtype, torch.float))
         return _finished(carry["sum"], scale, beside, total.dtype)
-    gpu = adjacency.triton
-    source, indices = (dense(h), adjacency.indices) if gpu else _source(h, adjacency)
+    gpu, csc = adjacency.triton, (adjacency.indptr, adjacency.indices)
     learned = any(factor is not None and factor.requires_grad for factor in (scale, weights))
+    source, rows = (dense(h), None) if gpu or learned else _source(h)
     if gpu or learned or not is_native(source):
         if gpu and gpu.device == source.device and not learned:
-            total = _TritonAggregate.apply(source, gpu, adjacency.indptr, indices, weights, scale)
+            total = _TritonAggregate.apply(source, gpu, *csc, weights, scale)
             return _finished(total, None, beside, total.dtype)
-        total = bag_sums(source, indices, adjacency.indptr, weights)
+        total = bag_sums(source, adjacency.indices, adjacency.indptr, weights)
         return _finished(total, scale, beside, total.dtype)
-    factors = [_factor(factor, source.dtype) for factor in (weights, scale)]
-    arrays = (adjacency.indptr.numpy(), indices.numpy(), *factors)
-    own = None if beside is None else dense(beside)
-    if own is not None and _is_prefix(own, source):
-        # Through the slice, autograd would pad its gradient to the size of all sources.
-        return _Aggregate.apply(source, own.detach(), True, arrays)
-    return _Aggregate.apply(source, own, False, arrays)
+    edges = (csc[0].numpy(), csc[1].numpy(), *(_factor(f, source.dtype) for f in (weights, scale)))
+    if beside is not None and _leads(beside, source, rows):
+        # Through a slice, autograd would pad its gradient to the size of all sources.
+        return _Aggregate.apply(source, None, True, rows, edges)
+    return _Aggregate.apply(source, None if beside is None else dense(beside), False, rows, edges)
 
 
 def bag_sums(h: Tensor, indices: Tensor, indptr: Tensor, weights: Tensor | None) -> Tensor:
@@ -83,13 +81,23 @@ def _finished(
     return total if beside is None else torch.cat([total, dense(beside)], dim=1)
 
 
-def _source(h: Rows, adjacency: Adjacency) -> tuple[Tensor, Tensor]:
-    """A matrix, and each edge's row in it."""
+def _source(h: Rows) -> tuple[Tensor, Tensor | None]:
+    """A matrix, and for a store that is read in place, each source's row in it."""
     if isinstance(h, Column) and h.is_lazy and h.is_direct and h.index is not None:
         assert isinstance(h.storage, Tensor)
-        if is_native(h.storage):
-            return h.storage, Column(h.index, adjacency.indices).read(activations.tensor)
-    return dense(h), adjacency.indices
+        if is_native(h.storage) and not h.storage.requires_grad and len(h):
+            return h.storage, h.index.long().contiguous()
+    return dense(h), None
+
+
+def _leads(part: Rows, source: Tensor, rows: Tensor | None) -> bool:
+    """Whether `part` is the first of the sources."""
+    if isinstance(part, Tensor):
+        return rows is None and _is_prefix(part, source)
+    if rows is None or part.storage is not source or not (part.is_lazy and part.is_direct):
+        return False
+    index = part.index
+    return index is not None and (index.data_ptr(), index.stride()) == (rows.data_ptr(), (1,))
 
 
 def _factor(values: Tensor | None, dtype: torch.dtype) -> np.ndarray:
@@ -121,18 +129,24 @@ class _TritonAggregate(torch.autograd.Function):
 
 
 class _Aggregate(torch.autograd.Function):
+    """`with_own` joins each destination's own source row to its sum, in place of `beside`."""
+
     @staticmethod
     def forward(
-        ctx: Any, h: Tensor, beside: Tensor | None, is_prefix: bool, arrays: tuple[np.ndarray, ...]
+        ctx: Any,
+        h: Tensor,
+        beside: Tensor | None,
+        with_own: bool,
+        rows: Tensor | None,
+        edges: Edges,
     ) -> Tensor:
-        ctx.arrays, ctx.shape, ctx.is_prefix = arrays, h.shape, is_prefix
+        ctx.edges, ctx.shape, ctx.with_own = edges, h.shape, with_own
         ctx.set_materialize_grads(False)
-        indptr, indices, weights, scale = arrays
         width = h.shape[1]
-        extra = 0 if beside is None else beside.shape[1]
-        out = activations.tensor((len(indptr) - 1, width + extra), h.dtype)
-        rows, threads = h.detach().contiguous().numpy(), torch.get_num_threads()
-        sum_sources(rows, indptr, indices, weights, scale, out.numpy(), threads)
+        extra = width * with_own if beside is None else beside.shape[1]
+        out = activations.tensor((len(edges[0]) - 1, width + extra), h.dtype)
+        places = np.empty(0, np.int64) if rows is None else rows.numpy()
+        sum_sources(as_array(h), edges, out.numpy(), torch.get_num_threads(), places, with_own)
         if beside is not None:
             out[:, width:] = beside
         return out
@@ -141,14 +155,12 @@ class _Aggregate(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
-            return None, None, None, None
+            return None, None, None, None, None
         for_h, for_beside = ctx.needs_input_grad[:2]
         width, out = ctx.shape[1], None
         if for_h:
-            indptr, indices, weights, scale = ctx.arrays
             out = activations.tensor(ctx.shape, grad.dtype)
-            rows, threads = grad.detach().contiguous().numpy(), torch.get_num_threads()
-            spread_to_sources(rows, indptr, indices, weights, scale, out.numpy(), threads)
-            if ctx.is_prefix:
+            spread_to_sources(as_array(grad), ctx.edges, out.numpy(), torch.get_num_threads())
+            if ctx.with_own:
                 out[: len(grad)] += grad[:, width:]
-        return out, grad[:, width:] if for_beside else None, None, None
+        return out, grad[:, width:] if for_beside else None, None, None, None

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lightning_gnn.errors import InputError, check_choice, check_int
 from lightning_gnn.kernels.eager import eager
 from lightning_gnn.nn.aggregation import Rows, aggregate, bag_sums, dense
-from lightning_gnn.nn.dense import Linear, relu_
+from lightning_gnn.nn.dense import Linear
 from lightning_gnn.sampling.adjacency import Adjacency
 
 Size = int | tuple[int, int]
@@ -84,13 +84,14 @@ class GINConv(nn.Module):
         self.eps = nn.Parameter(torch.zeros(1))
         self.own = nn.Identity() if src_size == dst_size else Linear(dst_size, src_size, bias=False)
         self.first = Linear(src_size, out_size)
+        self.first.relu = True
         self.second = Linear(out_size, out_size)
 
     @eager
     def forward(self, h: Pair, edges: Tensor | Adjacency) -> Tensor:
         src, dst, adjacency = _unpack(h, edges)
         total = aggregate(src, adjacency) + (1 + self.eps) * self.own(dense(dst))
-        return self.second(relu_(self.first(total)))
+        return self.second(self.first(total))
 
 
 class GATConv(nn.Module):

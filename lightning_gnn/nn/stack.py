@@ -99,6 +99,8 @@ class GNN(SchemaBound):
                 make = partial(make, heads=1 if odd else heads)
             self.layers.append(_Layer(schema, make, sizes, size))
             sizes = dict.fromkeys(sizes, size)
+            if not layer_norm and not last:
+                self.layers[i].take_over_relu()  # type: ignore[operator]
             if layer_norm and not last:
                 self.norms.append(nn.ModuleList(nn.LayerNorm(size) for _ in sizes))
         self.direct = nn.ModuleList(
@@ -133,7 +135,9 @@ class GNN(SchemaBound):
             return h
         norms = self.norms[number].children() if self.norms else ()
         h |= {name: norm(h[name]) for name, norm in zip(self.schema.nodes, norms)}
-        return {t: F.dropout(relu_(h[t]), self.dropout, self.training) for t in h}
+        done: Any = self.layers[number].activated
+        h |= {name: relu_(rows) for name, rows in h.items() if name not in done}
+        return {name: F.dropout(rows, self.dropout, self.training) for name, rows in h.items()}
 
     def bind(self, schema: Schema) -> None:
         check_same_meaning(self.schema, schema)
@@ -196,6 +200,15 @@ class _Layer(nn.Module):
             name for name in schema.nodes if all(r[2] != name for r in schema.relations)
         ]
         self.carry = nn.ModuleList(Linear(in_sizes[name], out_size) for name in self.unreached)
+        self.activated: set[str] = set()
+
+    def take_over_relu(self) -> None:
+        """For each type whose rows come straight out of one linear map."""
+        targets = [relation[2] for relation in self.conv.relations]
+        for name, conv in zip(targets, self.conv.layers):
+            if targets.count(name) == 1 and isinstance(conv, SAGEConv | GCNConv):
+                conv.linear.relu = True
+                self.activated.add(name)
 
     def forward(self, block: Block, h: dict[str, Any]) -> dict[str, Tensor]:
         src, dst = block.inputs(h)

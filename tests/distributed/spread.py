@@ -70,7 +70,10 @@ def cases():
         negatives = lg.RandomNegatives(2, by="pairs" if direction == "in" else "degree")
         yield f"node-{direction}", (direction, lg.NodeTask(), lg.NodePredictor, gcn)
         yield f"edge-{direction}", (direction, lg.EdgeTask(), lg.EdgePredictor, gcn)
-        yield f"link-{direction}", (direction, lg.LinkTask(**link, negatives=negatives), lg.LinkPredictor, link | gcn)
+        yield (
+            f"link-{direction}",
+            (direction, lg.LinkTask(**link, negatives=negatives), lg.LinkPredictor, link | gcn),
+        )
         yield f"anchor-{direction}", (direction, anchor, lg.AnchorPredictor, {})
     anchor = lg.AnchorTask("similar", random_negatives=3, split={"val": 3, "test": 5})
     yield "self-supervised", ("in", anchor, lg.AnchorPredictor, {"target": "similar"})

@@ -161,7 +161,7 @@ def check_aggregation(gpu, degrees, width, dtype):
             ),
         ):
             expected = torch.empty(found.shape, dtype=wide)
-            on_cpu(given.to(wide).numpy(), *arrays, expected.numpy(), 1)
+            on_cpu(given.to(wide).numpy(), arrays, expected.numpy(), 1)
             assert_close(found.cpu().to(wide), expected, rtol=tolerance, atol=subnormal)
 
 

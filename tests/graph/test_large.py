@@ -69,5 +69,7 @@ def test_feature_offsets(tmp_path, on_disk):
 def test_a_machine_writes_its_rows_past_the_offset(tmp_path):
     for rank, values in enumerate(([], [7, 8])):
         folder = Folder(tmp_path, SimpleNamespace(hosts=SimpleNamespace(rank=rank)), False)
-        _Rows(folder, "a", np.dtype(np.int32), (), [0, EDGES - 2, EDGES]).append(np.array(values))
+        file = _Rows(folder, "a", np.dtype(np.int32), (), [0, EDGES - 2, EDGES])
+        file.append(np.array(values))
+        file.close()
     assert np.load("a.npy", mmap_mode="r")[EDGES - 3 :].tolist() == [0, 7, 8]

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lightning_gnn as lg
 from lightning_gnn.features.column import Column
 from lightning_gnn.kernels.cpu import aggregate as kernels
-from lightning_gnn.nn import dense
+from lightning_gnn.nn import aggregation, dense
 from lightning_gnn.nn.aggregation import aggregate, bag_sums
 from lightning_gnn.sampling.adjacency import Adjacency
 from tests.helpers import GRAPHS, WRITES, datamodule, homogeneous, random_edges, typed
@@ -48,7 +48,7 @@ def test_aggregation_equals_a_dense_product(num_dst, edges, width, weighted, thr
 
 def test_dense_operations_equal_torchs(monkeypatch):
     monkeypatch.setattr(dense, "_LARGE", 1)
-    linear, x = dense.Linear(50, 40), torch.randn(2000, 50, requires_grad=True)
+    linear, x = dense.Linear(50, 40).double(), torch.randn(2000, 50).double().requires_grad_()
     plain = torch.nn.functional.linear(x, linear.weight, linear.bias).relu()
     inputs = (x, linear.weight, linear.bias)
     assert_close(gradients(dense.relu_(linear(x)), *inputs), gradients(plain, *inputs))
@@ -171,3 +171,19 @@ def test_wrong_uses_are_refused():
 def test_features_that_a_stack_ignores_are_pointed_out():
     with pytest.warns(UserWarning, match=r"ignores those of 'node': \['words'\]"):
         lg.nn.GNN(homogeneous(x=None, features={"words": torch.zeros(200, 2)}).schema)
+
+
+@pytest.mark.parametrize("width", [3, 16, 21, 100])
+@pytest.mark.parametrize("layer", ["sage", "gcn", "gin"])
+def test_the_tiled_kernels_equal_plain_torch(monkeypatch, layer, width):
+    graph = homogeneous(3000, 60_000, x=torch.randn(3000, width))
+    data = datamodule(graph, [20, 20], 3000, node_features=[])
+    model, results = lg.nn.GNN(data.schema, layer, hidden_size=90).double(), []
+    for native in (True, False):
+        for module in (aggregation, dense) * (not native):
+            monkeypatch.setattr(module, "is_native", lambda _: False)
+        for dtype in (torch.float32, torch.float64):
+            out = model.to(dtype)(next(iter(data.predict_dataloader())))
+            results.append([out, *torch.autograd.grad(out.square().mean(), model.parameters())])
+    assert_close(results[0], results[2], rtol=1e-3, atol=1e-3)
+    assert_close(results[1], results[3])

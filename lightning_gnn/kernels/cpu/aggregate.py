@@ -1,42 +1,51 @@
 """Weighted sums over CSC, and their transpose. No array has a feature row for each edge."""
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 
-from lightning_gnn.kernels.cpu.jit import kernel, prefetch
+from lightning_gnn.kernels.buffers import BufferPool
+from lightning_gnn.kernels.cpu.jit import LINE, copy_bytes, inlined, kernel, prefetch_far
+from lightning_gnn.kernels.cpu.lines import add_lines, scale_line
+from lightning_gnn.kernels.cpu.threads import split
 
-_EDGES_AHEAD = 12
+Edges = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # CSC; weights and scale, or empty
+_buffers = BufferPool()
+_IDENTITY = np.empty(0, np.int64)
+_EDGES_AHEAD = 32
+_GROUP = 16  # edges whose rows stay in the first cache while each line is summed
 _VALUES_PER_THREAD = 1 << 23  # less than this does not repay starting a thread
 
 
 def sum_sources(
     h: np.ndarray,
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    weights: np.ndarray,
-    scale: np.ndarray,
+    edges: Edges,
     out: np.ndarray,
     threads: int,
+    rows: np.ndarray = _IDENTITY,
+    with_own: bool = False,
 ) -> None:
-    """`out[d, :width] = scale[d] * sum(weights[e] * h[indices[e]])` over d's edges.
+    """`out[d, :width] = scale[d] * sum(weights[e] * h[rows[indices[e]]])` over d's edges.
 
-    Empty `weights` or `scale` stand for ones. Further columns of `out` are left alone.
+    `with_own` puts `h[rows[d]]` to the right of each sum; otherwise further columns of `out` are
+    left alone.
     """
-    _split(
-        lambda start, stop: _sum_sources(h, indptr, indices, weights, scale, out, start, stop),
-        len(out),
-        min(threads, len(indices) * h.shape[1] // _VALUES_PER_THREAD),
-    )
+    indptr, indices, weights, scale = edges
+
+    def starts_of(sources: np.ndarray) -> np.ndarray:
+        _look_up(sources, rows, *h.shape, starts := _buffers.array(len(sources), np.int64))
+        return starts
+
+    def work(start: int, stop: int) -> None:
+        part = slice(indptr[start], indptr[stop])
+        own = starts_of(np.arange(start, stop if with_own else start, dtype=indices.dtype))
+        parts = (indptr[start : stop + 1], starts_of(indices[part]), weights[part])
+        _sum_sources(h, *parts, scale[start:stop], own, out[start:stop])
+
+    split(work, len(out), min(threads, len(indices) * h.shape[1] // _VALUES_PER_THREAD))
 
 
 def spread_to_sources(
     grad: np.ndarray,
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    weights: np.ndarray,
-    scale: np.ndarray,
+    edges: Edges,
     out: np.ndarray,
     threads: int,
 ) -> None:
@@ -44,58 +53,74 @@ def spread_to_sources(
 
     Each thread owns a range of sources, so the order of additions depends on no thread count.
     """
-    _split(
-        lambda start, stop: _spread(grad, indptr, indices, weights, scale, out, start, stop),
+    split(
+        lambda start, stop: _spread(grad, *edges, out, start, stop),
         len(out),
-        min(threads, len(indices) * out.shape[1] // _VALUES_PER_THREAD),
+        min(threads, len(edges[1]) * out.shape[1] // _VALUES_PER_THREAD),
     )
 
 
-def _split(work: Callable[[int, int], None], size: int, threads: int) -> None:
-    if threads < 2:
-        work(0, size)
-        return
-    bounds = [size * i // threads for i in range(threads + 1)]
-    with ThreadPoolExecutor(threads - 1) as executor:
-        others = executor.map(work, bounds[1:-1], bounds[2:])
-        work(0, bounds[1])
-        list(others)
-
-
 @kernel
-def _prefetch_row(array: np.ndarray, row: int) -> None:
-    width = array.shape[1]
-    for column in range(0, min(width, 256), 64 // array.itemsize):
-        prefetch(array, row * width + column)
-    prefetch(array, row * width + min(width, 256) - 1)
+def _look_up(
+    sources: np.ndarray, rows: np.ndarray, count: int, width: int, out: np.ndarray
+) -> None:
+    """Where each source's row starts."""
+    for i in range(len(sources)):
+        if not 0 <= sources[i] < (len(rows) if len(rows) else count):
+            raise IndexError("An edge's source is outside the rows that were given.")
+        row = rows[np.uint64(sources[i])] if len(rows) else sources[i]
+        if not 0 <= row < count:
+            raise IndexError("A row id is outside the feature table.")
+        out[i] = row * width
+
+
+@inlined
+def _prefetch_row(h: np.ndarray, starts: np.ndarray, i: int) -> None:
+    start, width = starts[np.uint64(min(i, len(starts) - 1))], min(h.shape[1], 256)
+    for column in range(0, width, LINE // h.itemsize):
+        prefetch_far(h, start + column)
+    prefetch_far(h, start + width - 1)
 
 
 @kernel
 def _sum_sources(
     h: np.ndarray,
     indptr: np.ndarray,
-    indices: np.ndarray,
+    starts: np.ndarray,
     weights: np.ndarray,
     scale: np.ndarray,
+    own: np.ndarray,
     out: np.ndarray,
-    start: int,
-    stop: int,
 ) -> None:
-    width, last, one = h.shape[1], len(indices) - 1, h.dtype.type(1)
-    total = np.empty(width, h.dtype)
-    for dst in range(start, stop):
-        total[:] = 0
-        for edge in range(indptr[dst], indptr[dst + 1]):
-            _prefetch_row(h, np.int64(indices[min(edge + _EDGES_AHEAD, last)]))
-            src = indices[edge]
-            if src < 0 or src >= len(h):
-                raise IndexError("An edge's source is outside the rows that were given.")
-            weight = weights[edge] if len(weights) else one
-            for column in range(width):
-                total[column] += weight * h[np.uint64(src), column]
-        factor = scale[dst] if len(scale) else one
-        for column in range(width):
-            out[np.uint64(dst), column] = factor * total[column]
+    width, lanes, one, flat = h.shape[1], LINE // h.itemsize, h.dtype.type(1), h.reshape(-1)
+    # A row's last line overlaps the one before it, and so has a place of its own in `total`.
+    total, final = np.empty(width + lanes, h.dtype), width - lanes
+    by_lines, singly = width * (final >= 0), width * (final < 0)
+    for dst in range(len(out)):
+        for column in range(len(total)):
+            total[column] = 0
+        first, stop = indptr[dst] - indptr[0], indptr[dst + 1] - indptr[0]
+        while first < stop:
+            last = min(first + _GROUP, stop)
+            for edge in range(first, last):
+                _prefetch_row(h, starts, edge + _EDGES_AHEAD)
+                for column in range(singly):
+                    weight = weights[edge] if len(weights) else one
+                    total[column] += weight * flat[starts[edge] + column]
+            for column in range(0, by_lines, lanes):
+                if len(weights):
+                    add_lines(total, column, h, min(column, final), starts, weights, first, last)
+                else:
+                    add_lines(total, column, h, min(column, final), starts, None, first, last)
+            first = last
+        factor, at = scale[dst] if len(scale) else one, dst * out.shape[1]
+        for column in range(0, by_lines, lanes):
+            scale_line(out, at + min(column, final), total, column, factor)
+        for column in range(singly):
+            out[dst, column] = factor * total[column]
+        if len(own):
+            _prefetch_row(h, own, dst + 4)
+            copy_bytes(out, at + width, h, own[dst], width * h.itemsize)
 
 
 @kernel

@@ -3,10 +3,9 @@
 import numpy as np
 import torch
 
-from lightning_gnn.kernels.cpu.jit import copy_bytes, inlined, kernel, prefetch_far
+from lightning_gnn.kernels.cpu.jit import LINE, copy_bytes, inlined, kernel, prefetch_far
 
-_CACHE_LINE = 64
-_BYTES_AHEAD = 4096
+_BYTES_AHEAD = 8192
 
 
 def gather_rows(source: torch.Tensor, index: torch.Tensor, out: torch.Tensor) -> None:
@@ -32,7 +31,7 @@ def _prefetch_row(source: np.ndarray, index: np.ndarray, i: int, width: int) -> 
     rows_ahead = min(max(_BYTES_AHEAD // width, 1), 32)
     span = min(width, 1024)  # the hardware's own prefetcher takes over in longer rows
     ahead = np.int64(index[min(i + rows_ahead, len(index) - 1)]) * width
-    for offset in range(0, span, _CACHE_LINE):
+    for offset in range(0, span, LINE):
         prefetch_far(source, ahead + offset)
     prefetch_far(source, ahead + span - 1)
 

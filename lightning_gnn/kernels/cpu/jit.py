@@ -10,6 +10,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+LINE = 64  # bytes of a cache line
 _BYTES = ir.IntType(8).as_pointer()
 _INT = ir.IntType(32)
 
@@ -45,7 +46,7 @@ def _warn_uncached() -> None:
     )
 
 
-def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+def address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
     data = context.make_array(array_type)(context, builder, array).data
     return builder.bitcast(builder.gep(data, [index]), _BYTES)
 
@@ -54,10 +55,10 @@ def _prefetch_with(locality: int) -> Any:
     @intrinsic
     def start_loading(_: Any, array: Any, index: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            address = _address(context, builder, signature.args[0], args[0], args[1])
+            place = address(context, builder, signature.args[0], args[0], args[1])
             kind = ir.FunctionType(ir.VoidType(), [_BYTES, _INT, _INT, _INT])
             function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-            builder.call(function, [address, _INT(0), _INT(locality), _INT(1)])
+            builder.call(function, [place, _INT(0), _INT(locality), _INT(1)])
 
         return types.void(array, types.int64), generate
 
@@ -72,11 +73,11 @@ prefetch_far = _prefetch_with(1)
 
 @intrinsic
 def copy_bytes(_: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> Any:
-    """`target[to:to + count] = source[start:start + count]` on flat byte arrays, unchecked."""
+    """`count` bytes from the flat element `start` of `source` to `to` of `target`, unchecked."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        destination = _address(context, builder, signature.args[0], args[0], args[1])
-        origin = _address(context, builder, signature.args[2], args[2], args[3])
+        destination = address(context, builder, signature.args[0], args[0], args[1])
+        origin = address(context, builder, signature.args[2], args[2], args[3])
         cgutils.raw_memcpy(builder, destination, origin, args[4], 1)
 
     return types.void(target, types.int64, source, types.int64, types.int64), generate

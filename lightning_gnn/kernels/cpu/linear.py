@@ -1,0 +1,86 @@
+"""A linear map of many rows, a tile at a time, so that bias and ReLU find it in the cache.
+
+The products are NumPy's. On AMD's processors, its BLAS is 1.6 times as fast as torch's.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from lightning_gnn.kernels.cpu.jit import kernel
+from lightning_gnn.kernels.cpu.threads import split
+
+_TILE = 1024
+
+
+def forward(
+    x: np.ndarray, weight: np.ndarray, bias: np.ndarray, relu: bool, out: np.ndarray, threads: int
+) -> None:
+    def work(start: int, stop: int) -> None:
+        for rows in _tiles(start, stop):
+            _finish(np.matmul(x[rows], weight.T, out=out[rows]), bias, relu)
+
+    with _blas().limit(limits=1):
+        split(work, len(x), min(threads, len(x) // _TILE))
+
+
+def backward(
+    grad: np.ndarray,
+    x: np.ndarray,
+    weight: np.ndarray,
+    output: np.ndarray | None,
+    for_x: np.ndarray | None,
+    threads: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Fills `for_x`, and gives the weight's and the bias's. `output` is given after a ReLU."""
+
+    def work(start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        for_weight, for_bias = np.zeros_like(weight), np.zeros(len(weight), weight.dtype)
+        part, passed = np.empty_like(weight), np.empty((_TILE, len(weight)), weight.dtype)
+        for rows in _tiles(start, stop):
+            tile = passed[: rows.stop - rows.start]
+            _let_pass(grad[rows], grad[:0] if output is None else output[rows], tile, for_bias)
+            for_weight += np.matmul(tile.T, x[rows], out=part)
+            if for_x is not None:
+                np.matmul(tile, weight, out=for_x[rows])
+        return for_weight, for_bias
+
+    with _blas().limit(limits=1):
+        weights, biases = zip(*split(work, len(x), min(threads, len(x) // _TILE)))
+    return np.sum(weights, 0), np.sum(biases, 0)
+
+
+def _tiles(start: int, stop: int) -> list[slice]:
+    return [slice(first, min(first + _TILE, stop)) for first in range(start, stop, _TILE)]
+
+
+@functools.cache
+def _blas() -> Any:
+    """Its own threads would spin beside torch's and the loader's."""
+    return ThreadpoolController().select(user_api="blas")
+
+
+@kernel
+def _finish(out: np.ndarray, bias: np.ndarray, relu: bool) -> None:
+    floor = out.dtype.type(0 if relu else -np.inf)
+    for row in range(len(out)):
+        for column in range(len(bias)):
+            value = out[row, column] + bias[column]
+            out[row, column] = floor if value < floor else value  # NaN stays
+
+
+@kernel
+def _let_pass(grad: np.ndarray, output: np.ndarray, out: np.ndarray, total: np.ndarray) -> None:
+    zero = out.dtype.type(0)
+    for row in range(len(out)):
+        if len(output):
+            for column in range(len(total)):
+                value = grad[row, column]
+                out[row, column] = zero if output[row, column] <= 0 else value
+        else:
+            for column in range(len(total)):
+                out[row, column] = grad[row, column]
+        for column in range(len(total)):
+            total[column] += out[row, column]
