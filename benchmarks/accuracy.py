@@ -24,6 +24,8 @@ RUNS = {
     "acm_anchor": ("acm", "task=anchor task.target=written_by", "recall@10 ndcg@10"),
     "bitcoin_classes": ("bitcoin_otc", "task=edge", "loss accuracy"),
     "bitcoin_ratings": ("bitcoin_otc", "task=edge", "rmse"),
+    "molbace": ("ogbg_molbace", "experiment=molbace", "auroc"),
+    "ddi": ("ogbl_ddi", "experiment=ddi", "hits@20"),
     "mutag": ("mutag", "task=graph", "accuracy"),
 }
 BASELINES = {"acm_anchor": baselines.popularity}

@@ -10,7 +10,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
 REPO = Path(__file__).parents[1]
+THOROUGH = bool(os.environ.get("THOROUGH"))
+thorough = pytest.mark.skipif(not THOROUGH, reason="a slow variant, for THOROUGH=1")
 
 
 def environment(**more):

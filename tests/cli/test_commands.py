@@ -19,6 +19,8 @@ OTHER_TASKS = {
     "task=anchor": "test/recall@10",
     "task=graph": "test/accuracy",
     "experiment=cora_link": "test/auroc",
+    "experiment=ddi": "test/hits@20",
+    "experiment=molbace": "test/accuracy",
 }
 
 
@@ -66,6 +68,7 @@ def test_every_shipped_config_trains(tmp_path, choice):
     line, metric = [choice, "trainer.max_epochs=1", *QUIET], "test/auroc"
     if choice in OTHER_TASKS:
         spec, metric = every_task_spec(tmp_path), OTHER_TASKS[choice]
+    line += ["monitor=val/loss"] * (choice == "experiment=molbace")  # these graphs have 3 classes
     main(["fit", *line, f"data.source={spec}", "output_dir=out"])
     assert 0 <= metrics("out")[metric] <= 1
     if choice in OTHER_TASKS:

@@ -1,14 +1,16 @@
 """The command line on two ranks, however they are started."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
 import pytest
 import yaml
 
+from lightning_gnn.cli.main import main
 from tests.helpers import shop_spec
-from tests.processes import run
+from tests.processes import REPO, environment, free_port, run, thorough
 
 pytestmark = pytest.mark.xdist_group("launchers")  # one worker, which runs the reference once
 MODULE = [sys.executable, "-m", "lightning_gnn"]
@@ -46,8 +48,8 @@ def expected(tmp_path_factory):
     ("launcher", "strategy"),
     [
         (SCRIPT, "ddp"),
-        (MODULE, "ddp_spawn"),
-        (TORCHRUN, "ddp"),
+        pytest.param(MODULE, "ddp_spawn", marks=thorough),
+        pytest.param(TORCHRUN, "ddp", marks=thorough),
         (MODULE, "ddp_cooperative_spawn"),
         (SCRIPT, "ddp_cooperative_fork"),
         (TORCHRUN, "ddp_cooperative"),
@@ -62,7 +64,7 @@ def test_two_ranks_make_one_run_with_the_scores_of_one(tmp_path, expected, launc
     assert len(list(tmp_path.glob("cache/lightning_gnn/*/builds/*"))) == 1
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_cooperative"])
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("ddp_cooperative", marks=thorough)])
 def test_a_sweep_runs_each_job_once(tmp_path, expected, strategy):
     shop_spec(tmp_path)
     _, output = run(*MODULE, "fit", *COMMON, *TWO, f"trainer.strategy={strategy}", "seed=0,1", "-m")
@@ -71,6 +73,23 @@ def test_a_sweep_runs_each_job_once(tmp_path, expected, strategy):
     assert json.loads((folders[0] / "metrics.json").read_text()) == expected
     assert output.count("Results are in") == 2
     assert not Path("outputs").exists()
+
+
+def test_two_hosts_by_the_example_script(tmp_path):
+    spec, path = shop_spec(tmp_path), f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    env = environment(PATH=path, PORT=str(free_port()))
+    line = [*COMMON[1:], "sampler.fanouts=[-1,-1]"]
+    run(REPO / "examples/two_hosts.sh", spec, *line, "data.batch_size=3", env=env)
+    main(["fit", COMMON[0], *line, "data.batch_size=6", "data.partitions=2", "output_dir=one"])
+    found, alone = (json.loads(Path(f, "metrics.json").read_text()) for f in ("host-0/run", "one"))
+    assert found == pytest.approx(alone, abs=1e-5)
+
+
+@thorough
+def test_bench_compares_the_strategies(tmp_path):
+    shop_spec(tmp_path)
+    _, output = run(*SCRIPT, "bench", *COMMON, *TWO, "steps=3")
+    assert "  ddp_cooperative" in output and "Use trainer.strategy=" in output
 
 
 def test_a_mistake_exits_without_a_stack_trace():

@@ -210,7 +210,11 @@ def faults(size):
 
 
 def run_extras(size, strategy, folder):
-    results = {name: train(size, strategy, **case) for name, case in cases(folder)}
+    results = {
+        name: train(size, strategy, **case)
+        for name, case in cases(folder)
+        if scenarios.is_run(size, name)
+    }
     return results | {"reads": rows_read(size, strategy)}
 
 

@@ -21,6 +21,7 @@ from tests.helpers import (
     trainer,
     typed,
 )
+from tests.processes import THOROUGH
 
 GLOBAL_BATCH = 12
 TASK_RANKS = 3  # the launches of this size also run the other tasks
@@ -183,6 +184,18 @@ def cases():
 CASES = [name for name, _ in cases()]
 
 
+def is_run(size, case):
+    """Three ranks run every case, and the others those in which their number matters most."""
+    core = ("homogeneous-sage", "heterogeneous-gat", "skipped relations", "partitions")
+    return THOROUGH or size in (1, TASK_RANKS) or case in core or case.endswith("seeds")
+
+
+def compare(ranks, single, case):
+    if not is_run(len(ranks), case):
+        pytest.skip("a slow variant, for THOROUGH=1")
+    assert_equal_to_one_process([rank[case] for rank in ranks], single[case])
+
+
 def refusal(size, strategy, **options):
     data = datamodule(options.pop("graph", None) or homogeneous(), **options)
     try:
@@ -192,7 +205,7 @@ def refusal(size, strategy, **options):
 
 
 def run_all(size, strategy, folder):
-    results = {name: train(size, strategy, **case) for name, case in cases()}
+    results = {name: train(size, strategy, **case) for name, case in cases() if is_run(size, name)}
     case = {"graph": heterogeneous(), "make": predictor}
     saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
     results["whole"] = train(size, strategy, **case, callbacks=[saver], enable_checkpointing=True)

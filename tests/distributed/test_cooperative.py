@@ -23,7 +23,7 @@ def ranks(request, launch):
 
 @pytest.mark.parametrize("case", cooperative.CASES)
 def test_ranks_equal_one_process(single, ranks, case):
-    scenarios.assert_equal_to_one_process([rank[case] for rank in ranks], single[case])
+    scenarios.compare(ranks, single, case)
 
 
 def test_the_cases_did_what_they_are_for(single):

@@ -1,4 +1,4 @@
-"""Long runs stay level, and killed ones resume exactly. ENDURANCE=1 runs both at full length."""
+"""Long runs stay level, and killed ones resume exactly. THOROUGH=1 runs both at full length."""
 
 import os
 import random
@@ -16,9 +16,9 @@ from torch.testing import assert_close
 
 from lightning_gnn.cli.main import main
 from tests.helpers import datamodule, homogeneous, predictor, shop_spec, trainer
-from tests.processes import free_port, run, run_ranks
+from tests.processes import THOROUGH, free_port, run, run_ranks
 
-EPOCHS, KILLS = (200, 20) if os.environ.get("ENDURANCE") else (30, 3)
+EPOCHS, KILLS = (200, 20) if THOROUGH else (30, 3)
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 

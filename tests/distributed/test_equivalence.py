@@ -20,7 +20,7 @@ def ranks(request, launch):
 
 @pytest.mark.parametrize("case", scenarios.CASES)
 def test_ranks_equal_one_process(single, ranks, case):
-    scenarios.assert_equal_to_one_process([rank[case] for rank in ranks], single[case])
+    scenarios.compare(ranks, single, case)
     assert all(2 * rank[case]["steps"] == len(rank[case]["seeds"]) for rank in ranks)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.processes import run
+from tests.processes import run, thorough
 
 SCRIPT = Path(__file__).with_name("failing.py")
 
@@ -14,10 +14,10 @@ SCRIPT = Path(__file__).with_name("failing.py")
 @pytest.mark.parametrize(
     ("fault", "rank", "strategy"),
     [
-        ("model", 0, "ddp_cooperative"),
+        ("model", 0, "ddp_cooperative_fork"),
         ("sample", 1, "ddp_cooperative"),
         ("fetch", 1, "ddp_cooperative_fork"),
-        ("sample", 0, "ddp_cooperative_spawn"),
+        pytest.param("sample", 0, "ddp_cooperative_spawn", marks=thorough),
         ("stuck", 0, "ddp_cooperative"),
         ("kill", 0, "ddp_cooperative"),
         ("kill", 1, "ddp_cooperative"),

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy
+from torch.testing import assert_close
 
 import lightning_gnn as lg
 from lightning_gnn.distributed.team import Team
@@ -17,7 +18,7 @@ from lightning_gnn.kernels.device import open_device
 from lightning_gnn.kernels.selftest import triton_problem
 from lightning_gnn.loading.pipeline import Pipeline
 from tests.gpu import checks
-from tests.helpers import GRAPHS, datamodule, heterogeneous, homogeneous
+from tests.helpers import GRAPHS, datamodule, heterogeneous, homogeneous, trainer
 from tests.processes import run_ranks
 from tests.tasks import test_matrix
 
@@ -206,3 +207,12 @@ def test_a_frame_is_pinned_and_unpinned():
     moved.record_stream(torch.cuda.Stream())
     frame.unpin()
     assert not frame["x"].is_pinned() and frame["x"].equal(x[[4, 2]])
+
+
+@pytest.mark.parametrize("layer", ["gcn", "gat"])
+def test_embeddings_equal_a_whole_pass_on_the_cpu(layer, tmp_path):
+    reference = pytest.importorskip("tests.inference.reference", exc_type=ImportError)  # pyarrow
+    model = reference.gnn(graph := reference.with_hub("heterogeneous"), layer)
+    run = trainer(accelerator="cuda", devices=1, precision="64-true")
+    folder = lg.embed(model, graph, tmp_path, memory_limit=reference.SMALL, trainer=run)
+    assert_close(reference.embeddings(folder, graph), reference.whole_pass(model, graph, 2))

@@ -17,7 +17,7 @@ from lightning_gnn.kernels.device import InterpretedDevice
 from lightning_gnn.loading import placement as placing
 from tests.gpu import checks
 from tests.helpers import GRAPHS, REPO, datamodule, heterogeneous, homogeneous, shop_spec
-from tests.processes import environment, run, run_ranks
+from tests.processes import environment, run, run_ranks, thorough
 
 pytest.importorskip("triton")
 pytestmark = checks.interpreted
@@ -229,6 +229,7 @@ def test_doctor():
         assert line in output
 
 
+@thorough
 def test_the_gpu_benchmark_runs():
     tiny = ["--device=cpu", "--scale=0.00005", "--batch-size=1", "--batches=1"]
     _, output = run(

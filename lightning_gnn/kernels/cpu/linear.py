@@ -7,7 +7,6 @@ import functools
 from typing import Any
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from lightning_gnn.kernels.cpu.jit import kernel
 from lightning_gnn.kernels.cpu.threads import split
@@ -59,6 +58,8 @@ def _tiles(start: int, stop: int) -> list[slice]:
 @functools.cache
 def _blas() -> Any:
     """Its own threads would spin beside torch's and the loader's."""
+    from threadpoolctl import ThreadpoolController  # not at the top: a GPU run needs none
+
     return ThreadpoolController().select(user_api="blas")
 
 
