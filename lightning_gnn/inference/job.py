@@ -32,7 +32,7 @@ class Job(L.LightningModule):
             raise InputError(f"model must be a torch module, not {model!r:.80}.")
         if not isinstance(path, str | os.PathLike) or "://" in str(path):
             raise InputError(f"path must be a folder on this machine, not {path!r:.80}.")
-        self.model, self._path, self._tables = model, Path(path).expanduser().absolute(), tables
+        self.model, self._path, self._tables = model, Path(path), tables
 
     def run(self, data: GraphDataModule, trainer: L.Trainer | None) -> Path:
         if trainer is None and (
@@ -52,14 +52,15 @@ class Job(L.LightningModule):
             activations.clear()
             if hasattr(self, "export"):
                 self.export.close()
-        return self._path
+        return self._path.expanduser().absolute()
 
     def on_predict_start(self) -> None:
         from lightning_gnn.inference.export import Export  # loads pyarrow
 
         world = TrainerView(self.trainer).world
-        self._path = world.broadcast(self._path)  # a default name has each rank's clock in it
-        self.export = Export(self._path, self._tables, world)
+        # A default name has each rank's clock in it. Each machine has its own working directory.
+        self._path = world.broadcast(self._path)
+        self.export = Export(self._path.expanduser().absolute(), self._tables, world)
         self._forward("on_predict_start")
 
     def on_before_batch_transfer(self, batch: Any, index: int = 0) -> Any:
