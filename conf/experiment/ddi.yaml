@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - override /model: gcn
+  - override /model: sage
   - override /task: link
 
 monitor: val/hits@20
@@ -8,5 +8,5 @@ monitor: val/hits@20
 task: {negatives_by: pairs, scorer: mlp, hide: none, ks: [10, 20, 30]}
 data: {batch_size: 16384, eval_batch_size: 140000}
 sampler: {fanouts: [-1]}
-model: {hidden_size: 128, input_dropout: 0.3, lr: 0.01, featureless: embedding}
-trainer: {max_epochs: 40, gradient_clip_val: 1.0}
+model: {hidden_size: 64, input_dropout: 0.1, lr: 0.01, featureless: embedding}
+trainer: {max_epochs: 25, gradient_clip_val: 1.0}

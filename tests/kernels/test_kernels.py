@@ -3,6 +3,7 @@ import shutil
 import sys
 from collections import Counter
 from itertools import combinations, pairwise
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -144,6 +145,22 @@ def test_gather_equals_indexing(dtype, shape, rows):
     out = torch.empty(len(rows), *shape, dtype=dtype)
     gather_rows(source, index, out)
     assert torch.equal(out, source[index])
+
+
+@given(
+    st.integers(60, 200), st.lists(st.integers(0, 19), min_size=1), st.sampled_from([0, 0, 0, 8])
+)
+def test_a_gather_past_the_cache_writes_its_rows_and_nothing_else(width, rows, shift):
+    source, index = torch.randint(1, 256, (20, width), dtype=torch.uint8), torch.tensor(rows)
+    padded = torch.zeros(len(rows) * width + 128 + shift, dtype=torch.uint8)
+    out = padded[64 + shift : -64].view(-1, width)
+    with mock.patch("lightning_gnn.kernels.cpu.gather._CACHED_BYTES", 0):
+        gather_rows(source, index, out)
+        for bad in (index - 20, index + 20):
+            with pytest.raises(IndexError):
+                gather_rows(source, bad, out)
+    assert torch.equal(out, source[index])
+    assert padded.count_nonzero() == out.numel()
 
 
 @given(st.integers(1, 700), st.integers(0, 700), st.integers(0, MASK))

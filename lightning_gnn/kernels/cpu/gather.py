@@ -3,15 +3,26 @@
 import numpy as np
 import torch
 
-from lightning_gnn.kernels.cpu.jit import LINE, copy_bytes, inlined, kernel, prefetch_far
+from lightning_gnn.kernels.cpu.jit import (
+    LINE,
+    copy_bytes,
+    fence,
+    inlined,
+    kernel,
+    prefetch_far,
+    stream_line,
+)
 
 _BYTES_AHEAD = 8192
+_CACHED_BYTES = 1 << 25  # a bigger result has left the cache before anyone reads it
 
 
 def gather_rows(source: torch.Tensor, index: torch.Tensor, out: torch.Tensor) -> None:
     """`out[:] = source[index]`, on contiguous CPU tensors, on the calling thread alone."""
     if out.numel():
-        _gather(as_bytes(source), len(source), index.numpy(), as_bytes(out))
+        lined = out.nbytes >= LINE * len(out) and out.data_ptr() % LINE == 0
+        gather = _stream if lined and out.nbytes > _CACHED_BYTES else _gather
+        gather(as_bytes(source), len(source), index.numpy(), as_bytes(out))
 
 
 def copy_rows(
@@ -54,3 +65,24 @@ def _gather(source: np.ndarray, num_rows: int, index: np.ndarray, out: np.ndarra
         if row < 0 or row >= num_rows:
             raise IndexError("A row id is outside the feature table.")
         copy_bytes(out, i * width, source, row * width, width)
+
+
+@kernel
+def _stream(source: np.ndarray, num_rows: int, index: np.ndarray, out: np.ndarray) -> None:
+    """Writes whole lines past the cache, which saves reading each before it is overwritten."""
+    if index.min() < 0 or index.max() >= num_rows:
+        raise IndexError("A row id is outside the feature table.")
+    width = len(out) // len(index)
+    seam = np.empty(2 * LINE, np.uint8)  # the end of one row, then the start of the next
+    for i in range(len(index)):
+        _prefetch_row(source, index, i, width)
+        start, to = np.int64(index[i]) * width, i * width
+        head = -to % LINE
+        if head:
+            copy_bytes(seam, LINE, source, start, LINE)
+            stream_line(out, to + head - LINE, seam, head)
+        for offset in range(head, width - LINE + 1, LINE):
+            stream_line(out, to + offset, source, start + offset)
+        copy_bytes(seam, 0, source, start + width - LINE, LINE)
+    fence()
+    copy_bytes(out, len(out) - LINE, seam, 0, LINE)

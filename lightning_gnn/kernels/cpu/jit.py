@@ -81,3 +81,28 @@ def copy_bytes(_: Any, target: Any, to: Any, source: Any, start: Any, count: Any
         cgutils.raw_memcpy(builder, destination, origin, args[4], 1)
 
     return types.void(target, types.int64, source, types.int64, types.int64), generate
+
+
+@intrinsic
+def stream_line(_: Any, target: Any, to: Any, source: Any, start: Any) -> Any:
+    """`copy_bytes` of one line, to an aligned place, past the cache. Follow them with a `fence`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        line = ir.VectorType(_INT, LINE // 4).as_pointer()
+        destination = address(context, builder, signature.args[0], args[0], args[1])
+        origin = address(context, builder, signature.args[2], args[2], args[3])
+        value = builder.load(builder.bitcast(origin, line), align=1)
+        store = builder.store(value, builder.bitcast(destination, line), align=LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
+
+    return types.void(target, types.int64, source, types.int64), generate
+
+
+@intrinsic
+def fence(_: Any) -> Any:
+    """Makes streamed lines visible to other threads."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), generate
