@@ -337,6 +337,7 @@ class GraphDataModule(L.LightningDataModule):
             floats=view.floats,
             steps_done=view.steps_done,
             running=view.running is not None,
+            on_set_epoch=view.end_restart,
             team=view.team,
             lazy=frozenset(view.lazy_features if self._node_features is None else ()),
         )

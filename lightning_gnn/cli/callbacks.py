@@ -51,7 +51,9 @@ class SaveLast(Checkpoint):
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
         stepped, self._step = trainer.global_step != self._step, trainer.global_step
         self._stopped = trainer.should_stop or trainer.global_step == trainer.max_steps
-        if self._stopped or (self._every and stepped and trainer.global_step % self._every == 0):
+        due = self._every and stepped and trainer.global_step % self._every == 0
+        # Resumed from the last batch, a run would skip that epoch's validation.
+        if self._stopped or (due and not trainer.is_last_batch):
             self._save(trainer)
 
     def on_validation_end(self, trainer: L.Trainer, _: Any) -> None:

@@ -72,8 +72,12 @@ class TrainLoader(Loader):
         self, plan: Plan, runtime: Callable[[], Runtime], passes: Passes, cursor: Cursor
     ) -> None:
         super().__init__(plan, runtime, passes)
-        self.sampler = cursor  # the only attribute whose `set_epoch` Lightning calls
-        self._digest = plan.seeds.digest()
+        self._cursor, self._digest = cursor, plan.seeds.digest()
+
+    @property
+    def sampler(self) -> TrainLoader:
+        """The only attribute whose `set_epoch` Lightning calls."""
+        return self
 
     def __len__(self) -> int:
         if steps := super().__len__():
@@ -91,17 +95,18 @@ class TrainLoader(Loader):
             "drop_last": self.plan.drop_last,
             "training seeds": self._digest,
         }
-        return self.sampler.begin(order, len(self), runtime.steps_done if runtime.running else None)
+        return self._cursor.begin(order, len(self), runtime.steps_done if runtime.running else None)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. A Trainer does this by itself."""
-        self.sampler.set_epoch(epoch)
+        self._cursor.set_epoch(epoch)
+        self.runtime().on_set_epoch()
 
     def state_dict(self) -> dict[str, Any]:
-        return self.sampler.state_dict(self.runtime().steps_done)
+        return self._cursor.state_dict(self.runtime().steps_done)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.sampler.load_state_dict(state)
+        self._cursor.load_state_dict(state)
 
 
 class Pass(Iterator[Batch]):

@@ -69,6 +69,7 @@ class Runtime:
     floats: torch.dtype | None = None  # None: as stored
     steps_done: int | None = None  # in this epoch, by the Trainer's count
     running: bool = False  # whether a Trainer is
+    on_set_epoch: Callable[[], None] = lambda: None
     team: Team | None = None  # in cooperative mode
     lazy: frozenset[str] = frozenset()  # features that the model reads straight from a tensor
 

@@ -52,6 +52,22 @@ class TrainerView:
         progress: Any = self._trainer.fit_loop.epoch_loop.batch_progress.current
         return progress.processed
 
+    def end_restart(self) -> None:
+        """Have the epoch that follows a checkpoint's own counted as a new one.
+
+        Lightning takes it for one that has begun, if resumed from an epoch's last batch, or from
+        its end under `max_steps`. It skips hooks or epochs, and later checkpoints replay batches.
+        """
+        if not self.running or not (loop := self.running.fit_loop).epoch_loop.restarting:
+            return
+        epochs: Any = loop.epoch_progress.total
+        if epochs.processed == epochs.ready:
+            if loop.restarted_on_epoch_end:
+                loop.epoch_progress.increment_completed()
+            loop.reset_restart_stage()
+            # Only from a batch's end does a restart clear the count of batches by itself.
+            loop.epoch_loop.restarting = loop.epoch_loop.restarted_on_train_batch_end
+
     @property
     def lazy_features(self) -> set[str]:
         """Those that the model reads straight from the store, as it can alone on the CPU."""

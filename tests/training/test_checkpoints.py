@@ -53,6 +53,42 @@ def test_a_resumed_run_equals_an_uninterrupted_one(kind, save, options, steps):
         assert_close(resumed_weights, weights, rtol=0, atol=0)
 
 
+class Killed(Exception):
+    pass
+
+
+class Killer(L.Callback):
+    """Saves and dies at the n-th moment at which a checkpoint may be written."""
+
+    def __init__(self, moments, epochs):
+        self.moments, self.epochs = moments, epochs
+
+    def on_train_epoch_start(self, trainer, _):
+        self.epochs.append(trainer.current_epoch)
+
+    def on_train_batch_end(self, trainer, *_):
+        self.moments -= 1
+        if not self.moments:
+            trainer.save_checkpoint("last.ckpt")
+            raise Killed
+
+    on_validation_end = on_train_epoch_end = on_train_batch_end
+
+
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
+@pytest.mark.parametrize("options", [{}, {"max_steps": 15}, {"limit_val_batches": 0}], ids=str)
+@pytest.mark.parametrize("moments", [[5, 1, 4, 2], [6, 2, 4, 1], [7, 1, 6, 2]], ids=str)
+def test_a_resumed_run_can_be_resumed_again(moments, options):
+    epochs, path, options = [], None, options | {"num_sanity_val_steps": 0}
+    for count in moments:
+        with pytest.raises(Killed):
+            fit(ckpt_path=path, callbacks=[Killer(count, epochs)], **options)
+        path = "last.ckpt"
+    _, weights = fit(ckpt_path=path, callbacks=[Killer(-1, epochs)], **options)
+    assert_close(weights, fit(**options)[1], rtol=0, atol=0)
+    assert epochs == [0, 1, 2]
+
+
 def test_the_batch_that_failed_is_taken_again():
     class Failing(lg.NodePredictor):
         def training_step(self, batch, index):
