@@ -55,7 +55,7 @@ def new_build(root: Path, hosts: Hosts) -> Iterator[tuple[Path, Path]]:
         path.mkdir(parents=True, exist_ok=True)
         (path / _MARKER).touch()
         (scratch := path / _SCRATCH / str(hosts.rank)).mkdir(parents=True)
-        yield path, scratch
+        yield path, scratch.absolute()  # a converted source's spec names files in it
     finally:
         if not (path / MANIFEST).exists():
             shutil.rmtree(path, ignore_errors=True)
