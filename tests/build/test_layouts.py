@@ -95,7 +95,7 @@ def test_an_ogb_link_set_is_scored_on_its_own_negatives(pooled):
 def test_an_ogb_graph_set():
     more = {"edge": [(0, 1), (1, 0), (0, 1)], "num-node-list": [2, 2], "num-edge-list": [2, 1]}
     files = ogb(node_splits("random", [1], [], [0]), **more, **{"graph-label": [1, 0]})
-    graph = lg.build_dataset(write("molecules", files), "a/relative/root")
+    graph = lg.build_dataset(write("molecules", files))
     assert sorted(edge[:2] for edge in edge_list(graph)) == [(0, 1), (1, 0), (2, 3)]
     assert (graph.graph_store.label.tolist(), graph.graph_store.splits["train"].tolist()) == (
         [1, 0],

@@ -78,6 +78,10 @@ def test_the_tu_layout(tmp_path):
     assert batch.graph.num_edges() == 4
 
 
+def test_a_converted_source_builds_into_a_relative_root(tmp_path):
+    assert lg.build_dataset(write_tu(tmp_path), "a/relative/root").num_edges() == 4
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
