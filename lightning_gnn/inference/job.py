@@ -39,7 +39,10 @@ class Job(L.LightningModule):
             World.current().size > 1 or os.environ.get("WORLD_SIZE", "1") != "1"
         ):
             raise InputError("This is one of several ranks. Give their Trainer as `trainer=`.")
-        trainer = L.Trainer(devices=1, barebones=True) if trainer is None else trainer
+        if trainer is None:  # not `barebones`, which logs ten lines about itself
+            trainer = L.Trainer(
+                devices=1, logger=False, enable_checkpointing=False, enable_progress_bar=False
+            )
         if not isinstance(trainer, L.Trainer):
             raise InputError(f"trainer must be a Trainer, not {trainer!r:.80}.")
         if trainer.limit_predict_batches != 1 or isinstance(trainer.limit_predict_batches, int):
