@@ -66,10 +66,10 @@ def tensorflow(table: str, files: list[Path]) -> tuple[float, int]:
 
 
 def ours(table: str, files: list[Path]) -> tuple[float, int]:
-    from lightning_gnn.build.files import File
-    from lightning_gnn.build.readers.dispatch import read_file
-    from lightning_gnn.build.readers.request import Request
-    from lightning_gnn.build.spec import TableSpec
+    from lightning_gnn.builder.readers.dispatch import read_file
+    from lightning_gnn.builder.readers.request import Request
+    from lightning_gnn.builder.sources.files import File
+    from lightning_gnn.builder.spec.fields import TableSpec
 
     def one(file: Path) -> int:
         ask = Request(TableSpec(place=table), File(str(file)), tuple(TABLES[table][1]), 1 << 24)

@@ -1,8 +1,8 @@
 """Fast minibatch training of graph neural networks under PyTorch Lightning."""
 
 from lightning_gnn import nn
-from lightning_gnn.build.dataset import build_dataset
-from lightning_gnn.build.plugins import Partitioner, Splitter
+from lightning_gnn.builder.dataset import build_dataset
+from lightning_gnn.builder.plugins import Partitioner, Splitter
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.distributed.strategy import CooperativeDDPStrategy
 from lightning_gnn.errors import InputError
@@ -16,8 +16,8 @@ from lightning_gnn.graph.schema import Schema
 from lightning_gnn.inference.layerwise import embed
 from lightning_gnn.inference.scoring import predict
 from lightning_gnn.loading.batch import Batch
-from lightning_gnn.loading.placement import Placement
 from lightning_gnn.loading.stages import Fetch
+from lightning_gnn.placement.placement import Placement
 from lightning_gnn.sampling.block import Block
 from lightning_gnn.sampling.neighbor import LaborSampler, NeighborSampler
 from lightning_gnn.sampling.sampler import Sampler

@@ -11,25 +11,25 @@ import lightning as L
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightning_gnn.build.dataset import build_dataset
-from lightning_gnn.build.source import open_source
-from lightning_gnn.distributed.team import Team
+from lightning_gnn.builder.dataset import build_dataset
+from lightning_gnn.builder.sources.opening import open_source
+from lightning_gnn.distributed.group import Team
 from lightning_gnn.errors import InputError, check_choice, check_int, check_keys
 from lightning_gnn.features.fetcher import Fetcher, Selection
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import SPLITS, Schema
 from lightning_gnn.kernels.buffers import BufferPool
-from lightning_gnn.loading.binding import Binder
+from lightning_gnn.lightning_glue.binding import Binder
+from lightning_gnn.lightning_glue.datasets import meet
+from lightning_gnn.lightning_glue.provenance import check_record, record
+from lightning_gnn.lightning_glue.trainer_view import TrainerView
 from lightning_gnn.loading.cursor import Cursor
 from lightning_gnn.loading.loader import Loader, Passes, TrainLoader
-from lightning_gnn.loading.machines import meet
 from lightning_gnn.loading.pipeline import Plan, Runtime
-from lightning_gnn.loading.placement import Placed, Placement
-from lightning_gnn.loading.placer import Placer
-from lightning_gnn.loading.provenance import check_record, record
 from lightning_gnn.loading.splits import Splits
 from lightning_gnn.loading.stages import Stages, Transform, as_transforms
-from lightning_gnn.loading.trainer_view import TrainerView
+from lightning_gnn.placement.manager import Placer
+from lightning_gnn.placement.placement import Placed, Placement
 from lightning_gnn.sampling.neighbor import NeighborSampler
 from lightning_gnn.sampling.sampler import Sampler
 from lightning_gnn.tasks.node import NodeTask

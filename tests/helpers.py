@@ -152,7 +152,7 @@ def shop_spec(folder, labels=("cheap", "dear"), shops=5, items=40):
 
 
 def load_builder(folder):
-    with mock.patch("lightning_gnn.build.dataset.in_child", lambda work: work()):
+    with mock.patch("lightning_gnn.builder.dataset.in_child", lambda work: work()):
         spec = yaml.safe_load(shop_spec(folder).read_text())
         spec["edges"]["e"] |= {"split": {"val": 1}, "positives": {"files": "edges.csv"}}
         lg.build_dataset(write_spec(folder, spec), folder / "root", partitions=2, progress=False)

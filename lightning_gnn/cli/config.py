@@ -16,7 +16,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from lightning_gnn.build.files import is_url
+from lightning_gnn.builder.sources.files import is_url
 from lightning_gnn.errors import InputError, check_keys, suggest
 
 _PATHS = (

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from lightning_gnn.build.origin import SPEC_NAME
-from lightning_gnn.build.source import open_source
+from lightning_gnn.builder.sources.opening import open_source
+from lightning_gnn.builder.sources.source import SPEC_NAME
 from lightning_gnn.cli import plots
 from lightning_gnn.cli.config import BUILD_OPTIONS, MANNER_OPTIONS, Config
 from lightning_gnn.cli.factory import data_options
@@ -22,7 +22,7 @@ from lightning_gnn.graph.storage import Build
 
 def init(config: Config) -> None:
     """Draft a spec from the folder of tables data.source="""
-    from lightning_gnn.build.draft import draft_spec  # loads pyarrow
+    from lightning_gnn.builder.spec.draft import draft_spec  # loads pyarrow
 
     if not (folder := Path(str(config.values["data"]["source"] or "."))).is_dir():
         raise InputError(f"{folder} is not a folder. Name that of your tables: data.source=FOLDER.")

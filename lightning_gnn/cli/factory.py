@@ -11,7 +11,7 @@ from hydra.utils import instantiate
 from lightning.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
-from lightning_gnn.build.demo import demo_graph
+from lightning_gnn.builder.demo import demo_graph
 from lightning_gnn.cli.callbacks import CarryConfig, SaveLast
 from lightning_gnn.cli.config import names_code
 from lightning_gnn.cli.tasks import make_predictor, make_task
@@ -19,7 +19,7 @@ from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError, check_choice, check_int, check_keys
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Schema
-from lightning_gnn.loading.placement import Placement
+from lightning_gnn.placement.placement import Placement
 from lightning_gnn.sampling.neighbor import LaborSampler, NeighborSampler
 from lightning_gnn.training.base import Predictor
 from lightning_gnn.training.speed import SpeedMonitor

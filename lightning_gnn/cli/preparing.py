@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 import torch
 
-from lightning_gnn.build.source import is_finished
+from lightning_gnn.builder.sources.opening import is_finished
 from lightning_gnn.cli import factory
 from lightning_gnn.cli.callbacks import CONFIG_KEY, SAVED_SECTIONS
 from lightning_gnn.cli.config import Config, names_code
 from lightning_gnn.cli.machines import fail_together
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError
-from lightning_gnn.graph.meaning import check_same_meaning
+from lightning_gnn.graph.compatibility import check_same_meaning
 from lightning_gnn.graph.schema import Schema
 from lightning_gnn.training.base import Predictor
 

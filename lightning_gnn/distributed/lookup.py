@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from lightning_gnn.distributed.group import Team
 from lightning_gnn.distributed.messages import swap_bytes
-from lightning_gnn.distributed.team import Team
 from lightning_gnn.errors import InputError
 
 

@@ -12,9 +12,9 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning_gnn.distributed import weights
+from lightning_gnn.distributed.group import Team, Traffic
 from lightning_gnn.distributed.tables import tables_of
-from lightning_gnn.distributed.team import Team, Traffic
-from lightning_gnn.distributed.visit import Visit, Visitor
+from lightning_gnn.distributed.tracker import Visit, Visitor
 from lightning_gnn.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_gnn.distributed.team import Team
+from lightning_gnn.distributed.group import Team
 
 _UNUSED, _SPARSE, _DENSE = range(3)
 _BUCKET_BYTES = 1 << 25

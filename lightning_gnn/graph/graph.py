@@ -18,8 +18,8 @@ from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph import tensors
 from lightning_gnn.graph.attributes import as_features, describe_features
-from lightning_gnn.graph.part import Part
 from lightning_gnn.graph.schema import SPLITS, Relation, Schema
+from lightning_gnn.graph.shard import Part
 from lightning_gnn.graph.storage import Build
 from lightning_gnn.graph.stores import EdgeStore, GraphStore, NodeStore, Store, as_ids
 from lightning_gnn.kernels.interface import OPEN

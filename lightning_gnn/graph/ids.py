@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_gnn.kernels.cpu.draws import hash_numbers, hash_strings
+from lightning_gnn.kernels.cpu.rng import hash_numbers, hash_strings
 
 
 class IdMap:

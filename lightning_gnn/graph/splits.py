@@ -7,7 +7,7 @@ import numpy as np
 
 from lightning_gnn.errors import InputError, check_choice, check_keys
 from lightning_gnn.graph.schema import SPLITS
-from lightning_gnn.kernels.cpu.draws import GOLDEN, mix_all
+from lightning_gnn.kernels.cpu.rng import GOLDEN, mix_all
 
 NO_SPLIT = len(SPLITS)
 

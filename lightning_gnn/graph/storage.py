@@ -18,10 +18,10 @@ import torch
 from lightning_gnn.errors import InputError
 from lightning_gnn.features.column import Column
 from lightning_gnn.features.frame import Frame
+from lightning_gnn.graph.csr import Lists
 from lightning_gnn.graph.ids import IdMap
-from lightning_gnn.graph.lists import Lists
-from lightning_gnn.graph.part import WHOLE, Part
 from lightning_gnn.graph.schema import Relation, Schema, TypeSchema
+from lightning_gnn.graph.shard import WHOLE, Part
 from lightning_gnn.graph.stores import EdgeStore, GraphStore, NodeStore
 from lightning_gnn.graph.window import NO_RESERVE
 from lightning_gnn.kernels.buffers import prefer_huge_pages

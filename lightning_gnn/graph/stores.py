@@ -14,9 +14,9 @@ from torch import Tensor
 from lightning_gnn.errors import InputError
 from lightning_gnn.features.column import Column
 from lightning_gnn.features.frame import Frame
+from lightning_gnn.graph.csr import Lists
 from lightning_gnn.graph.ids import IdMap
-from lightning_gnn.graph.lists import Lists
-from lightning_gnn.graph.part import WHOLE, Whole
+from lightning_gnn.graph.shard import WHOLE, Whole
 from lightning_gnn.kernels.cpu.bits import chunks, members_among
 from lightning_gnn.kernels.cpu.csc import fill_csc, index_dtype
 from lightning_gnn.kernels.cpu.pairs import are_edges, destinations, expand, joined, pair_ranges

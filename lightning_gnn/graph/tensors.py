@@ -21,8 +21,8 @@ from lightning_gnn.graph.attributes import (
     describe,
     unread,
 )
+from lightning_gnn.graph.csr import Lists, check_inside_graphs
 from lightning_gnn.graph.ids import IdMap
-from lightning_gnn.graph.lists import Lists, check_inside_graphs
 from lightning_gnn.graph.schema import (
     DIRECTIONS,
     LABEL_EDGES,

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
-from lightning_gnn.build.staging import sync
+from lightning_gnn.builder.storage.staging import sync
 from lightning_gnn.distributed.world import World
 from lightning_gnn.errors import InputError
 

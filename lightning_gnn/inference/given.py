@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from lightning_gnn.build.files import File
-from lightning_gnn.build.readers.dispatch import read_file
-from lightning_gnn.build.readers.request import Request
-from lightning_gnn.build.spec import TableSpec
+from lightning_gnn.builder.readers.dispatch import read_file
+from lightning_gnn.builder.readers.request import Request
+from lightning_gnn.builder.sources.files import File
+from lightning_gnn.builder.spec.fields import TableSpec
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation

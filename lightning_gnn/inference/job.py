@@ -13,8 +13,8 @@ from torch import nn
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.distributed.world import World
 from lightning_gnn.errors import InputError
+from lightning_gnn.lightning_glue.trainer_view import TrainerView
 from lightning_gnn.loading.batch import Batch
-from lightning_gnn.loading.trainer_view import TrainerView
 from lightning_gnn.nn.dense import activations
 
 if TYPE_CHECKING:

@@ -16,22 +16,22 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from lightning_gnn.build.scratch import Scratch, Spill
+from lightning_gnn.builder.storage.scratch import Scratch, Spill
 from lightning_gnn.datamodule import GraphDataModule
-from lightning_gnn.distributed.team import Team
+from lightning_gnn.distributed.group import Team
 from lightning_gnn.errors import InputError, parse_bytes
 from lightning_gnn.features.column import Column
+from lightning_gnn.graph.ownership import owned_ids
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.inference.job import Job
 from lightning_gnn.inference.sweep import Sweep
+from lightning_gnn.lightning_glue.trainer_view import TrainerView
 from lightning_gnn.loading.batch import Batch
-from lightning_gnn.loading.placement import Placement
-from lightning_gnn.loading.trainer_view import TrainerView
 from lightning_gnn.nn.dense import activations
 from lightning_gnn.nn.stack import GNN
+from lightning_gnn.placement.placement import Placement
 from lightning_gnn.sampling.block import Block
 from lightning_gnn.sampling.neighbor import NeighborSampler, skipped_relations
-from lightning_gnn.sampling.ownership import owned_ids
 from lightning_gnn.tasks.task import Task
 from lightning_gnn.training.base import Predictor, typed
 

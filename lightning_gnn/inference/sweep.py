@@ -14,7 +14,7 @@ from lightning_gnn.kernels.cpu.bits import chunks
 from lightning_gnn.kernels.cpu.neighbors import DrawnArrays, check_block_edges
 from lightning_gnn.kernels.cpu.pairs import expand
 from lightning_gnn.kernels.interface import Counted
-from lightning_gnn.sampling.messages import Messages
+from lightning_gnn.sampling.message_graph import Messages
 from lightning_gnn.sampling.request import Draw, Request
 from lightning_gnn.sampling.sampler import Sampler
 from lightning_gnn.tasks.seeds import Seeds

@@ -10,7 +10,7 @@ from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu import aggregate
 from lightning_gnn.kernels.cpu.backend import CpuKernels
 from lightning_gnn.kernels.cpu.bits import BitSet
-from lightning_gnn.kernels.cpu.draws import derive_key
+from lightning_gnn.kernels.cpu.rng import derive_key
 from lightning_gnn.kernels.device import Device
 from lightning_gnn.kernels.interface import BY_EDGE, BY_SOURCE, OPEN, Ids, Kernels, Race, Screen
 

@@ -13,11 +13,11 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lightning_gnn.distributed.visit import FIX, Visit, Visitor
+from lightning_gnn.distributed.tracker import FIX, Visit, Visitor
 from lightning_gnn.errors import InputError
 from lightning_gnn.features.column import Move
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.kernels.cpu.draws import derive_key
+from lightning_gnn.kernels.cpu.rng import derive_key
 from lightning_gnn.kernels.eager import eager_members
 from lightning_gnn.loading.pyg import merge_blocks
 from lightning_gnn.loading.segments import reduce_rows

@@ -9,25 +9,25 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_gnn.distributed.group import Team
 from lightning_gnn.distributed.routing import Router, TeamRouter
-from lightning_gnn.distributed.team import Team
 from lightning_gnn.distributed.world import World
 from lightning_gnn.features.column import Move, in_place
 from lightning_gnn.features.fetcher import Fetcher
 from lightning_gnn.features.store import Storage
 from lightning_gnn.graph.graph import Graph
+from lightning_gnn.graph.ownership import owner_bounds
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.backend import CpuKernels
-from lightning_gnn.kernels.cpu.draws import derive_key, shuffled_range
+from lightning_gnn.kernels.cpu.rng import derive_key, shuffled_range
 from lightning_gnn.loading.batch import Batch
-from lightning_gnn.loading.host_placement import feature_arrays
-from lightning_gnn.loading.placement import Placed
 from lightning_gnn.loading.stages import Stages, apply, fetch_with_placeholders
 from lightning_gnn.loading.workers import Workers, seed_globals
+from lightning_gnn.placement.host import feature_arrays
+from lightning_gnn.placement.placement import Placed
 from lightning_gnn.sampling.assembly import Assembler
 from lightning_gnn.sampling.loop import BlockSampler
-from lightning_gnn.sampling.ownership import owner_bounds
 from lightning_gnn.sampling.request import Position
 from lightning_gnn.sampling.sampler import Sampler
 from lightning_gnn.sampling.timeline import Timeless, Timeline

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_gnn.errors import InputError, check_int
+from lightning_gnn.graph.compatibility import SchemaBound
 from lightning_gnn.graph.ids import IdMap
-from lightning_gnn.graph.meaning import SchemaBound
 from lightning_gnn.graph.schema import Schema
 
 

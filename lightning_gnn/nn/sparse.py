@@ -13,16 +13,16 @@ from torch import Tensor
 from lightning_gnn.distributed.tables import Rows, Table, concatenate
 from lightning_gnn.distributed.world import World
 from lightning_gnn.errors import InputError, check_int, check_rate
+from lightning_gnn.graph.compatibility import SchemaBound
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.ids import IdMap
-from lightning_gnn.graph.meaning import SchemaBound
+from lightning_gnn.graph.ownership import owned_ids
 from lightning_gnn.graph.schema import Schema
-from lightning_gnn.kernels.cpu.draws import GOLDEN, derive_key, mix_all
+from lightning_gnn.kernels.cpu.rng import GOLDEN, derive_key, mix_all
 from lightning_gnn.kernels.eager import eager
-from lightning_gnn.loading.binding import TrainerBound
-from lightning_gnn.loading.trainer_view import TrainerView
+from lightning_gnn.lightning_glue.binding import TrainerBound
+from lightning_gnn.lightning_glue.trainer_view import TrainerView
 from lightning_gnn.nn.embedding import find_rows
-from lightning_gnn.sampling.ownership import owned_ids
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 _MOMENTS = ("exp_avg", "exp_avg_sq", "steps")

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_gnn.errors import InputError, check_choice, check_int
-from lightning_gnn.graph.meaning import SchemaBound, check_same_meaning
+from lightning_gnn.graph.compatibility import SchemaBound, check_same_meaning
 from lightning_gnn.graph.schema import Schema
 from lightning_gnn.kernels.eager import eager
 from lightning_gnn.loading.batch import Batch

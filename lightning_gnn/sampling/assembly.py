@@ -13,7 +13,7 @@ from lightning_gnn.kernels.device import Device
 from lightning_gnn.kernels.interface import Drawn, Ids
 from lightning_gnn.sampling.adjacency import Adjacency
 from lightning_gnn.sampling.block import Block, Edges, Nodes
-from lightning_gnn.sampling.messages import Messages
+from lightning_gnn.sampling.message_graph import Messages
 from lightning_gnn.sampling.timeline import Timeless
 
 

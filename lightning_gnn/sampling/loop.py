@@ -10,11 +10,11 @@ from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.compact import compact
-from lightning_gnn.kernels.cpu.draws import derive_key
+from lightning_gnn.kernels.cpu.rng import derive_key
 from lightning_gnn.kernels.interface import Ids, Kernels, Screen
 from lightning_gnn.sampling.assembly import Assembler, Expanded, counts_of
 from lightning_gnn.sampling.block import Block, Nodes
-from lightning_gnn.sampling.messages import Messages, Positions
+from lightning_gnn.sampling.message_graph import Messages, Positions
 from lightning_gnn.sampling.request import Draw, Position, Request
 from lightning_gnn.sampling.timeline import Timeless
 

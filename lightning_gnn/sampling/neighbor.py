@@ -10,8 +10,8 @@ from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.reverses import reverse_relations
 from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.kernels.cpu.backend import counted
-from lightning_gnn.kernels.cpu.draws import derive_key
-from lightning_gnn.kernels.cpu.races import NO_CUTOFFS, race_neighbors
+from lightning_gnn.kernels.cpu.priority_sampling import NO_CUTOFFS, race_neighbors
+from lightning_gnn.kernels.cpu.rng import derive_key
 from lightning_gnn.kernels.interface import BY_EDGE, BY_SOURCE, BY_TIME, Counted, Cutoffs, Race
 from lightning_gnn.sampling.request import Draw, Request
 from lightning_gnn.sampling.sampler import Sampler

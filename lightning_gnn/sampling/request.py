@@ -8,7 +8,7 @@ import numpy as np
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.graph.stores import EdgeStore
 from lightning_gnn.kernels.buffers import BufferPool
-from lightning_gnn.kernels.cpu.draws import derive_key
+from lightning_gnn.kernels.cpu.rng import derive_key
 from lightning_gnn.kernels.interface import Counted, Ids, Kernels, Screen
 
 

@@ -11,8 +11,8 @@ from lightning_gnn.errors import InputError, check_int
 from lightning_gnn.features.column import row_ids
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.kernels.cpu.backend import counted
-from lightning_gnn.kernels.cpu.draws import GOLDEN, mix_all
 from lightning_gnn.kernels.cpu.neighbors import DrawnArrays, check_block_edges, sample_neighbors
+from lightning_gnn.kernels.cpu.rng import GOLDEN, mix_all
 from lightning_gnn.kernels.interface import Counted
 from lightning_gnn.sampling.request import Draw, Request
 

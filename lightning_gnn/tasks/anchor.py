@@ -9,18 +9,18 @@ import numpy as np
 import torch
 
 from lightning_gnn.errors import InputError, check_choice, check_int
+from lightning_gnn.graph.csr import Lists
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.graph.lists import Lists
 from lightning_gnn.graph.schema import LABEL_EDGES, Relation
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.negatives import pick_many
 from lightning_gnn.kernels.cpu.neighbors import sample_neighbors
 from lightning_gnn.kernels.cpu.pairs import joined
 from lightning_gnn.kernels.interface import OPEN
-from lightning_gnn.sampling.messages import Messages
+from lightning_gnn.sampling.message_graph import Messages
 from lightning_gnn.tasks.anchor_labels import DEFAULT_FRACTION, AnchorLabels, label_edges
 from lightning_gnn.tasks.edge import target_relations
-from lightning_gnn.tasks.hiding import Hider
+from lightning_gnn.tasks.exclusion import Hider
 from lightning_gnn.tasks.node import NodeSeeds
 from lightning_gnn.tasks.seeds import Candidates, Pairs, Seeds, distinct_outputs
 from lightning_gnn.tasks.splitting import Splitting

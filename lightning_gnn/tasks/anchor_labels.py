@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lightning_gnn.graph.csr import Lists
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.graph.lists import Lists
 from lightning_gnn.graph.schema import LABEL_EDGES, SPLITS, Relation
 from lightning_gnn.graph.splits import SplitRule
 from lightning_gnn.kernels.cpu.bits import BitSet
-from lightning_gnn.kernels.cpu.draws import mix_all
 from lightning_gnn.kernels.cpu.pairs import are_edges
+from lightning_gnn.kernels.cpu.rng import mix_all
 from lightning_gnn.kernels.interface import OPEN
-from lightning_gnn.sampling.messages import Messages
+from lightning_gnn.sampling.message_graph import Messages
 from lightning_gnn.tasks.edge_splits import pair_hash_parts
-from lightning_gnn.tasks.hiding import Hider
+from lightning_gnn.tasks.exclusion import Hider
 from lightning_gnn.tasks.splitting import Splitting, overlap, rest_of, split_items
 
 DEFAULT_FRACTION = 0.3

@@ -11,9 +11,9 @@ from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation, Schema, TypeSchema
 from lightning_gnn.kernels.cpu.bits import BitSet
-from lightning_gnn.sampling.messages import Messages, Positions
+from lightning_gnn.sampling.message_graph import Messages, Positions
 from lightning_gnn.tasks.edge_splits import Chosen, EdgeSplits
-from lightning_gnn.tasks.hiding import Hider, check_hide
+from lightning_gnn.tasks.exclusion import Hider, check_hide
 from lightning_gnn.tasks.seeds import Pairs, Seeds, features_of, labels_of, timed_outputs
 from lightning_gnn.tasks.splitting import Splitting
 from lightning_gnn.tasks.task import SeedSet, Step, Task, by_target, digest_of

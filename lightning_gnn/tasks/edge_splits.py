@@ -13,7 +13,7 @@ from lightning_gnn.graph.splits import Fold, SplitRule, assign_splits
 from lightning_gnn.graph.stores import EdgeStore, is_labelled
 from lightning_gnn.kernels.cpu.bits import CHUNK, BitSet, chunks
 from lightning_gnn.kernels.cpu.pairs import pair_hashes
-from lightning_gnn.tasks.hiding import Hider, unite
+from lightning_gnn.tasks.exclusion import Hider, unite
 from lightning_gnn.tasks.splitting import Splitting, times_for
 
 DEFAULT_SPLIT = SplitRule(val=0.05, test=0.1)

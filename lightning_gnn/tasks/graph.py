@@ -10,7 +10,7 @@ from lightning_gnn.errors import InputError
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.splits import SplitRule
 from lightning_gnn.graph.stores import GraphStore
-from lightning_gnn.sampling.messages import Messages
+from lightning_gnn.sampling.message_graph import Messages
 from lightning_gnn.tasks.seeds import GRAPHS, Seeds, features_of, labels_of
 from lightning_gnn.tasks.splitting import (
     Splitting,

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from lightning_gnn.errors import InputError
-from lightning_gnn.kernels.cpu.draws import GOLDEN, mix
+from lightning_gnn.kernels.cpu.rng import GOLDEN, mix
 from lightning_gnn.tasks.edge import EdgeSeeded, EdgeSeeds, Target
 from lightning_gnn.tasks.negatives import (
     GivenNegatives,

@@ -11,13 +11,13 @@ import numpy as np
 from torch import Tensor
 
 from lightning_gnn.errors import InputError, check_choice, check_int
+from lightning_gnn.graph.csr import Lists
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.graph.lists import Lists
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.graph.stores import EdgeStore, as_integers, check_range
-from lightning_gnn.kernels.cpu.draws import GOLDEN, mix_all
 from lightning_gnn.kernels.cpu.negatives import draw_negatives, pick_many, sides
 from lightning_gnn.kernels.cpu.pairs import destinations, expand
+from lightning_gnn.kernels.cpu.rng import GOLDEN, mix_all
 from lightning_gnn.kernels.interface import OPEN
 from lightning_gnn.tasks.edge import EdgeSeeds
 from lightning_gnn.tasks.splitting import for_targets

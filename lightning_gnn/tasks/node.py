@@ -11,7 +11,7 @@ from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.kernels.cpu.bits import BitSet, chunks
-from lightning_gnn.sampling.messages import Messages
+from lightning_gnn.sampling.message_graph import Messages
 from lightning_gnn.tasks.seeds import Seeds, labels_of
 from lightning_gnn.tasks.splitting import (
     Splitting,

@@ -8,7 +8,7 @@ import torch
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
-from lightning_gnn.sampling.messages import Messages
+from lightning_gnn.sampling.message_graph import Messages
 from lightning_gnn.tasks.seeds import Pairs, Seeds, distinct_outputs
 from lightning_gnn.tasks.task import SeedSet, Step, Task, digest_of
 

@@ -13,12 +13,12 @@ from torch import Tensor
 from lightning_gnn.features.column import Column, Move
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.graph.part import HeldRows
 from lightning_gnn.graph.schema import Relation
+from lightning_gnn.graph.shard import HeldRows
 from lightning_gnn.graph.stores import Store
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.compact import compact
-from lightning_gnn.sampling.messages import Positions
+from lightning_gnn.sampling.message_graph import Positions
 
 GRAPHS = ("graphs",)  # the target of a graph task; no node type or relation can equal it
 

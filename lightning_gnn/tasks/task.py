@@ -11,7 +11,7 @@ import torch
 
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.sampling.messages import Messages
+from lightning_gnn.sampling.message_graph import Messages
 from lightning_gnn.sampling.request import Position
 from lightning_gnn.tasks.seeds import Seeds
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lightning_gnn as lg
+from lightning_gnn.graph.ownership import owner_bounds
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.buckets import bucket_by_owner
-from lightning_gnn.sampling.ownership import owner_bounds
 from tests.distributed import cooperative, scenarios
 from tests.helpers import simple_spec, write_spec
 

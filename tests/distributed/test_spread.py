@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lightning_gnn as lg
-from tests.build.graphs import stored
+from tests.builder.graphs import stored
 from tests.distributed import scenarios, spread
 from tests.distributed.test_tasks import whole
 from tests.inference.reference import rows

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 import lightning_gnn as lg
 from lightning_gnn.features.device_store import DeviceStore
 from lightning_gnn.kernels.device import open_device
-from lightning_gnn.loading import host_placement
+from lightning_gnn.placement import host
 from tests.features.test_frame import Counting
 from tests.gpu import checks
 from tests.helpers import datamodule, homogeneous, predictor, simple_spec, trainer, write_spec
@@ -184,7 +184,7 @@ def test_compact_features_are_widened_in_every_tier(tmp_path, dtype, width, plac
 def test_features_beyond_the_memory_stay_on_disk(tmp_path, monkeypatch):
     graph, threads = stored(tmp_path)[0], set(threading.enumerate())
     expected = checks.fit(graph, "sage")
-    monkeypatch.setattr(host_placement, "host_bytes", lambda: 2800)
+    monkeypatch.setattr(host, "host_bytes", lambda: 2800)
     checks.assert_same_fit(checks.fit(graph, "sage"), expected)
     trainer().fit(predictor(data := datamodule(graph)), data)
     assert "of features on disk" in data.placement_summary

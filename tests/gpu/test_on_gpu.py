@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.testing import assert_close
 
 import lightning_gnn as lg
-from lightning_gnn.distributed.team import Team
+from lightning_gnn.distributed.group import Team
 from lightning_gnn.features import pinning
 from lightning_gnn.kernels.device import open_device
 from lightning_gnn.kernels.selftest import triton_problem

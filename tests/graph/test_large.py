@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import lightning_gnn as lg
-from lightning_gnn.build.output import Folder, _Rows
-from tests.build.graphs import build
+from lightning_gnn.builder.storage.output import Folder, _Rows
+from tests.builder.graphs import build
 
 EDGES = 2**31 + 10
 

@@ -17,9 +17,9 @@ from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu import compact as compact_module
 from lightning_gnn.kernels.cpu.bits import BitSet
 from lightning_gnn.kernels.cpu.compact import compact
-from lightning_gnn.kernels.cpu.draws import derive_key, shuffled_range
 from lightning_gnn.kernels.cpu.gather import gather_rows
 from lightning_gnn.kernels.cpu.neighbors import sample_neighbors
+from lightning_gnn.kernels.cpu.rng import derive_key, shuffled_range
 from lightning_gnn.kernels.interface import Screen
 from tests.processes import REPO, environment, run
 
@@ -200,7 +200,7 @@ def test_kernels_run_from_a_read_only_install(tmp_path, user_cache):
     cache = tmp_path / "home" if user_cache else os.devnull
     env = environment(PYTHONPATH=str(copy.parent), XDG_CACHE_HOME=str(cache))
     env.pop("NUMBA_CACHE_DIR", None)
-    code = "from lightning_gnn.kernels.cpu.draws import *; print(below(np.uint64(2**63), 10))"
+    code = "from lightning_gnn.kernels.cpu.rng import *; print(below(np.uint64(2**63), 10))"
     _, output = run(sys.executable, "-c", code, env=env)
     assert output.strip().endswith("5")
     assert output.count("NUMBA_CACHE_DIR") == (not user_cache)

@@ -14,7 +14,7 @@ from lightning_gnn.features import pinning
 from lightning_gnn.kernels import selftest
 from lightning_gnn.kernels.cpu.buckets import bucket_by_owner
 from lightning_gnn.kernels.device import InterpretedDevice
-from lightning_gnn.loading import placement as placing
+from lightning_gnn.placement import placement as placing
 from tests.gpu import checks
 from tests.helpers import GRAPHS, REPO, datamodule, heterogeneous, homogeneous, shop_spec
 from tests.processes import environment, run, run_ranks, thorough

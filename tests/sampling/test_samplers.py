@@ -14,8 +14,8 @@ from torch.testing import assert_close
 import lightning_gnn as lg
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.bits import BitSet
-from lightning_gnn.kernels.cpu.draws import GOLDEN, derive_key, mix
-from lightning_gnn.kernels.cpu.races import race_neighbors
+from lightning_gnn.kernels.cpu.priority_sampling import race_neighbors
+from lightning_gnn.kernels.cpu.rng import GOLDEN, derive_key, mix
 from lightning_gnn.kernels.interface import BY_EDGE, BY_SOURCE, BY_TIME, OPEN, Cutoffs, Race, Screen
 from tests.gpu import checks
 from tests.helpers import batch_tensors, datamodule, homogeneous, predictor, trainer, typed

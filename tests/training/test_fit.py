@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from scipy.stats import mannwhitneyu
 
 import lightning_gnn as lg
-from lightning_gnn.build.demo import demo_graph
+from lightning_gnn.builder.demo import demo_graph
 from tests.helpers import (
     GRAPHS,
     Recorder,

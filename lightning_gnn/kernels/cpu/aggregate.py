@@ -4,7 +4,7 @@ import numpy as np
 
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.jit import LINE, copy_bytes, inlined, kernel, prefetch_far
-from lightning_gnn.kernels.cpu.lines import add_lines, scale_line
+from lightning_gnn.kernels.cpu.simd import add_lines, scale_line
 from lightning_gnn.kernels.cpu.threads import split
 
 Edges = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # CSC; weights and scale, or empty

@@ -11,7 +11,7 @@ from lightning_gnn.kernels.cpu.buckets import bucket_by_owner
 from lightning_gnn.kernels.cpu.compact import compact
 from lightning_gnn.kernels.cpu.gather import gather_rows
 from lightning_gnn.kernels.cpu.neighbors import DrawnArrays, sample_neighbors
-from lightning_gnn.kernels.cpu.races import race_neighbors
+from lightning_gnn.kernels.cpu.priority_sampling import race_neighbors
 from lightning_gnn.kernels.interface import OPEN, Counted, Drawn, Ids, Kernels, Race, Screen, Sized
 
 

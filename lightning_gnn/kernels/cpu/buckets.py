@@ -3,8 +3,8 @@
 import numpy as np
 
 from lightning_gnn.kernels.buffers import BufferPool
-from lightning_gnn.kernels.cpu.draws import GOLDEN, below, mix
 from lightning_gnn.kernels.cpu.jit import kernel
+from lightning_gnn.kernels.cpu.rng import GOLDEN, below, mix
 
 
 def bucket_by_owner(

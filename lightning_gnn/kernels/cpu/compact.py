@@ -7,8 +7,8 @@ import numpy as np
 
 from lightning_gnn.errors import InputError
 from lightning_gnn.kernels.buffers import BufferPool
-from lightning_gnn.kernels.cpu.draws import GOLDEN
 from lightning_gnn.kernels.cpu.jit import kernel, prefetch
+from lightning_gnn.kernels.cpu.rng import GOLDEN
 
 # A table with a slot per node is fastest, but each thread needs its own: at most 64 MB.
 DENSE_LIMIT = 1 << 24

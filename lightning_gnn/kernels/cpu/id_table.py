@@ -6,8 +6,8 @@ Text is `(offsets, data)`, as in Arrow; both are empty for integers.
 
 import numpy as np
 
-from lightning_gnn.kernels.cpu.draws import mix
 from lightning_gnn.kernels.cpu.jit import inlined, kernel, prefetch
+from lightning_gnn.kernels.cpu.rng import mix
 
 Text = tuple[np.ndarray, np.ndarray]
 _AHEAD = 24

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lightning_gnn.kernels.cpu.draws import GOLDEN, mix, mix_all
 from lightning_gnn.kernels.cpu.jit import kernel
+from lightning_gnn.kernels.cpu.rng import GOLDEN, mix, mix_all
 
 _TRIES = 64
 

@@ -7,9 +7,9 @@ import numpy as np
 from lightning_gnn.errors import InputError
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.bits import last_not_above, rank, select
-from lightning_gnn.kernels.cpu.draws import GOLDEN, below, mix
 from lightning_gnn.kernels.cpu.jit import kernel, prefetch, prefetch_far
 from lightning_gnn.kernels.cpu.pairs import count_below
+from lightning_gnn.kernels.cpu.rng import GOLDEN, below, mix
 from lightning_gnn.kernels.interface import OPEN, Screen
 
 _MAX_EDGES = 2**31 - 1

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from lightning_gnn.kernels.cpu.bits import has, last_not_above
-from lightning_gnn.kernels.cpu.draws import mix
 from lightning_gnn.kernels.cpu.jit import inlined, kernel, prefetch
+from lightning_gnn.kernels.cpu.rng import mix
 
 _AHEAD = 8
 _FEW = 1 << 16

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_gnn.kernels.cpu.draws import below, mix
 from lightning_gnn.kernels.cpu.jit import inlined, kernel, prefetch
+from lightning_gnn.kernels.cpu.rng import below, mix
 
 _PROTECTED_SHARE = 0.8
 # The columns of `slots`. The last two slots are the heads of the two circular lists.

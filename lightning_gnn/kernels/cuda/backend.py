@@ -9,8 +9,8 @@ from triton import cdiv, next_power_of_2
 
 from lightning_gnn.kernels.cpu.compact import check_batch_nodes
 from lightning_gnn.kernels.cpu.neighbors import check_block_edges, count_drawn
-from lightning_gnn.kernels.cpu.races import LOGS
-from lightning_gnn.kernels.cuda import buckets, compact, neighbors, races
+from lightning_gnn.kernels.cpu.priority_sampling import LOGS
+from lightning_gnn.kernels.cuda import buckets, compact, neighbors, priority_sampling
 from lightning_gnn.kernels.cuda.gather import gather_rows
 from lightning_gnn.kernels.cuda.jit import BLOCK
 from lightning_gnn.kernels.device import Device
@@ -124,7 +124,9 @@ class TritonKernels(Kernels):
 
         def run(size: int, *outputs: Tensor, listing: bool) -> None:
             options = {"LIST": listing, "MASKED": bool(len(screen.kept)), **mode, **tile}
-            device.launch(races.race_edges, (size,), *arrays, *outputs, *numbers, **options)
+            device.launch(
+                priority_sampling.race_edges, (size,), *arrays, *outputs, *numbers, **options
+            )
 
         run(len(nodes), counts, counts, counts, listing=False)
         ends = counts.cumsum(0)

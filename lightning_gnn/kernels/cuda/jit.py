@@ -1,4 +1,4 @@
-"""How kernels are declared, and the draws that they share with `kernels.cpu.draws`."""
+"""How kernels are declared, and the draws that they share with `kernels.cpu.rng`."""
 
 import inspect
 from collections.abc import Callable

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+from lightning_gnn.kernels.cuda.edge_mask import count_below, rank, select
 from lightning_gnn.kernels.cuda.jit import GOLDEN, below, kernel, mix, span, unsigned
-from lightning_gnn.kernels.cuda.screen import count_below, rank, select
 
 
 @triton.jit

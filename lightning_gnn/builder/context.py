@@ -1,0 +1,45 @@
+"""What every step of one build works with."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from lightning_gnn.builder.options import Options
+from lightning_gnn.builder.storage.scratch import Scratch
+from lightning_gnn.distributed.hosts import Hosts
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+
+@dataclass(frozen=True)
+class Site:
+    hosts: Hosts
+    scratch: Scratch
+    options: Options
+
+    def slices(self, count: int, row_bytes: int = 32) -> Iterator[slice]:
+        """range(count) in parts of a chunk's size."""
+        size = max(self.options.chunk_bytes // max(row_bytes, 1), 1)
+        return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+    def ahead(self, work: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
+        """`map`, on threads that stay a bounded way ahead. `work` may hold no collective."""
+        pending: deque[Future[B]] = deque()
+        with ThreadPoolExecutor(self.options.threads) as pool:
+            for item in items:
+                pending.append(pool.submit(work, item))
+                if len(pending) > self.options.threads:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+
+    def bar(self, doing: str, total: int | None = None) -> Any:
+        shown = self.options.progress and not self.hosts.rank
+        return tqdm(
+            desc=doing, total=total, unit=" rows", unit_scale=True, delay=2, disable=not shown
+        )

@@ -1,0 +1,1 @@
+"""Turning table columns into stored arrays: features, labels, times and splits."""

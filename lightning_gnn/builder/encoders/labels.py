@@ -1,0 +1,183 @@
+"""Labels: telling classes from targets, and encoding them as `LabelSchema` describes."""
+
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lightning_gnn.builder.encoders.base import Encoder
+from lightning_gnn.builder.encoders.numbers import (
+    MISSING,
+    NumberColumn,
+    as_names,
+    as_text,
+    check_flat,
+    is_integer,
+    is_missing,
+    ordered,
+    parse,
+)
+from lightning_gnn.builder.spec.fields import TableSpec
+from lightning_gnn.builder.tables.chunks import Chunk, Faults, is_list, mask
+from lightning_gnn.errors import InputError
+from lightning_gnn.graph.ids import find_ids
+from lightning_gnn.graph.schema import LabelSchema
+
+log = logging.getLogger(__name__)
+MAX_CLASSES = 1 << 20
+
+
+class LabelEncoder(Encoder):
+    """Reads labels as names (classes, or lists of them) or as numbers (targets, or 0s and 1s).
+
+    Which it is depends on the whole table, so `observe` gathers the evidence for both.
+    """
+
+    schema: LabelSchema
+
+    def __init__(self, spec: TableSpec, faults: Faults, like: Mapping[str, Any]) -> None:
+        super().__init__(columns := spec.label, faults)
+        self._kind, self._like, dtype = spec.label_kind, like, spec.dtype
+        self._floats: np.dtype[Any] = np.dtype(np.float64 if dtype == "float64" else np.float32)
+        self._number_faults = Faults()  # they count only if the labels turn out to be numbers
+        self._numbers = [NumberColumn(c, self._number_faults, may_be_empty=True) for c in columns]
+        self._names: set[str] = set()
+        self._lengths: set[int] = set()
+        self._has_floats = False
+        self._has_words = False
+        self._is_binary = True
+        self._classes: Any = None
+
+    def observe(self, chunk: Chunk) -> None:
+        for column in self._numbers:
+            column.read(chunk)
+            array = chunk.columns[column.name]
+            if is_list(array.type):
+                self._lengths.update(pc.list_value_length(array).drop_null().unique().to_pylist())
+                array = array.flatten()
+            check_flat(chunk, column.name, array)
+            distinct = as_text(array).drop_null().unique()
+            values, wrong = parse(distinct)
+            floats = (
+                pa.types.is_floating(array.type) or parse(distinct.filter(~wrong))[0].dtype == float
+            )
+            self._has_floats |= bool(floats and (~wrong).any())
+            self._has_words |= bool((wrong & ~is_missing(distinct)).any())
+            self._is_binary &= bool(np.isin(values, (0, 1)).all())
+            if len(self._names) <= MAX_CLASSES:
+                self._names.update(as_names(distinct).to_pylist())
+
+    def absorb(self, other: Any) -> None:
+        for column, theirs in zip(self._numbers, other._numbers):
+            column.absorb(theirs)
+        self._number_faults.found += other._number_faults.found
+        self._names |= other._names
+        self._lengths |= other._lengths
+        self._has_floats |= other._has_floats
+        self._has_words |= other._has_words
+        self._is_binary &= other._is_binary
+
+    @property
+    def blank(self) -> Any:
+        return -1 if self.schema.kind == "class" else np.nan
+
+    def finish(self, place: str) -> None:
+        several, lists = len(self.columns) > 1, self._numbers[0].is_list
+        # A row of 0s and 1s, rather than a list of class names.
+        flags = self._is_binary and (several or (lists and len(self._lengths) == 1))
+        numeric = several or (self._has_floats and not self._has_words)
+        kind = self._kind or (
+            "multilabel"
+            if flags
+            else "regression"
+            if numeric
+            else "multilabel"
+            if lists
+            else "class"
+        )
+        if kind == "regression" or (kind == "multilabel" and flags):
+            self._finish_numbers(place, kind)
+        elif several or lists != (kind == "multilabel"):
+            raise InputError(
+                f"{place}: the label {list(self.columns)} cannot be of kind {kind!r}. Classes take "
+                "one value a row; multi-label takes a list of classes, or 0s and 1s."
+            )
+        else:
+            self._finish_names(place, kind)
+
+    def _finish_numbers(self, place: str, kind: str) -> None:
+        self._number_faults.check(place)
+        for column in self._numbers:
+            if max(column.high, -column.low) > float(np.finfo(self._floats).max):
+                raise InputError(
+                    f"{place}: the label {column.name!r} has values that overflow {self._floats}. "
+                    "Scale them, or set `dtype: float64`."
+                )
+        if kind == "regression" and not self._kind and all(map(is_integer, self._names)):
+            log.warning(
+                "%s: the label %r has only whole numbers, but as floats, so it is regressed. "
+                "For classes, write `label: {column: NAME, kind: class}`.",
+                place,
+                self.columns[0],
+            )
+        size = sum(column.width or 1 for column in self._numbers)
+        lists = any(column.is_list for column in self._numbers)
+        self.dtype, self.shape = self._floats, (size,) if lists or size > 1 else ()
+        classes = tuple(range(size)) if lists else self.columns
+        self.schema = LabelSchema(kind, size, classes if kind == "multilabel" else ())
+
+    def _finish_names(self, place: str, kind: str) -> None:
+        if len(self._names) > MAX_CLASSES:
+            raise InputError(
+                f"{place}: the label {self.columns[0]!r} has over {MAX_CLASSES:,} classes. "
+                "For regression, write `label: {column: NAME, kind: regression}`."
+            )
+        names = sorted(self._names)
+        if not self._kind:
+            self._check_guess(place, names)
+        classes = self._like.get(kind, own := ordered(names))
+        self.is_borrowed = classes != own
+        if unknown := sorted(self._names - set(map(str, classes))):
+            raise InputError(
+                f"{place}: the label {self.columns[0]!r} has {len(unknown):,} class(es) that the "
+                f"model does not know, such as {unknown[0]!r}. Leave those cells empty, remove "
+                "`label` from the spec, or train anew."
+            )
+        self._classes = pa.array([str(name) for name in classes], pa.large_string())
+        self.schema = LabelSchema(kind, len(classes), tuple(classes))
+        single = kind == "class"
+        self.dtype = np.dtype(np.int64) if single else self._floats
+        self.shape = () if single else (len(classes),)
+
+    def _check_guess(self, place: str, names: list[str]) -> None:
+        """Numbers with a few words among them are more likely damaged than names of classes."""
+        words = [name for name in names if not re.fullmatch(r"[+-]?[\d.]+(e[+-]?\d+)?", name)]
+        commas = words and all(re.fullmatch(r"-?\d+,\d+", word) for word in words)
+        blanks = len(words) < len(names) and all(word.lower() in MISSING for word in words)
+        if words and (commas or blanks or 2 * len(words) < len(names)):
+            raise InputError(
+                f"{place}: the label {self.columns[0]!r} has {words[0]!r} among numbers. Write "
+                "numbers with a decimal point and leave unlabelled cells empty, or confirm that "
+                "these are classes with `label: {column: NAME, kind: class}`."
+            )
+        if "-1" in names and "0" in names and "-2" not in names:
+            log.warning("%s: the label -1 is a class. Only an empty cell is unlabelled.", place)
+
+    def encode(self, chunk: Chunk) -> np.ndarray:
+        out = np.zeros((chunk.size, self.schema.size if self.shape else 1), self.dtype)
+        array = chunk.columns[self.columns[0]]
+        if self._classes is None:
+            out[:] = np.concatenate([column.read(chunk) for column in self._numbers], axis=1)
+        elif self.schema.kind == "class":
+            out[:, 0] = find_ids(as_names(array), self._classes)
+        else:
+            lengths = pc.list_value_length(array).fill_null(0).to_numpy()
+            rows = np.repeat(np.arange(chunk.size), lengths)
+            found = find_ids(as_names(array.flatten()), self._classes)
+            out[rows[found >= 0], found[found >= 0]] = 1
+            out[mask(array.is_null())] = np.nan
+        return out.reshape(chunk.size, *self.shape)

@@ -1,0 +1,165 @@
+"""Numeric columns: scalars, lists, and numbers written as text."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lightning_gnn.builder import limits
+from lightning_gnn.builder.tables.chunks import Chunk, Faults, is_list, is_text, mask
+from lightning_gnn.errors import InputError
+
+MISSING = ("na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
+_INTEGER = r"^[+-]?\d+$"
+_FILL = "Fill them in, or state a rule, as in `features: [{column: NAME, fill: mean}]`."
+_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$|^[+-]?(nan|inf|infinity)$"
+
+
+def is_missing(names: Any) -> np.ndarray:
+    """Which texts are a usual word for a missing value."""
+    return mask(pc.is_in(pc.utf8_lower(names), pa.array(MISSING, names.type)))
+
+
+def as_names(array: Any) -> Any:
+    """Values as text, so that 2, 2.0 and "2" are one class."""
+    return pc.replace_substring_regex(as_text(array), r"^(-?\d+)\.0+$", r"\1")
+
+
+def as_text(array: Any) -> Any:
+    """NaN becomes null."""
+    if pa.types.is_floating(array.type):
+        array = pc.if_else(pc.is_nan(array), None, array)
+    return array if is_text(array.type) else array.cast(pa.large_string())
+
+
+def check_flat(chunk: Chunk, column: str, array: Any) -> None:
+    if pa.types.is_nested(array.type) or "binary" in str(array.type):
+        raise InputError(
+            f"{chunk.file}: the column {column!r} has the type {array.type}. "
+            "Use numbers, text or a flat list of them."
+        )
+
+
+def ordered(names: Iterable[str]) -> list[Any]:
+    """As integers if all are."""
+    names = sorted(names)
+    return sorted(map(int, names)) if all(map(is_integer, names)) else names
+
+
+def is_integer(name: str) -> bool:
+    return name.removeprefix("-").isdecimal() and len(name) < 100 and str(int(name)) == name
+
+
+def parse(array: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Flat Arrow values as numbers, and which of them are not numbers.
+
+    Integers stay integers unless one is missing. What is missing or not a number becomes NaN.
+    """
+    wrong = np.zeros(len(array), bool)
+    if is_text(array.type):
+        try:
+            array = _cast_text(array)
+        except pa.ArrowInvalid:
+            for word, digit in (("true", "1"), ("false", "0")):
+                is_word = pc.equal(pc.utf8_lower(array), word)
+                array = pc.if_else(is_word, pa.scalar(digit, array.type), array)
+            array = pc.replace_substring(array, "\u2212", "-")  # the typographic minus
+            valid = pc.match_substring_regex(array, _NUMBER, ignore_case=True)
+            wrong = mask(pc.invert(valid))
+            array = _cast_text(pc.if_else(valid, array, None))
+    elif pa.types.is_boolean(array.type):
+        array = array.cast(pa.uint8())
+    elif pa.types.is_decimal(array.type):
+        array = _cast_text(array.cast(pa.large_string()))
+    elif not pa.types.is_integer(array.type) and not pa.types.is_floating(array.type):
+        return np.full(len(array), np.nan), ~wrong
+    return array.to_numpy(zero_copy_only=False), wrong
+
+
+def _cast_text(array: Any) -> Any:
+    floats = array.cast(pa.float64())
+    if not pc.all(pc.match_substring_regex(array, _INTEGER)).as_py():
+        return floats
+    for kind in (pa.int64(), pa.uint64()):
+        with suppress(pa.ArrowInvalid):
+            return pc.utf8_ltrim(array, "+").cast(kind)
+    return floats
+
+
+class NumberColumn:
+    """One column as a [rows, width] matrix. Remembers the range and kind of what it has read."""
+
+    def __init__(
+        self, name: str, faults: Faults, may_be_empty: bool = False, blank_words: bool = False
+    ) -> None:
+        """With `blank_words`, NA and its like are missing values."""
+        self.name = name
+        self.width: int | None = None
+        self.is_list = False
+        self.is_integer = True
+        self.low: float = 0
+        self.high: float = 0
+        self._faults = faults
+        self._may_be_empty, self._blank_words = may_be_empty, blank_words
+
+    def absorb(self, other: "NumberColumn") -> None:
+        """What another machine has seen."""
+        if None not in (self.width, other.width) and self.width != other.width:
+            raise InputError(
+                f"The column {self.name!r} has lists of {self.width} in one file, and of "
+                f"{other.width} in another. Pad the lists to one length."
+            )
+        self.width, self.is_list = self.width or other.width, self.is_list or other.is_list
+        self.is_integer &= other.is_integer
+        self.low, self.high = min(self.low, other.low), max(self.high, other.high)
+
+    def read(self, chunk: Chunk) -> np.ndarray:
+        array = chunk.columns[self.name]
+        if self._blank_words and is_text(array.type):
+            array = pc.if_else(is_missing(array), None, array)
+        if is_list(array.type):
+            values, wrong = self._read_lists(chunk, array)
+        else:
+            values, wrong = (flat[:, None] for flat in parse(array))
+            self.width = 1
+        fix = "Write numbers, or make the column `categorical`."
+        self._faults.add(chunk, self.name, wrong.any(1), "a value that is not a number", fix)
+        present = values
+        if values.dtype.kind == "f":
+            finite = np.isfinite(values)
+            if not finite.all():
+                bad = np.isinf(values) if self._may_be_empty else ~finite
+                problem = "a missing, NaN or infinite value"
+                self._faults.add(chunk, self.name, bad.any(1), problem, _FILL)
+                present = values[finite]
+            self.is_integer = False
+        if present.size:
+            self.low = min(self.low, present.min().item())
+            self.high = max(self.high, present.max().item())
+        return values
+
+    def _read_lists(self, chunk: Chunk, array: Any) -> tuple[np.ndarray, np.ndarray]:
+        self.is_list = True
+        lengths = pc.list_value_length(array).fill_null(0).to_numpy()
+        if self.width is None and lengths.any():
+            sizes, counts = np.unique(lengths[lengths > 0], return_counts=True)
+            self.width = int(sizes[counts.argmax()])
+            if self.width > limits.FEATURE_WIDTH:
+                raise InputError(
+                    f"{chunk.file}: column {self.name!r} has lists of {self.width:,} values, over "
+                    f"the limit of {limits.FEATURE_WIDTH:,}. Give a row for each node or edge."
+                )
+        width = self.width or 1
+        regular = lengths == width
+        ragged = ~regular & (lengths > 0) if self._may_be_empty else ~regular
+        problem = f"a ragged list, where other rows have {width} values"
+        self._faults.add(chunk, self.name, ragged, problem, "Pad the lists to one length.")
+        flat, wrong = parse((array if regular.all() else array.filter(regular)).flatten())
+        if regular.all():
+            return flat.reshape(-1, width), wrong.reshape(-1, width)
+        values, marks = np.full((chunk.size, width), np.nan), np.zeros((chunk.size, width), bool)
+        values[regular], marks[regular] = flat.reshape(-1, width), wrong.reshape(-1, width)
+        return values, marks

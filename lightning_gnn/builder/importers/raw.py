@@ -1,0 +1,98 @@
+"""The files that foreign layouts keep arrays in: headerless CSV, `.npz` and torch's pickles."""
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_gnn.builder import limits
+from lightning_gnn.builder.encoders.numbers import parse
+from lightning_gnn.builder.importers.archives import unpack
+from lightning_gnn.builder.importers.tables import PART_BYTES, Arrays
+from lightning_gnn.builder.readers.arrays import map_array
+from lightning_gnn.builder.readers.dispatch import read_file
+from lightning_gnn.builder.readers.request import Request
+from lightning_gnn.builder.sources.files import READ_ERRORS, File
+from lightning_gnn.builder.spec.fields import TableSpec
+from lightning_gnn.builder.tables.chunks import Chunk, Faults
+from lightning_gnn.errors import InputError
+
+
+def read_csv(
+    path: Path, dtype: Any, out: Arrays, name: str, width: int | None = None
+) -> np.ndarray:
+    """A matrix of numbers, which is kept in `out` under `name`. An empty float is NaN."""
+    try:
+        with File(str(path)).open() as file:
+            found = file.readline(limits.RECORD_BYTES).count(b",") + 1
+    except READ_ERRORS as error:
+        raise InputError(f"Cannot read {path}: {error}") from None
+    if found > limits.FEATURE_WIDTH:
+        raise InputError(
+            f"{path} has {found:,} columns, over the limit of {limits.FEATURE_WIDTH:,}."
+        )
+    names = tuple(f"column {i + 1}" for i in range(width or found))
+    table = TableSpec(
+        place=str(path.parent), columns=names, format="csv", delimiter=",", decimal="."
+    )
+
+    def parts() -> Iterator[np.ndarray]:
+        yield np.empty((0, len(names)), dtype)
+        faults, row = Faults(), 0
+        for columns in read_file(Request(table, File(str(path)), names, PART_BYTES)):
+            chunk = Chunk(str(path), row, row, columns, len(columns[names[0]]))
+            values = np.empty((chunk.size, len(names)), dtype)
+            for i, column in enumerate(names):
+                numbers, bad = parse(columns[column])
+                if values.dtype.kind == "i" and numbers.dtype.kind != "i":
+                    bad = ~(np.abs(numbers) < 2**53) | (np.floor(numbers) != numbers)
+                faults.add(chunk, column, bad, "no fitting number", "Download the dataset again.")
+                faults.check(table.place)
+                values[:, i] = numbers
+            yield values
+            row += chunk.size
+
+    return out.load(out.stream(name, parts()))
+
+
+def read_rows(path: Path) -> list[list[str]]:
+    """Of a small CSV."""
+    try:
+        with File(str(path)).open() as file:
+            text = file.read(limits.DOCUMENT_BYTES).decode("utf-8-sig")
+    except (*READ_ERRORS, UnicodeError) as error:
+        raise InputError(f"Cannot read {path}: {error}") from None
+    return [
+        [cell.strip() for cell in line.split(",")] for line in text.splitlines() if line.strip()
+    ]
+
+
+def read_npz(path: Path, folder: Path) -> dict[str, np.ndarray]:
+    """Mapped from files in a new `folder`."""
+    unpack(path, folder)
+    files = sorted(folder.glob("*.npy"))
+    return {file.stem: map_array(file, f"{path}: {file.name}", check_width=False) for file in files}
+
+
+def read_pickle(path: Path) -> Any:
+    """One of torch's that holds only tensors, arrays of numbers or text, and plain containers."""
+    rebuild: Any = np.empty(0).__reduce__()[0]
+    allowed: list[Any] = [
+        np.ndarray,
+        np.dtype,
+        *{type(np.dtype(code)) for code in "?bhilqBHILQefdU"},
+    ]
+    allowed += [(rebuild, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")]
+    try:
+        with torch.serialization.safe_globals(allowed), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of the pickle's protocol
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle can raise anything
+        reason = str(error).partition("WeightsUnpickler error:")[2].strip() or repr(error)
+        raise InputError(
+            f"{path} is damaged, or holds more than arrays: {reason.splitlines()[0]:.120} "
+            "Download it again."
+        ) from None

@@ -1,0 +1,139 @@
+"""Writing a foreign dataset's contents as tables that a spec can name."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+
+from lightning_gnn.builder.readers.arrays import map_array
+from lightning_gnn.builder.storage.output import npy_header
+from lightning_gnn.errors import InputError
+from lightning_gnn.graph.schema import SPLITS, Relation
+from lightning_gnn.graph.splits import NO_SPLIT
+from lightning_gnn.graph.stores import as_ids
+
+Columns = dict[str, np.ndarray]
+NODE, RELATION = "node", ("node", "edge", "node")
+PART_BYTES = 1 << 22
+
+
+class Arrays:
+    """Writes columns as `.npy` files, a part at a time. Each method gives the name for the spec."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def save(self, name: str, *arrays: np.ndarray) -> str:
+        """Joined end to end."""
+        dtype = np.result_type(*arrays)
+        return self.stream(name, (p.astype(dtype) for array in arrays for p in parts_of(array)))
+
+    def stream(self, name: str, parts: Iterable[np.ndarray]) -> str:
+        """There must be one at least."""
+        with (self.folder / f"{name}.npy").open("wb") as file:
+            count = 0
+            for part in parts:
+                if not file.tell():  # NumPy pads a header to one length for any number of rows
+                    file.write(npy_header(part.dtype, part.shape))
+                file.write(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+                count += len(part)
+            file.seek(0)
+            file.write(npy_header(part.dtype, (count, *part.shape[1:])))
+        return f"{name}.npy"
+
+    def link(self, name: str, path: Path) -> str:
+        map_array(path, path)
+        (self.folder / f"{name}.npy").symlink_to(path.absolute())
+        return f"{name}.npy"
+
+    def load(self, name: str) -> np.ndarray:
+        return map_array(self.folder / name, name, check_width=False)
+
+    def splits(self, name: str, codes: np.ndarray) -> str:
+        return self.stream(name, (np.array([*SPLITS, ""])[part] for part in parts_of(codes)))
+
+    def label(self, name: str, values: np.ndarray, classes: bool) -> dict[str, Any]:
+        """A spec's `label`. NaN is none, and so is -1 beside classes from 0."""
+        if values.ndim > 1 and values.shape[1] > 1:
+            binary = all(np.isin(p[~np.isnan(p)], (0, 1)).all() for p in parts_of(values))
+            return {
+                "column": self.save(name, values),
+                "kind": "multilabel" if binary else "regression",
+            }
+        below, has_zero = (
+            any(test(p, to).any() for p in parts_of(values))
+            for test, to in ((np.less, -1), (np.equal, 0))
+        )
+        classes &= not (below and values.dtype.kind == "f")
+        none = -1 if has_zero and not below else np.nan
+        parts = (np.where(p == none, np.nan, p) if classes else p for p in parts_of(values))
+        return {"column": self.stream(name, parts), "kind": "class" if classes else "regression"}
+
+
+def parts_of(array: np.ndarray) -> Iterator[np.ndarray]:
+    """One at least."""
+    rows = max(PART_BYTES // max(array[:1].nbytes, 8), 1)
+    return (array[start : start + rows] for start in range(0, max(len(array), 1), rows))
+
+
+def split_codes(count: int, ids: Mapping[str, tuple[object, Any]]) -> np.ndarray:
+    """From each split's ids, with what to call them in messages."""
+    codes = np.full(count, NO_SPLIT, np.uint8)
+    for split, (place, given) in ids.items():
+        if (taken := codes[found := as_ids(str(place), given, count)] != NO_SPLIT).any():
+            raise InputError(
+                f"{place}: {np.count_nonzero(taken):,} id(s) are in an earlier split too, for "
+                f"example {found[taken][0]}. Put each into one."
+            )
+        codes[found] = SPLITS.index(split)
+    return codes
+
+
+def ends(relation: Relation, src: str, dst: str) -> dict[str, Any]:
+    return {
+        "src": {"type": relation[0], "column": src},
+        "dst": {"type": relation[2], "column": dst},
+    }
+
+
+def relation_name(relation: Relation, everyone: Collection[Relation]) -> str:
+    """A spec's relations have distinct names."""
+    shared = sum(other[1] == relation[1] for other in everyone) > 1
+    return "_".join(relation) if shared else relation[1]
+
+
+def to_numpy(tensor: Any) -> np.ndarray:
+    try:
+        tensor = torch.as_tensor(tensor).detach().cpu().to_dense()
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"The source has {tensor!r:.60} where numbers are due.") from None
+    wide = torch.promote_types(tensor.dtype, torch.float32)
+    return tensor.to(wide if tensor.is_floating_point() else torch.int64).numpy()
+
+
+def write_collection(
+    folder: Path, nodes: dict[str, Columns], edges: dict[Relation, Columns], graphs: Columns
+) -> dict[str, Any]:
+    def table(name: str, columns: Columns) -> dict[str, Any]:
+        arrays = {key: _arrow(values) for key, values in columns.items()}
+        pq.write_table(pa.table(arrays), path := folder / f"{name}.parquet")
+        return {"files": path, "features": ["x"] if "x" in columns else None}
+
+    spec: dict[str, Any] = {"nodes": {}, "edges": {}}
+    spec["graphs"] = table("graphs", graphs) | {"id": "id", "label": "y" if "y" in graphs else None}
+    for i, (name, columns) in enumerate(nodes.items()):
+        spec["nodes"][name] = table(f"nodes-{i}", columns) | {"id": "id", "graph": "graph"}
+    for i, (relation, columns) in enumerate(edges.items()):
+        entry = table(f"edges-{i}", columns) | ends(relation, "src", "dst")
+        spec["edges"][relation_name(relation, edges)] = entry
+    return spec
+
+
+def _arrow(values: np.ndarray) -> Any:
+    if values.ndim == 1 or values.shape[1] == 1:
+        return pa.array(values.ravel())
+    return pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])

@@ -1,0 +1,120 @@
+"""Giving each node a partition, and numbering the nodes by it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from lightning_gnn.builder.context import Site
+from lightning_gnn.builder.encoders.numbers import parse
+from lightning_gnn.builder.plugins import Partitioner
+from lightning_gnn.builder.readers.dispatch import read_file
+from lightning_gnn.builder.readers.request import Request
+from lightning_gnn.builder.sources.files import File
+from lightning_gnn.builder.spec.fields import TableSpec
+from lightning_gnn.builder.tables.chunks import Chunk, Faults
+from lightning_gnn.builder.tables.id_set import check_ids
+from lightning_gnn.builder.tables.nodes import NodeBuilder
+from lightning_gnn.errors import InputError
+from lightning_gnn.graph.ids import stable_hash
+from lightning_gnn.kernels.cpu.records import count_ids, distribute_numbers
+
+
+def assign(name: str, nodes: NodeBuilder, site: Site) -> np.ndarray:
+    """Collective. Each node's partition, by the number that it has while its ids are sorted."""
+    how, count, total = site.options.partitioner, site.options.partitions, nodes.ids.count
+    owners = site.scratch.zeros(total, np.int32)
+    if how == "range" and not nodes.spec.partition:
+        for partition in range(count):
+            owners[total * partition // count : total * (partition + 1) // count] = partition
+        return owners
+    if nodes.spec.partition:
+        _from_column(nodes, owners, site)
+    elif isinstance(how, Path):
+        _from_file(how, name, nodes, owners, site)
+    # So far, one more than each partition, and 0 for a node that has none.
+    for part, ids in nodes.ids.parts():
+        if isinstance(how, Partitioner) and not nodes.spec.partition:
+            owners[part] = _from_class(how, name, ids, count)
+        else:
+            by_hash = stable_hash(ids) % np.uint64(count) if count > 1 else np.zeros(len(ids))
+            owners[part] = np.where(owners[part], owners[part] - 1, by_hash.astype(np.int32))
+    return owners
+
+
+def renumber(nodes: NodeBuilder, owners: np.ndarray, count: int, site: Site) -> None:
+    """By partition, and within one as before."""
+    count_ids(owners, sizes := np.zeros(count, np.int64))
+    nodes.partitions = [0, *np.cumsum(sizes).tolist()]
+    if count > 1:
+        order = site.scratch.zeros(len(owners), np.int64)
+        distribute_numbers(owners, np.array(nodes.partitions), order)
+        nodes.ids.reorder(order)
+
+
+def save_assignment(path: Path, nodes: dict[str, NodeBuilder]) -> None:
+    schema = pa.schema({"type": pa.string(), "id": pa.large_string(), "partition": pa.int32()})
+    with pq.ParquetWriter(path, schema) as out:
+        for name, node in nodes.items():
+            for part, ids in node.ids.parts():
+                owners = np.searchsorted(node.partitions[1:], np.r_[part], "right").astype(np.int32)
+                columns = [pa.repeat(name, len(ids)), ids.cast(pa.large_string()), pa.array(owners)]
+                out.write_table(pa.table(columns, schema=schema))
+
+
+def _from_column(nodes: NodeBuilder, owners: np.ndarray, site: Site) -> None:
+    table, column = nodes.table, str(nodes.spec.partition)
+    for chunk in table.chunks("Partitioning", [nodes.spec.id, column]):
+        owners[table.find(chunk)[0]] = 1 + _checked(chunk, column, table.faults, site)
+    table.check()
+    site.hosts.sum(owners)
+
+
+def _from_file(path: Path, name: str, nodes: NodeBuilder, owners: np.ndarray, site: Site) -> None:
+    faults = Faults()
+    for chunk in _assignment(path, site):
+        check_ids(chunk, "id", faults)
+        partitions = _checked(chunk, "partition", faults, site)
+        faults.check("partitioner")
+        ours = pc.equal(chunk.columns["type"].cast(pa.string()), name).fill_null(False)
+        found = nodes.ids.find(chunk.columns["id"].filter(ours))
+        owners[found[found >= 0]] = 1 + partitions[ours.to_numpy(zero_copy_only=False)][found >= 0]
+    for part, ids in nodes.ids.parts():
+        for row in np.flatnonzero(owners[part] == 0)[:1]:
+            raise InputError(
+                f"partitioner: {path} lacks {len(owners) - np.count_nonzero(owners):,} node(s) of "
+                f"type {name!r}, such as {ids[row].as_py()!r}. Make it again from the same tables."
+            )
+
+
+def _assignment(path: Path, site: Site) -> Iterator[Chunk]:
+    columns, row = ("type", "id", "partition"), 0
+    ask = Request(
+        TableSpec(place="partitioner"), File(str(path)), columns, site.options.chunk_bytes
+    )
+    for found in read_file(ask):
+        yield Chunk(str(path), row, row, found, len(found["id"]))
+        row += len(found["id"])
+
+
+def _checked(chunk: Chunk, column: str, faults: Faults, site: Site) -> np.ndarray:
+    values, count = parse(chunk.columns[column])[0], site.options.partitions
+    good = (values >= 0) & (values < count) & (np.floor(values) == values)
+    fix = "Number them from 0, and set `partitions` to how many there are."
+    faults.add(chunk, column, ~good, f"none of the {count} partition(s)", fix)
+    return np.where(good, values, 0).astype(np.int32)
+
+
+def _from_class(how: Partitioner, name: str, ids: Any, count: int) -> np.ndarray:
+    owners = np.asarray(how.assign(name, ids.to_numpy(zero_copy_only=False), count))
+    regular = owners.shape == (len(ids),) and owners.dtype.kind in "iub"
+    if not regular or owners.min() < 0 or owners.max() >= count:
+        raise InputError(
+            f"{type(how).__name__}.assign gave {owners!r:.80}. Give an integer from 0 to "
+            f"{count - 1} for each of the {len(ids):,} ids, or change `partitions`."
+        )
+    return owners

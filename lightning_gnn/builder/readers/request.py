@@ -1,0 +1,42 @@
+"""What a reader is asked for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_gnn.builder.sources.files import File
+from lightning_gnn.builder.spec.fields import TableSpec
+from lightning_gnn.errors import InputError, suggest
+
+Columns = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    table: TableSpec
+    file: File
+    columns: tuple[str, ...] | None  # None: all that it has
+    chunk_bytes: int
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.table.place}: {message}")
+
+    def match(self, present: Sequence[str], advice: str = "") -> dict[str, str]:
+        """The file's own spelling of each column. Padding and case count only to break a tie."""
+        found = {}
+        for name in present if self.columns is None else self.columns:
+            same = [n for n in present if n == name] or [
+                n for n in present if folded(n) == folded(name)
+            ]
+            if not same:
+                raise self.error(
+                    f"{self.file} has no column {name!r}. {suggest(name, present)} {advice}".strip()
+                )
+            if len(same) > 1:
+                raise self.error(f"{self.file} has two columns {name!r}. Rename one.")
+            found[name] = same[0]
+        return found
+
+
+def folded(name: str) -> str:
+    return name.strip().casefold()

@@ -1,0 +1,1 @@
+"""Recognising what the user gave as a source, and finding its files."""

@@ -1,0 +1,126 @@
+"""What a dataset spec says. `parsing` makes one.
+
+A fingerprint hashes these fields in order, so one that is added must be listed in `LATER_FIELDS`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_gnn.builder.sources.files import File
+from lightning_gnn.graph.splits import SplitRule
+
+FORMATS = {
+    "csv": (".csv", ".tsv", ".txt", ".tab", ".edges", ".edgelist"),
+    "parquet": (".parquet", ".pq"),
+    "jsonl": (".jsonl", ".ndjson", ".json"),
+    "tfrecord": (".tfrecord", ".tfrecords"),
+}
+# Hashed only where set: a checkpoint resumes only on the fingerprint that it was trained on.
+LATER_FIELDS = frozenset(
+    [
+        "graph",
+        "graphs",
+        "label_edges",
+        "outward",
+        "format",
+        "encoding",
+        "delimiter",
+        "decimal",
+        "arrays",
+        "recipes",
+        "time_format",
+        "count",
+        "partition",
+        "anchors",
+    ]
+)
+ROW_NUMBER = ""  # the id column of a table that has none
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a column becomes part of a feature."""
+
+    categorical: bool = False
+    standardize: bool = False
+    fill: Any = None  # "mean", a number, or a category
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableSpec:
+    place: str  # for messages: the spec's file and this entry's key
+    files: tuple[File, ...] = ()
+    columns: tuple[str, ...] = ()
+    features: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    label: tuple[str, ...] = ()
+    label_kind: str | None = None
+    split: str | SplitRule | None = None
+    time: str | None = None
+    weight: str | None = None
+    dtype: str | None = None
+    format: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    arrays: dict[str, File] = field(default_factory=dict)  # the columns that are .npy files
+    recipes: dict[str, dict[str, Recipe]] = field(default_factory=dict)  # by feature and column
+    time_format: str | None = None
+    count: int | None = None  # of rows, where there are no files
+
+    @property
+    def has_rows(self) -> bool:
+        return bool(self.files or self.arrays) or self.count is not None
+
+    @property
+    def numeric_columns(self) -> set[str]:
+        names = {
+            column
+            for name, columns in self.features.items()
+            for column in columns
+            if not self.recipes.get(name, {}).get(column, Recipe()).categorical
+        }
+        labels = self.label if self.label_kind != "class" else ()
+        return {*names, *labels, *filter(None, [self.weight])}
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeSpec(TableSpec):
+    id: str = ROW_NUMBER
+    graph: str | None = None
+    partition: str | None = None
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    type: str
+    column: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class EdgeSpec(TableSpec):
+    src: Endpoint
+    dst: Endpoint
+    undirected: bool = False
+    reverse: str | None = None
+    unknown: str
+    label_edges: dict[str, EdgeSpec] = field(default_factory=dict)
+    anchors: dict[str, Any] = field(default_factory=dict)  # defaults for an anchor task
+
+
+@dataclass(frozen=True)
+class Spec:
+    nodes: dict[str, NodeSpec]
+    edges: dict[str, EdgeSpec]
+    outward: bool  # whether samplers follow out-edges
+    graphs: NodeSpec | None = None  # of a collection of small graphs
+
+    @property
+    def tables(self) -> list[TableSpec]:
+        labels = [table for edge in self.edges.values() for table in edge.label_edges.values()]
+        return [*self.nodes.values(), *self.edges.values(), *labels, *filter(None, [self.graphs])]
+
+    @property
+    def files(self) -> list[File]:
+        return [file for table in self.tables for file in (*table.files, *table.arrays.values())]

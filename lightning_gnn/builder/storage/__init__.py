@@ -1,0 +1,1 @@
+"""Writing a build's files, and working memory that spills to disk."""

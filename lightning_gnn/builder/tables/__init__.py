@@ -1,0 +1,1 @@
+"""Building the nodes and edges of each table."""

@@ -1,0 +1,173 @@
+"""One node type's original ids, numbered as they come, in memory that spills."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lightning_gnn.builder.context import Site
+from lightning_gnn.builder.tables.chunks import Chunk, Faults, is_text, mask
+from lightning_gnn.errors import InputError
+from lightning_gnn.graph.ids import stable_hash, text_buffers
+from lightning_gnn.kernels.cpu import id_table
+from lightning_gnn.kernels.cpu.csc import index_dtype
+
+_TEXT = pa.large_string()
+_NO_TEXT = (np.empty(0, np.int64), np.empty(0, np.uint8))
+
+
+class IdSet:
+    """Holds int64 if that holds every id, else uint64, else text."""
+
+    def __init__(self, site: Site, kind: Any = None) -> None:
+        self._site, self.kind, self.count = site, kind or pa.int64(), 0
+        self._slots, self._keys = np.zeros(2, np.int64), np.empty(0, np.int64)
+        self._text = (np.zeros(1, np.int64), _NO_TEXT[1]) if self.kind == _TEXT else _NO_TEXT
+
+    def add(self, ids: Any) -> np.ndarray:
+        """Marks those that were new, of repeats only the first."""
+        ids = narrow(ids)
+        keys, text, valid = self._encode(ids)
+        if valid is not None and not valid.all():
+            self._widen(ids)
+            return self.add(ids)
+        self._reserve(len(keys), int(text[0][-1] - text[0][0]) if len(text[0]) else 0)
+        new = id_table.insert(self._slots, self._keys, self._text, self.count, keys, text)
+        self.count += int(np.count_nonzero(new))
+        return new
+
+    def find(self, ids: Any) -> np.ndarray:
+        """Each id's number, or -1. The integer 7 and the text "7" are one id."""
+        keys, text, valid = self._encode(narrow(ids))
+        out = np.empty(len(keys), index_dtype(self.count))
+        id_table.find(self._slots, self._text, keys, text, out)
+        if valid is not None:
+            out[~valid] = -1
+        return out
+
+    def take(self, numbers: np.ndarray | slice) -> Any:
+        parts = self._text if self.kind == _TEXT else [self._keys]
+        ids = pa.Array.from_buffers(self.kind, self.count, [None, *map(pa.py_buffer, parts)])
+        return (
+            ids[numbers] if isinstance(numbers, slice) else ids.take(np.ascontiguousarray(numbers))
+        )
+
+    def parts(self) -> Iterator[tuple[slice, Any]]:
+        return ((part, self.take(part)) for part in self._slices())
+
+    @cached_property
+    def hashes(self) -> np.ndarray:
+        """By number, with one more for -1 to select."""
+        hashes = self._site.scratch.zeros(self.count + 1, np.uint64)
+        for part, ids in self.parts():
+            hashes[part] = stable_hash(ids)
+        return hashes
+
+    def sort(self) -> None:
+        zeros = self._site.scratch.zeros
+        if self.kind == _TEXT:
+            pairs = (zeros((self.count, 2), np.int64) for _ in range(2))
+            self.reorder(id_table.sort_text(self._text, *pairs))
+            return
+        self._keys[: self.count].view(str(self.kind)).sort()
+        self._slots[:] = 0
+        id_table.rehash(self._slots, self._keys[: self.count])
+        vars(self).pop("hashes", None)
+
+    def reorder(self, order: np.ndarray) -> None:
+        """Number i goes to the id that has `order[i]`."""
+        self._refill(self.kind, (self.take(order[part]) for part in self._slices()))
+
+    def _slices(self) -> Iterator[slice]:
+        return self._site.slices(self.count, 64 + len(self._text[1]) // max(self.count, 1))
+
+    def _refill(self, kind: Any, parts: Iterator[Any]) -> None:
+        self._slots = _NO_TEXT[0]  # frees its memory for the new one
+        new = IdSet(self._site, kind)
+        new._reserve(self.count, int(self._text[0][self.count]) if self.kind == _TEXT else 0)
+        for ids in parts:
+            new.add(ids)
+        vars(self).clear()
+        vars(self).update(vars(new))
+
+    def _widen(self, ids: Any) -> None:
+        signed = self.count and self._keys[: self.count].min() < 0
+        kind = pa.uint64() if ids.type == pa.uint64() and not signed else _TEXT
+        self._refill(kind, (part for _, part in self.parts()))
+
+    def _encode(self, ids: Any) -> tuple[np.ndarray, id_table.Text, np.ndarray | None]:
+        """Keys, text, and which ids this kind can hold (None: all)."""
+        if self.kind == _TEXT:
+            ids = ids.cast(_TEXT)
+            offsets, data = map(_frozen, text_buffers(ids))
+            return _frozen(stable_hash(ids).view(np.int64)), (offsets, data), None
+        valid = None
+        if is_text(ids.type):
+            ids, valid = _integers_among(ids, self.kind)
+        keys = _frozen(ids.to_numpy().view(np.int64))
+        no_text = (_frozen(_NO_TEXT[0]), _frozen(_NO_TEXT[1]))
+        return keys, no_text, valid if ids.type == self.kind else keys >= 0
+
+    def _reserve(self, count: int, size: int) -> None:
+        count += self.count
+        self._keys = self._grown(self._keys, count)
+        if self.kind == _TEXT:
+            offsets, data = self._text
+            size += int(offsets[self.count])
+            self._text = self._grown(offsets, count + 1), self._grown(data, size)
+        if 3 * count > len(self._slots):  # over two thirds full
+            self._slots = _NO_TEXT[0]
+            self._slots = self._site.scratch.zeros(1 << (3 * count).bit_length(), np.int64)
+            id_table.rehash(self._slots, self._keys[: self.count])
+
+    def _grown(self, array: np.ndarray, size: int) -> np.ndarray:
+        if size <= len(array):
+            return array
+        grown = self._site.scratch.zeros(max(size, 2 * len(array)), array.dtype)
+        grown[: len(array)] = array
+        return grown
+
+
+def check_ids(chunk: Chunk, column: str, faults: Faults) -> None:
+    array = chunk.columns[column]
+    empty = mask(array.is_null(nan_is_null=True))
+    faults.add(chunk, column, empty, "a null id", "Fill them in or remove those rows.")
+    if not empty.any() and not is_text(array.type) and not pa.types.is_integer(array.type):
+        raise InputError(
+            f"{chunk.file}: the id column {column!r} has the type {array.type}, for example "
+            f"{array[0].as_py()!r:.60}. Store ids as integers or text."
+        )
+
+
+def narrow(ids: Any) -> Any:
+    """Ids as integers if each one prints back as it was written, so that 007 stays text."""
+    # A cast that fails takes as long as one that succeeds, so the first id is tried alone.
+    for kind in (pa.int64(), pa.uint64()):
+        try:
+            ids[:1].cast(kind)
+            numbers = ids.cast(kind)
+        except pa.ArrowInvalid:
+            continue
+        if not is_text(ids.type) or numbers.cast(ids.type).equals(ids):
+            return numbers
+    return ids
+
+
+def _integers_among(ids: Any, kind: Any) -> tuple[Any, np.ndarray]:
+    """Text as `kind`, with 0 where it is no such integer, and a mark where it is."""
+    wide, limits = pa.decimal128(21, 0), np.iinfo(str(kind))
+    plain = pc.match_substring_regex(ids, r"^(0|-?[1-9][0-9]{0,19})$")
+    numbers = pc.if_else(plain, ids, None).cast(wide)
+    low, high = pa.array([str(limits.min), str(limits.max)]).cast(wide)
+    valid = pc.and_(pc.greater_equal(numbers, low), pc.less_equal(numbers, high))
+    return pc.if_else(valid, numbers, None).cast(kind).fill_null(0), mask(valid)
+
+
+def _frozen(array: np.ndarray) -> np.ndarray:
+    """Arrow's memory is read-only, and Numba would compile each kernel for both kinds."""
+    array = array.view()
+    array.flags.writeable = False
+    return array

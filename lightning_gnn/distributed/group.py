@@ -1,0 +1,82 @@
+"""The ranks of one cooperative run, and their process groups.
+
+`docs/cooperative.md` has the argument that their collectives cannot deadlock. Each group has one
+user: routing belongs to the lane, heartbeats to the watchdog, and the control and default groups
+to the training thread and the backward passes that it waits for.
+"""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_gnn.distributed.serial_executor import Lane
+from lightning_gnn.distributed.watchdog import Watchdog
+from lightning_gnn.distributed.world import World
+from lightning_gnn.errors import InputError
+
+
+@dataclass
+class Traffic:
+    """What this rank has read and sent."""
+
+    rows_fetched: int = 0
+    bytes_sent: int = 0
+
+
+class Team:
+    """Collective to make and to close."""
+
+    def __init__(self, timeout: timedelta | None) -> None:
+        self.world = World.current()
+        self._groups: list[Any] = [
+            dist.new_group(backend="gloo", timeout=timeout) for _ in range(3)
+        ]
+        self.routing, self._control, heartbeat = self._groups
+        self.lane, self._trainer_thread = Lane(), threading.current_thread()
+        self._watchdog = Watchdog(heartbeat, lambda news: self.lane.fail(RuntimeError(news)))
+        self.traffic = Traffic()
+        # The last of the empty tensors that chain this step's exchanges in the autograd graph.
+        self.token: Tensor | None = None
+
+    def group_for_thread(self) -> Any:
+        """The group of host arrays that belongs to the calling thread."""
+        if not self.lane.is_current and threading.current_thread() is not self._trainer_thread:
+            raise InputError(
+                "A transform tried to read another machine's rows of a spread dataset. Do that in "
+                "the step, on every rank."
+            )
+        return self.routing if self.lane.is_current else self._control
+
+    def compare(self, values: Sequence[int]) -> list[list[int]]:
+        """Collective. Every rank's few integers, by rank, without touching a device."""
+        mine = torch.tensor(values, dtype=torch.int64, device="cpu")
+        everyone = [torch.empty_like(mine) for _ in range(self.world.size)]
+        dist.all_gather(everyone, mine, group=self._control)
+        return [tensor.tolist() for tensor in everyone]
+
+    def close(self) -> None:
+        """Finish the jobs of abandoned passes, which all ranks submitted alike, and leave."""
+        self.lane.close()
+        if news := self._watchdog.finish():
+            raise RuntimeError(news)
+        self._destroy_groups()
+
+    def abort(self, error: BaseException) -> str | None:
+        """Leave in bounded time. Returns the failure of another rank, if that came first."""
+        self.lane.fail(error)
+        news = self._watchdog.fail(error)
+        # A group in use cannot be destroyed. It then goes with the process.
+        if self.lane.close(timeout=5) and self._watchdog.has_ended:
+            self._destroy_groups()
+        return news
+
+    def _destroy_groups(self) -> None:
+        while self._groups:
+            dist.destroy_process_group(self._groups.pop())
+        self.routing = self._control = None

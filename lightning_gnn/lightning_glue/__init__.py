@@ -1,0 +1,1 @@
+"""What the DataModule needs from Lightning: the Trainer's state, callbacks and checkpoints."""

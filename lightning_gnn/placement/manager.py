@@ -1,0 +1,70 @@
+"""The lifetime of a DataModule's placement."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from lightning_gnn.graph.graph import Graph
+from lightning_gnn.lightning_glue.trainer_view import TrainerView
+from lightning_gnn.placement.placement import Placed, Placement, log, place
+from lightning_gnn.sampling.sampler import Sampler
+
+
+class Placer:
+    """One placement serves all loaders, until it is released. Its figures outlive it."""
+
+    def __init__(self, close_passes: Callable[[], None]) -> None:
+        self.summary: str | None = None
+        self._close_passes = close_passes
+        self._current: tuple[torch.device, Placed] | None = None
+        self._hit_rate: float | None = None
+        self._cpu_hit_rate: float | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_current": None}
+
+    @property
+    def hit_rate(self) -> float | None:
+        store = self._current and self._current[1].store
+        return store.hit_rate() if store else self._hit_rate
+
+    @property
+    def cpu_hit_rate(self) -> float | None:
+        return self._current[1].tiers.hit_rate() if self._current else self._cpu_hit_rate
+
+    def place(
+        self,
+        graph: Graph,
+        wish: Placement,
+        samplers: Sequence[Sampler],
+        device: torch.device,
+        num_streams: int,
+        view: TrainerView,
+        host_stages: bool,
+    ) -> Placed:
+        if self._current is None or self._current[0] != device:
+            self.release()
+            placed = place(
+                graph,
+                wish,
+                samplers,
+                device,
+                num_streams=num_streams,
+                processes=view.local_processes,
+                owner=view.world if view.team else None,
+                host_stages=host_stages,
+            )
+            self._current, self.summary = (device, placed), placed.summary
+        return self._current[1]
+
+    def release(self) -> None:
+        if not self._current:
+            return
+        self._close_passes()
+        self._hit_rate, self._cpu_hit_rate = self.hit_rate, self.cpu_hit_rate
+        self._current[1].close()
+        self._current = None
+        for name, rate in (("GPU", self._hit_rate), ("CPU", self._cpu_hit_rate)):
+            if rate is not None:
+                log.info("lightning_gnn: %.1f%% of rows came from the %s cache", 100 * rate, name)
