@@ -67,13 +67,15 @@ def tensorflow(table: str, files: list[Path]) -> tuple[float, int]:
 
 def ours(table: str, files: list[Path]) -> tuple[float, int]:
     from lightning_gnn.builder.readers.dispatch import read_file
-    from lightning_gnn.builder.readers.request import Request
+    from lightning_gnn.builder.readers.request import ReadRequest
     from lightning_gnn.builder.sources.files import File
     from lightning_gnn.builder.spec.fields import TableSpec
 
     def one(file: Path) -> int:
-        ask = Request(TableSpec(place=table), File(str(file)), tuple(TABLES[table][1]), 1 << 24)
-        return sum(int(part["id"].to_numpy().sum()) for part in read_file(ask))
+        request = ReadRequest(
+            TableSpec(place=table), File(str(file)), tuple(TABLES[table][1]), 1 << 24
+        )
+        return sum(int(part["id"].to_numpy().sum()) for part in read_file(request))
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         return timed(lambda: sum(pool.map(one, files)))

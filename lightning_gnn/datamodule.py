@@ -13,23 +13,23 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_gnn.builder.dataset import build_dataset
 from lightning_gnn.builder.sources.opening import open_source
-from lightning_gnn.distributed.group import Team
+from lightning_gnn.distributed.group import CooperativeGroup
 from lightning_gnn.errors import InputError, check_choice, check_int, check_keys
 from lightning_gnn.features.fetcher import Fetcher, Selection
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import SPLITS, Schema
 from lightning_gnn.kernels.buffers import BufferPool
-from lightning_gnn.lightning_glue.binding import Binder
+from lightning_gnn.lightning_glue.binding import ModuleBinder
 from lightning_gnn.lightning_glue.datasets import meet
 from lightning_gnn.lightning_glue.provenance import check_record, record
 from lightning_gnn.lightning_glue.trainer_view import TrainerView
 from lightning_gnn.loading.cursor import Cursor
-from lightning_gnn.loading.loader import Loader, Passes, TrainLoader
-from lightning_gnn.loading.pipeline import Plan, Runtime
-from lightning_gnn.loading.splits import Splits
-from lightning_gnn.loading.stages import Stages, Transform, as_transforms
-from lightning_gnn.placement.manager import Placer
-from lightning_gnn.placement.placement import Placed, Placement
+from lightning_gnn.loading.loader import Loader, OpenIterators, TrainLoader
+from lightning_gnn.loading.pipeline import LoaderPlan, Runtime
+from lightning_gnn.loading.splits import SplitCache
+from lightning_gnn.loading.stages import Transform, Transforms, as_transforms
+from lightning_gnn.placement.manager import PlacementManager
+from lightning_gnn.placement.placement import PlacedGraph, Placement
 from lightning_gnn.sampling.neighbor import NeighborSampler
 from lightning_gnn.sampling.sampler import Sampler
 from lightning_gnn.tasks.node import NodeTask
@@ -116,7 +116,7 @@ class GraphDataModule(L.LightningDataModule):
         self.num_workers = check_int("num_workers", num_workers, 0)
         self.prefetch = max(check_int("prefetch", prefetch, 0), self.num_workers) if overlap else 0
         before = as_transforms("before_fetch", before_fetch)
-        self._stages = Stages(before, as_transforms("after_fetch", after_fetch))
+        self._stages = Transforms(before, as_transforms("after_fetch", after_fetch))
         self.placement = _check_type(
             "placement", placement or Placement(), Placement, "Placement()"
         )
@@ -133,8 +133,8 @@ class GraphDataModule(L.LightningDataModule):
         self._build_options = build_options
         self._graph: Graph | None = None
         self._failure: str | None = None
-        self._cursor, self._passes, self._pool = Cursor(), Passes(), BufferPool()
-        self._placer = Placer(self._passes.close)
+        self._cursor, self._passes, self._pool = Cursor(), OpenIterators(), BufferPool()
+        self._placer = PlacementManager(self._passes.close)
         if not isinstance(source, str | os.PathLike | Mapping) and not build_options.get("spread"):
             self.prepare_data()  # nothing to build, so every option can be checked now
 
@@ -146,7 +146,7 @@ class GraphDataModule(L.LightningDataModule):
             if options.get("spread") is True and self.trainer:
                 options["spread"] = self.trainer.num_nodes
             graph = open_source(self._source, **options)
-            self._splits = Splits(self.task, graph, bool(self.sampler.temporal))
+            self._splits = SplitCache(self.task, graph, bool(self.sampler.temporal))
             self.sampler.bind(graph)
             self.eval_sampler.bind(graph)
             self._fetchers = self._select_features(graph.schema)
@@ -196,7 +196,7 @@ class GraphDataModule(L.LightningDataModule):
         """Under a Trainer with several ranks, this is collective."""
         splits = _STAGE_SPLITS.get(getattr(stage, "value", stage) or "", ())
         trainer = TrainerView(self.trainer).running
-        if TrainerView(self.trainer).team and (self.num_workers or self.sampler.temporal):
+        if TrainerView(self.trainer).group and (self.num_workers or self.sampler.temporal):
             option = "num_workers" if self.num_workers else "temporal sampling"
             raise InputError(f'Cooperative mode does not support {option}. Use strategy="ddp".')
         if not self._failure:
@@ -218,10 +218,10 @@ class GraphDataModule(L.LightningDataModule):
         if trainer.precision == "64-true":
             # Lightning widens the model only after loading a checkpoint, which would round it.
             trainer.lightning_module.double()
-        Binder(trainer, self.graph).bind(trainer, trainer.lightning_module)
+        ModuleBinder(trainer, self.graph).bind(trainer, trainer.lightning_module)
 
     def train_dataloader(self) -> TrainLoader:
-        plan = Plan(
+        plan = LoaderPlan(
             self.graph,
             self._split("train"),
             self.sampler,
@@ -253,8 +253,8 @@ class GraphDataModule(L.LightningDataModule):
         self._cursor.forget_resume()
 
     def on_exception(self, exception: BaseException) -> None:
-        if team := TrainerView(self.trainer).team:
-            team.lane.fail(exception)  # or closing would wait for ranks that may never answer
+        if group := TrainerView(self.trainer).group:
+            group.executor.fail(exception)  # or closing would wait for ranks that may never answer
         # Not `teardown`, which waits for the device, where a collective may never end.
         self._passes.close()
         self._cursor.forget_resume()
@@ -273,18 +273,20 @@ class GraphDataModule(L.LightningDataModule):
 
     def _with_task(self, task: Task) -> "GraphDataModule":
         other = copy.copy(self)
-        other.task, other._splits = task, Splits(task, self.graph, bool(self.sampler.temporal))
+        other.task, other._splits = task, SplitCache(task, self.graph, bool(self.sampler.temporal))
         other._graph, other._fetchers = self.graph, self._fetchers
         return other
 
-    def _loader_for(self, seeds: SeedSet, sampler: Sampler, team: Team | None) -> Loader:
+    def _loader_for(
+        self, seeds: SeedSet, sampler: Sampler, group: CooperativeGroup | None
+    ) -> Loader:
         """One of `seeds` for each rank and step. The sampler is told the step."""
-        plan = Plan(self.graph, seeds, sampler, self._stages, 1, self.seed, training=True)
-        return Loader(plan, lambda: replace(self._runtime(), team=team), self._passes)
+        plan = LoaderPlan(self.graph, seeds, sampler, self._stages, 1, self.seed, training=True)
+        return Loader(plan, lambda: replace(self._runtime(), group=group), self._passes)
 
     def _eval_loader(self, split: str) -> Loader:
         size = self.eval_batch_size or self.batch_size
-        plan = Plan(
+        plan = LoaderPlan(
             self.graph,
             self._split(split),
             self.eval_sampler,
@@ -334,15 +336,15 @@ class GraphDataModule(L.LightningDataModule):
             threads=max(threads, self.num_workers),
             workers=self.num_workers,
             placed=self._place,
-            floats=view.floats,
+            float_dtype=view.float_dtype,
             steps_done=view.steps_done,
             running=view.running is not None,
             on_set_epoch=view.end_restart,
-            team=view.team,
+            group=view.group,
             lazy=frozenset(view.lazy_features if self._node_features is None else ()),
         )
 
-    def _place(self) -> Placed:
+    def _place(self) -> PlacedGraph:
         view, samplers = TrainerView(self.trainer), (self.sampler, self.eval_sampler)
         device = view.device or self.device
         on_host = bool(self.num_workers or any(map(self._stages.before_with, samplers)))

@@ -14,7 +14,7 @@ from filelock import FileLock
 from lightning_gnn.builder.encoders.statistics import fits
 from lightning_gnn.builder.options import Options
 from lightning_gnn.builder.sources.files import File, is_url
-from lightning_gnn.builder.sources.source import Origin
+from lightning_gnn.builder.sources.source import Source
 from lightning_gnn.builder.spec.fields import LATER_FIELDS, Spec
 from lightning_gnn.builder.storage import staging
 from lightning_gnn.distributed.hosts import Hosts
@@ -26,10 +26,10 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Refresh:
+class BuildCache:
     """Every method is collective."""
 
-    origin: Origin
+    origin: Source
     root: Path
     options: Options
     hosts: Hosts
@@ -88,15 +88,15 @@ class Refresh:
         self, spec: Spec, build: Path, scratch: Path, sources: str, before: list[Any], shared: bool
     ) -> None:
         # Imported here, so that training on a finished build never loads the table readers.
-        from lightning_gnn.builder.context import Site
+        from lightning_gnn.builder.context import BuildContext
         from lightning_gnn.builder.steps import write_arrays
         from lightning_gnn.builder.storage.output import Folder
         from lightning_gnn.builder.storage.scratch import Scratch
 
         options, hosts = self.options, self.hosts
         (log.info if options.progress else log.debug)("Building the dataset in %s", self.root)
-        site = Site(hosts, Scratch(scratch, options.memory_limit // 3), options)
-        entries, borrowed = write_arrays(spec, Folder(build, site, not shared))
+        context = BuildContext(hosts, Scratch(scratch, options.memory_limit // 3), options)
+        entries, borrowed = write_arrays(spec, Folder(build, context, not shared))
         if self._local_stamps(spec) != before:
             raise InputError(
                 f"A source file changed while {self.root} was being built. Build again."

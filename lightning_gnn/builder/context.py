@@ -17,7 +17,7 @@ B = TypeVar("B")
 
 
 @dataclass(frozen=True)
-class Site:
+class BuildContext:
     hosts: Hosts
     scratch: Scratch
     options: Options

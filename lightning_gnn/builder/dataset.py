@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lightning_gnn.builder.cache import Refresh
+from lightning_gnn.builder.cache import BuildCache
 from lightning_gnn.builder.child_process import in_child
 from lightning_gnn.builder.options import Options
 from lightning_gnn.builder.plugins import Partitioner, Splitter
 from lightning_gnn.builder.sources.source import origin_of
 from lightning_gnn.distributed.hosts import Hosts
-from lightning_gnn.distributed.rendezvous import Meeting
+from lightning_gnn.distributed.rendezvous import Rendezvous
 from lightning_gnn.errors import check_int
 from lightning_gnn.graph.graph import Graph
 
@@ -63,7 +63,7 @@ def build_dataset(
     """
     given = dict(locals())
     machines = None if isinstance(spread, bool) else check_int("spread", spread, 1)
-    meeting = Meeting.of(machines) if spread and machines != 1 else None
+    meeting = Rendezvous.of(machines) if spread and machines != 1 else None
     if not meeting:
         with _refresh(given, None) as refresh:
             return refresh.if_fresh() or in_child(refresh.run)
@@ -78,10 +78,10 @@ def build_dataset(
 
 
 @contextmanager
-def _refresh(given: dict[str, Any], hosts: Hosts | None) -> Iterator[Refresh]:
+def _refresh(given: dict[str, Any], hosts: Hosts | None) -> Iterator[BuildCache]:
     with origin_of(given["spec"], given["inference"] is True) as origin:
         defaults = {"partitioner": "hash", "parallel": True, **origin.defaults}
         given = given | {key: value for key, value in defaults.items() if given[key] is None}
         options, root = Options.parse(given, hosts.size if hosts else 1), given["root"]
         root = origin.default_root(options, bool(hosts)) if root is None else root
-        yield Refresh(origin, Path(root).expanduser(), options, hosts or Hosts())
+        yield BuildCache(origin, Path(root).expanduser(), options, hosts or Hosts())

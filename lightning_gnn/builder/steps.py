@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from lightning_gnn.builder.context import Site
+from lightning_gnn.builder.context import BuildContext
 from lightning_gnn.builder.partitioning import metis, partitioners
 from lightning_gnn.builder.spec.fields import Spec
 from lightning_gnn.builder.storage.output import Folder
@@ -19,15 +19,15 @@ log = logging.getLogger(__name__)
 
 def write_arrays(spec: Spec, build: Folder) -> tuple[dict[str, Any], bool]:
     """Returns the manifest's entries for them, and whether `encode_like` made a difference."""
-    site = build.site
-    report = log.info if site.options.progress else log.debug
-    _check_options(spec, site)
-    nodes = {name: NodeBuilder(f"nodes.{name}", node, site) for name, node in spec.nodes.items()}
-    edges = [EdgeBuilder(name, edge, nodes, site) for name, edge in spec.edges.items()]
-    graphs = NodeBuilder("graphs", spec.graphs, site) if spec.graphs else None
+    context = build.context
+    report = log.info if context.options.progress else log.debug
+    _check_options(spec, context)
+    nodes = {name: NodeBuilder(f"nodes.{name}", node, context) for name, node in spec.nodes.items()}
+    edges = [EdgeBuilder(name, edge, nodes, context) for name, edge in spec.edges.items()]
+    graphs = NodeBuilder("graphs", spec.graphs, context) if spec.graphs else None
     labels = [table for edge in edges for table in edge.label_edges.values()]
     listed = [*nodes.values(), *filter(None, [graphs])]
-    load_all([[b.table.spool for b in listed], [b.table.spool for b in edges + labels]], site)
+    load_all([[b.table.spool for b in listed], [b.table.spool for b in edges + labels]], context)
 
     for node in listed:
         node.survey()
@@ -73,21 +73,21 @@ def write_arrays(spec: Spec, build: Folder) -> tuple[dict[str, Any], bool]:
     if any(node.partition for node in spec.nodes.values()):
         entries["assigned"] = True
     if build.apart:
-        place = {"machine": site.hosts.rank, "machines": site.hosts.size}
+        place = {"machine": context.hosts.rank, "machines": context.hosts.size}
         entries["spread"] = place | {"rows": build.cuts}
     return entries, any(table.is_borrowed for table in tables)
 
 
-def _check_options(spec: Spec, site: Site) -> None:
-    for name in site.options.splitters:
+def _check_options(spec: Spec, context: BuildContext) -> None:
+    for name in context.options.splitters:
         check_choice(
             "splitter.table", name, [*spec.nodes, *spec.edges, *["graphs"] * bool(spec.graphs)]
         )
         if name in spec.nodes and (name in spec.edges or not spec.nodes[name].has_rows):
             raise InputError(f"splitter: {name!r} must name just one table that has rows.")
-    if spec.graphs and site.hosts.size > 1:
+    if spec.graphs and context.hosts.size > 1:
         raise InputError("A collection of small graphs cannot be spread. Build it on each machine.")
-    if site.options.partitioner == "metis":
+    if context.options.partitioner == "metis":
         metis.metis_library()
         for node in (node for node in spec.nodes.values() if node.partition):
             raise InputError(f"{node.place} has `partition`. Remove it, or do not choose metis.")
@@ -96,11 +96,11 @@ def _check_options(spec: Spec, site: Site) -> None:
 def _partition(
     nodes: dict[str, NodeBuilder], edges: list[EdgeBuilder], build: Folder, outward: bool
 ) -> None:
-    site, count = build.site, build.site.options.partitions
-    by_metis = site.options.partitioner == "metis"
+    context, count = build.context, build.context.options.partitions
+    by_metis = context.options.partitioner == "metis"
     owners = metis.assign_by_metis(nodes, edges, count, outward) if by_metis else {}
     for name, node in nodes.items():
-        found = owners[name] if by_metis else partitioners.assign(name, node, site)
-        partitioners.renumber(node, found, count, site)
+        found = owners[name] if by_metis else partitioners.assign(name, node, context)
+        partitioners.renumber(node, found, count, context)
     if by_metis:
         partitioners.save_assignment(build.path(ASSIGNMENT), nodes)

@@ -13,7 +13,7 @@ from lightning_gnn.cli.config import Config, names_code
 from lightning_gnn.cli.machines import fail_together
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError
-from lightning_gnn.graph.compatibility import check_same_meaning
+from lightning_gnn.graph.compatibility import check_compatible
 from lightning_gnn.graph.schema import Schema
 from lightning_gnn.training.base import Predictor
 
@@ -40,7 +40,7 @@ def prepare(
     if purpose == "export" and "target" in settings and not values["task"].get("target"):
         values["task"] = values["task"] | {"target": settings["target"]}
     data = _open(values, loading)
-    check_same_meaning(schema, data.schema)  # before the weights, whose shapes would say less
+    check_compatible(schema, data.schema)  # before the weights, whose shapes would say less
     if purpose == "export":
         model = factory.make_model(values, data, schema, settings.get("target"))
     else:

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_gnn.distributed.serial_executor import Lane
+from lightning_gnn.distributed.serial_executor import SerialExecutor
 from lightning_gnn.distributed.watchdog import Watchdog
 from lightning_gnn.distributed.world import World
 from lightning_gnn.errors import InputError
@@ -29,7 +29,7 @@ class Traffic:
     bytes_sent: int = 0
 
 
-class Team:
+class CooperativeGroup:
     """Collective to make and to close."""
 
     def __init__(self, timeout: timedelta | None) -> None:
@@ -38,20 +38,20 @@ class Team:
             dist.new_group(backend="gloo", timeout=timeout) for _ in range(3)
         ]
         self.routing, self._control, heartbeat = self._groups
-        self.lane, self._trainer_thread = Lane(), threading.current_thread()
-        self._watchdog = Watchdog(heartbeat, lambda news: self.lane.fail(RuntimeError(news)))
+        self.executor, self._trainer_thread = SerialExecutor(), threading.current_thread()
+        self._watchdog = Watchdog(heartbeat, lambda news: self.executor.fail(RuntimeError(news)))
         self.traffic = Traffic()
         # The last of the empty tensors that chain this step's exchanges in the autograd graph.
         self.token: Tensor | None = None
 
     def group_for_thread(self) -> Any:
         """The group of host arrays that belongs to the calling thread."""
-        if not self.lane.is_current and threading.current_thread() is not self._trainer_thread:
+        if not self.executor.is_current and threading.current_thread() is not self._trainer_thread:
             raise InputError(
                 "A transform tried to read another machine's rows of a spread dataset. Do that in "
                 "the step, on every rank."
             )
-        return self.routing if self.lane.is_current else self._control
+        return self.routing if self.executor.is_current else self._control
 
     def compare(self, values: Sequence[int]) -> list[list[int]]:
         """Collective. Every rank's few integers, by rank, without touching a device."""
@@ -62,17 +62,17 @@ class Team:
 
     def close(self) -> None:
         """Finish the jobs of abandoned passes, which all ranks submitted alike, and leave."""
-        self.lane.close()
+        self.executor.close()
         if news := self._watchdog.finish():
             raise RuntimeError(news)
         self._destroy_groups()
 
     def abort(self, error: BaseException) -> str | None:
         """Leave in bounded time. Returns the failure of another rank, if that came first."""
-        self.lane.fail(error)
+        self.executor.fail(error)
         news = self._watchdog.fail(error)
         # A group in use cannot be destroyed. It then goes with the process.
-        if self.lane.close(timeout=5) and self._watchdog.has_ended:
+        if self.executor.close(timeout=5) and self._watchdog.has_ended:
             self._destroy_groups()
         return news
 

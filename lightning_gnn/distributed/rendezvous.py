@@ -22,7 +22,7 @@ _calls = itertools.count()  # every process makes the same builds in the same or
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     rank: int
     size: int
     address: str
@@ -30,7 +30,7 @@ class Meeting:
     name: str
 
     @classmethod
-    def of(cls, machines: int | None) -> "Meeting":
+    def of(cls, machines: int | None) -> "Rendezvous":
         """From the launcher's variables. `machines` may be left to it."""
         size = machines or _number("GROUP_WORLD_SIZE", "SLURM_NNODES")
         rank, port = _number("GROUP_RANK", "NODE_RANK", "SLURM_NODEID"), _number("MASTER_PORT")
@@ -48,7 +48,7 @@ class Meeting:
         """A machine's first process does the work, and its others wait for the outcome."""
         leads = not _number("LOCAL_RANK", "SLURM_LOCALID")
         if leads:
-            log.info("Meeting %d machines at %s:%d", self.size, self.address, self.port)
+            log.info("Rendezvous %d machines at %s:%d", self.size, self.address, self.port)
         if leads and not self.rank and not _has_agent():
             _serve(self.address, self.port)
         store, key = self._store(), f"done/{self.rank}"

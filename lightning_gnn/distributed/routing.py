@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_gnn.distributed.group import Team
+from lightning_gnn.distributed.group import CooperativeGroup
 from lightning_gnn.errors import InputError
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.csc import index_dtype
@@ -19,7 +19,7 @@ from lightning_gnn.kernels.interface import Ids, Kernels
 
 
 @dataclass(frozen=True)
-class Leg:
+class SendRecvSplits:
     """How one node type's rows get from their owners to the ranks that asked for them.
 
     A rank has `owned` rows, and wants its first `kept`, then `incoming[r]` from each other rank r.
@@ -41,59 +41,62 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class Route:
-    team: Team
+class ExchangePlan:
+    group: CooperativeGroup
     tag: int  # names this hop of this step, alike on all ranks
-    legs: dict[str, Leg]
+    splits: dict[str, SendRecvSplits]
     pool: BufferPool
     id_bytes: int  # that this rank sent to make the route
     usage: Usage = field(default_factory=Usage)
 
     @property
     def owned_counts(self) -> dict[str, int]:
-        return {name: leg.owned for name, leg in self.legs.items()}
+        return {name: split.owned for name, split in self.splits.items()}
 
-    def moved(self, move: Any) -> Route:
-        legs = {t: replace(leg, sent_rows=move.send(leg.sent_rows)) for t, leg in self.legs.items()}
-        return replace(self, legs=legs)
+    def moved(self, move: Any) -> ExchangePlan:
+        splits = {
+            t: replace(split, sent_rows=move.send(split.sent_rows))
+            for t, split in self.splits.items()
+        }
+        return replace(self, splits=splits)
 
 
 @dataclass(frozen=True)
-class Routed:
+class RoutedIds:
     wanted: dict[str, Ids]  # those that were given, in the order in which their rows will arrive
     places: dict[str, Tensor]  # each given id's position in `wanted`; empty if none has moved
     owned: dict[str, Ids]  # what this rank must now compute, for itself and for others
-    route: Route | None
+    route: ExchangePlan | None
 
 
 class Router:
     """A process on its own, which owns every node."""
 
-    def route(self, ids: dict[str, Ids], tag: int) -> Routed:
-        return Routed(ids, {}, ids, None)
+    def route(self, ids: dict[str, Ids], tag: int) -> RoutedIds:
+        return RoutedIds(ids, {}, ids, None)
 
 
-class TeamRouter(Router):
+class CooperativeRouter(Router):
     """`bounds` are each type's ranges by rank, or empty to own by hash. Use it on the lane only."""
 
     def __init__(
         self,
-        team: Team,
+        group: CooperativeGroup,
         counts: Mapping[str, int],
         bounds: Mapping[str, np.ndarray],
         kernels: Kernels,
         pool: BufferPool,
     ) -> None:
-        self._team = team
+        self._group = group
         self._counts = counts
         self._bounds = bounds
         self._kernels = kernels
         self._pool = pool
         self._dtype = index_dtype(max(counts.values()))
 
-    def route(self, ids: dict[str, Ids], tag: int) -> Routed:
+    def route(self, ids: dict[str, Ids], tag: int) -> RoutedIds:
         """Collective, in two messages. Owned ids that lead `ids` also lead `wanted` and `owned`."""
-        kernels, rank, size = self._kernels, self._team.world.rank, self._team.world.size
+        kernels, rank, size = self._kernels, self._group.world.rank, self._group.world.size
         kernels.resolve(ids.values())
         wanted, places, kept, asks = {}, {}, {}, {}
         for name, given in ids.items():
@@ -105,22 +108,24 @@ class TeamRouter(Router):
 
         asked = self._swap([[asks[name][r] for name in ids] for r in range(size)], tag)
 
-        owned, legs = {}, {}
+        owned, splits = {}, {}
         for i, name in enumerate(ids):
             theirs = [by_type[i] for by_type in asked]
             parts = [wanted[name].exact[: kept[name]], kernels.from_host(np.concatenate(theirs))]
             owned[name], (_, rows) = kernels.compact(parts, self._counts[name])
             kernels.resolve([owned[name]])
             incoming, outgoing = [len(a) for a in asks[name]], [len(a) for a in theirs]
-            legs[name] = Leg(len(owned[name]), kept[name], incoming, outgoing, rows)
-        id_bytes = self._dtype.itemsize * sum(sum(leg.incoming) for leg in legs.values())
-        return Routed(wanted, places, owned, Route(self._team, tag, legs, self._pool, id_bytes))
+            splits[name] = SendRecvSplits(len(owned[name]), kept[name], incoming, outgoing, rows)
+        id_bytes = self._dtype.itemsize * sum(sum(split.incoming) for split in splits.values())
+        return RoutedIds(
+            wanted, places, owned, ExchangePlan(self._group, tag, splits, self._pool, id_bytes)
+        )
 
     def _swap(self, outgoing: Sequence[Sequence[np.ndarray]], tag: int) -> list[list[np.ndarray]]:
         """Arrays by rank and type, for those that each rank has for this one."""
         header = torch.tensor([[tag, *map(len, arrays)] for arrays in outgoing], device="cpu")
         theirs = torch.empty_like(header)
-        dist.all_to_all_single(theirs, header, group=self._team.routing)
+        dist.all_to_all_single(theirs, header, group=self._group.routing)
         if (theirs[:, 0] != tag).any():
             raise InputError(
                 "The ranks are loading different batches. In cooperative mode, every rank must "
@@ -134,7 +139,7 @@ class TeamRouter(Router):
             torch.from_numpy(sent),
             sizes.sum(1).tolist(),
             header[:, 1:].sum(1).tolist(),
-            group=self._team.routing,
+            group=self._group.routing,
         )
         parts, types = np.split(received, np.cumsum(sizes.numpy())[:-1]), sizes.shape[1]
         return [parts[start : start + types] for start in range(0, len(parts), types)]

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Lane:
+class SerialExecutor:
     """Jobs hold collectives, so none is ever cancelled or skipped unless the whole lane fails.
 
     The thread is a daemon, which an executor's is not: it may be stuck on a rank that has died.

@@ -12,9 +12,9 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning_gnn.distributed import weights
-from lightning_gnn.distributed.group import Team, Traffic
+from lightning_gnn.distributed.group import CooperativeGroup, Traffic
 from lightning_gnn.distributed.tables import tables_of
-from lightning_gnn.distributed.tracker import Visit, Visitor
+from lightning_gnn.distributed.tracker import ExchangeTracker, TrackedBatch
 from lightning_gnn.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class CooperativeDDPStrategy(DDPStrategy):
                 f"it cannot honour {refused}. Leave them out."
             )
         self._ddp_kwargs["find_unused_parameters"] = True  # for one rank, which runs plain DDP
-        self.team: Team | None = None  # while a Trainer runs on several ranks
+        self.group: CooperativeGroup | None = None  # while a Trainer runs on several ranks
         self._accumulating = False
 
     @classmethod
@@ -56,32 +56,32 @@ class CooperativeDDPStrategy(DDPStrategy):
     def setup_distributed(self) -> None:
         super().setup_distributed()
         if self.world_size > 1:
-            self.team = Team(self._timeout)
+            self.group = CooperativeGroup(self._timeout)
 
     def setup(self, trainer: L.Trainer) -> None:
-        if self.team and getattr(trainer, "_val_check_time_interval", None) is not None:
+        if self.group and getattr(trainer, "_val_check_time_interval", None) is not None:
             raise InputError(
                 "A val_check_interval in time would let each rank validate at another step, by "
                 "its own clock. Give it as a number of batches."
             )
         callbacks: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]
-        if self.team and not any(isinstance(callback, _TrafficLog) for callback in callbacks):
+        if self.group and not any(isinstance(callback, _TrafficLog) for callback in callbacks):
             callbacks.insert(0, _TrafficLog())
         super().setup(trainer)
 
     def configure_ddp(self) -> None:
-        if not self.team:
+        if not self.group:
             super().configure_ddp()
             return
         assert self.model is not None
         tensors = [*self.model.parameters(), *self.model.buffers()]
         shapes = [(tuple(tensor.shape), tensor.requires_grad) for tensor in tensors]
-        self.team.world.check_agreement({"the shapes of the model's weights": shapes})
+        self.group.world.check_agreement({"the shapes of the model's weights": shapes})
         weights.broadcast(tensors)
 
     def process_dataloader(self, dataloader: object) -> object:
         runtime = getattr(dataloader, "runtime", None)
-        if self.team and callable(runtime) and runtime().team is None:
+        if self.group and callable(runtime) and runtime().group is None:
             raise InputError(
                 "Cooperative mode needs the GraphDataModule itself, not its loaders: "
                 "call `trainer.fit(model, datamodule)`."
@@ -110,9 +110,9 @@ class CooperativeDDPStrategy(DDPStrategy):
             self._accumulating = False
 
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if team := self.team:
+        if group := self.group:
             # Every exchange must run backward on every rank, whatever this rank's loss depends on.
-            token, team.token = team.token, None
+            token, group.token = group.token, None
             if token is None:
                 token = closure_loss.new_empty(0, requires_grad=True)
             closure_loss = closure_loss + token.sum().to(closure_loss.dtype)
@@ -125,7 +125,7 @@ class CooperativeDDPStrategy(DDPStrategy):
     def lightning_module_state_dict(self) -> dict[str, Any]:
         """Collective. Only rank 0's is whole, and only it is saved."""
         state = super().lightning_module_state_dict()
-        for prefix, table in tables_of(self.model).items() if self.team and self.model else ():
+        for prefix, table in tables_of(self.model).items() if self.group and self.model else ():
             if whole := table.collect(self.root_device):
                 state |= {prefix + name: rows for name, rows in whole.items()}
                 del state[f"{prefix}owned"]
@@ -133,14 +133,14 @@ class CooperativeDDPStrategy(DDPStrategy):
 
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
-        team, self.team = self.team, None
-        if team and (news := team.abort(exception)) and news not in str(exception):
+        group, self.group = self.group, None
+        if group and (news := group.abort(exception)) and news not in str(exception):
             _append(exception, news)
 
     def teardown(self) -> None:
-        team, self.team = self.team, None
-        if team:
-            team.close()
+        group, self.group = self.group, None
+        if group:
+            group.close()
             # So that the model that a script goes on with, or a spawning parent gets, is whole.
             for table in tables_of(self.model).values() if self.model else ():
                 if whole := table.collect(self.root_device):
@@ -148,50 +148,50 @@ class CooperativeDDPStrategy(DDPStrategy):
         super().teardown()
 
     def _synchronise(self) -> None:
-        assert self.team and self.model is not None
-        weights.average_gradients(self.team, self.model)
+        assert self.group and self.model is not None
+        weights.average_gradients(self.group, self.model)
         weights.broadcast(self.model.buffers())
 
     def _evaluate(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if not (team := self.team):
+        if not (group := self.group):
             return step(*args, **kwargs)
-        training, team.traffic = team.traffic, Traffic()  # only training's is logged
+        training, group.traffic = group.traffic, Traffic()  # only training's is logged
         try:
             return self._step(step, args, kwargs)
         finally:
-            team.traffic = training
+            group.traffic = training
 
     def _step(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if not (team := self.team):
+        if not (group := self.group):
             return step(*args, **kwargs)
-        batches: list[Visitor] = []
-        apply_to_collection(args, Visitor, batches.append)
-        visits: list[Visit] = [batch._visit for batch in batches if batch._visit]
-        team.token = None
-        for visit in visits:
-            visit.begin()
-            team.traffic.rows_fetched += visit.rows_fetched
-            team.traffic.bytes_sent += sum(route.id_bytes for route in visit.routes)
+        batches: list[TrackedBatch] = []
+        apply_to_collection(args, TrackedBatch, batches.append)
+        trackers: list[ExchangeTracker] = [batch._tracker for batch in batches if batch._tracker]
+        group.token = None
+        for tracker in trackers:
+            tracker.begin()
+            group.traffic.rows_fetched += tracker.rows_fetched
+            group.traffic.bytes_sent += sum(route.id_bytes for route in tracker.routes)
         try:
             output = step(*args, **kwargs)
         except (RuntimeError, IndexError, ValueError, AssertionError) as error:
             # Without an exchange, the first sign is often a mismatch of shapes.
-            problem = next(filter(None, (visit.skipped() for visit in visits)), None)
+            problem = next(filter(None, (tracker.skipped() for tracker in trackers)), None)
             if problem and not isinstance(error, InputError) and "gloo" not in str(error):
                 _append(error, f"If this is about shapes or indices: {problem}")
             raise
-        for visit in visits:
-            visit.check()
+        for tracker in trackers:
+            tracker.check()
         return output
 
 
 class _TrafficLog(L.Callback):
     def on_train_epoch_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
-        team: Team | None = getattr(trainer.strategy, "team", None)
-        if not team:
+        group: CooperativeGroup | None = getattr(trainer.strategy, "group", None)
+        if not group:
             return
-        mine, team.traffic = team.traffic, Traffic()
-        rows, sent = zip(*team.compare([mine.rows_fetched, mine.bytes_sent]))
+        mine, group.traffic = group.traffic, Traffic()
+        rows, sent = zip(*group.compare([mine.rows_fetched, mine.bytes_sent]))
         imbalance = max(rows) * len(rows) / sum(rows) if sum(rows) else 1.0
         totals = {"rows_fetched": sum(rows), "bytes_exchanged": sum(sent), "imbalance": imbalance}
         for name, value in totals.items():

@@ -13,7 +13,7 @@ _MESSAGE_BYTES = 1 << 26
 Rows = dict[str, Tensor]
 
 
-class Table(nn.Module):
+class ShardedTable(nn.Module):
     """Between runs, rank 0 has all rows, or nobody has any yet. Messages go through `device`."""
 
     def __init__(self) -> None:
@@ -66,10 +66,10 @@ class Table(nn.Module):
         raise NotImplementedError
 
 
-def tables_of(model: nn.Module) -> dict[str, Table]:
+def tables_of(model: nn.Module) -> dict[str, ShardedTable]:
     """Those that are held in parts, by the prefix of their keys in the state."""
     modules = ((f"{path}." * bool(path), module) for path, module in model.named_modules())
-    return {k: m for k, m in modules if isinstance(m, Table) and m.owned is not None}
+    return {k: m for k, m in modules if isinstance(m, ShardedTable) and m.owned is not None}
 
 
 def concatenate(world: World, tensors: list[Tensor]) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lightning_gnn.distributed.routing import Route
+from lightning_gnn.distributed.routing import ExchangePlan
 from lightning_gnn.errors import InputError
 
 FIX = """In cooperative mode a rank holds only the rows that it owns, so write the model as:
@@ -13,13 +13,13 @@ FIX = """In cooperative mode a rank holds only the rows that it owns, so write t
 
 
 @dataclass(frozen=True)
-class Visit:
-    blocks: list[Route]  # outermost hop first
-    outputs: Route
+class ExchangeTracker:
+    blocks: list[ExchangePlan]  # outermost hop first
+    outputs: ExchangePlan
     rows_fetched: int
 
     @property
-    def routes(self) -> list[Route]:
+    def routes(self) -> list[ExchangePlan]:
         return [*self.blocks, self.outputs]
 
     def begin(self) -> None:
@@ -40,7 +40,7 @@ class Visit:
             raise InputError(problem)
 
 
-class Visitor:
+class TrackedBatch:
     """What the strategy knows of a batch."""
 
-    _visit: Visit | None = None
+    _tracker: ExchangeTracker | None = None

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_gnn.distributed.group import Team
+from lightning_gnn.distributed.group import CooperativeGroup
 
 _UNUSED, _SPARSE, _DENSE = range(3)
 _BUCKET_BYTES = 1 << 25
@@ -24,14 +24,14 @@ def broadcast(tensors: Iterable[Tensor]) -> None:
     _in_buckets(tensors, lambda flat: dist.broadcast(flat, 0))
 
 
-def average_gradients(team: Team, model: nn.Module) -> None:
+def average_gradients(group: CooperativeGroup, model: nn.Module) -> None:
     """Collective. A weight that only some ranks used counts as zero on the others."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     mine = [_UNUSED if w.grad is None else _SPARSE if w.grad.is_sparse else _DENSE for w in weights]
-    kinds = map(max, zip(*team.compare(mine)))
+    kinds = map(max, zip(*group.compare(mine)))
     used = [(weight, kind) for weight, kind in zip(weights, kinds) if kind != _UNUSED]
     grads = [torch.zeros_like(w) if w.grad is None else w.grad.to_dense() for w, _ in used]
-    _in_buckets(grads, lambda flat: dist.all_reduce(flat.div_(team.world.size)))
+    _in_buckets(grads, lambda flat: dist.all_reduce(flat.div_(group.world.size)))
     for (weight, kind), grad in zip(used, grads):
         weight.grad = grad.to_sparse(1) if kind == _SPARSE else grad
 

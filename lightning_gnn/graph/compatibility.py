@@ -21,7 +21,7 @@ class SchemaBound(nn.Module, ABC):
         return False
 
 
-def check_same_meaning(old: Schema, new: Schema) -> None:
+def check_compatible(old: Schema, new: Schema) -> None:
     """Raise unless every type, feature and label that the weights know is unchanged."""
     if old.direction != new.direction:
         raise _changed("the direction of sampling", old.direction, new.direction)

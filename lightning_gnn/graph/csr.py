@@ -8,14 +8,14 @@ from lightning_gnn.errors import InputError
 from lightning_gnn.kernels.cpu.pairs import destinations, expand
 
 
-class Lists(NamedTuple):
+class CSR(NamedTuple):
     """Laid out as CSC, with the owners as destinations. Both arrays are int64."""
 
     indptr: np.ndarray
     indices: np.ndarray
 
     @classmethod
-    def of(cls, owners: np.ndarray, ids: np.ndarray, num_owners: int) -> "Lists":
+    def of(cls, owners: np.ndarray, ids: np.ndarray, num_owners: int) -> "CSR":
         """A pair that is given twice counts once."""
         order = np.lexsort([ids, owners])
         owners, ids = owners[order], ids[order]

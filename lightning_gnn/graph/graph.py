@@ -19,10 +19,10 @@ from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph import tensors
 from lightning_gnn.graph.attributes import as_features, describe_features
 from lightning_gnn.graph.schema import SPLITS, Relation, Schema
-from lightning_gnn.graph.shard import Part
+from lightning_gnn.graph.shard import Shard
 from lightning_gnn.graph.storage import Build
 from lightning_gnn.graph.stores import EdgeStore, GraphStore, NodeStore, Store, as_ids
-from lightning_gnn.kernels.interface import OPEN
+from lightning_gnn.kernels.interface import NO_MASK
 
 
 class Graph:
@@ -116,7 +116,7 @@ class Graph:
         return self._build.folder if self._build else None
 
     @property
-    def part(self) -> Part | None:
+    def part(self) -> Shard | None:
         """For a spread dataset, which part of it this is."""
         return self._build.part if self._build else None
 
@@ -270,7 +270,7 @@ class Graph:
         if len(src) != len(dst):
             raise InputError(f"has_edges takes pairs, not {len(src)} src and {len(dst)} dst ids.")
         store = self._edges(relation)
-        return torch.from_numpy(store.has(OPEN.kept, src, dst))
+        return torch.from_numpy(store.has(NO_MASK.kept, src, dst))
 
     def _whole(self, array: Tensor | None) -> Tensor | None:
         return torch.from_numpy(self.part.span(array)) if self.part and array is not None else array

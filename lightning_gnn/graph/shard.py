@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gnn.distributed.group import Team
+from lightning_gnn.distributed.group import CooperativeGroup
 from lightning_gnn.distributed.lookup import Lookup
 from lightning_gnn.errors import InputError
 from lightning_gnn.features.store import FeatureStore, Pending, start_read
@@ -19,7 +19,7 @@ from lightning_gnn.graph.window import window
 from lightning_gnn.kernels.cpu.bits import chunks
 
 
-class Whole:
+class LocalReader:
     """A graph that is all here."""
 
     def read(self, array: Any, ids: np.ndarray) -> np.ndarray:
@@ -40,7 +40,7 @@ class Whole:
         return wants
 
 
-class Part(Whole):
+class Shard(LocalReader):
     """It can read other machines' rows while it is connected to a cooperative run."""
 
     def __init__(self, machine: int, machines: int, folder: Path) -> None:
@@ -58,13 +58,13 @@ class Part(Whole):
         self._cuts[whole.ctypes.data] = zlib.crc32(name.encode()), np.array(cuts)
         return whole
 
-    def connect(self, team: Team | None, ranks: Sequence[int] = ()) -> None:
+    def connect(self, group: CooperativeGroup | None, ranks: Sequence[int] = ()) -> None:
         self.ranks = list(ranks) or self.ranks
-        self._lookup = Lookup(team, ranks) if team else None
+        self._lookup = Lookup(group, ranks) if group else None
 
-    def held(self, array: Tensor) -> HeldRows:
+    def held(self, array: Tensor) -> ShardRows:
         first, last = self._cuts[array.data_ptr()][1][self.machine :][:2].tolist()
-        return HeldRows(array, first, last, self)
+        return ShardRows(array, first, last, self)
 
     def read(self, array: Any, ids: np.ndarray) -> np.ndarray:
         return self.ask(array, ids, ids.astype(np.int64, copy=False), np.asarray(array).__getitem__)
@@ -95,10 +95,10 @@ class Part(Whole):
         return self._lookup
 
 
-class HeldRows(FeatureStore):
+class ShardRows(FeatureStore):
     """A feature of which this machine has the rows [first, last). It refuses to read others."""
 
-    def __init__(self, whole: Tensor, first: int, last: int, part: Part) -> None:
+    def __init__(self, whole: Tensor, first: int, last: int, part: Shard) -> None:
         super().__init__(whole.shape, whole.dtype)
         self.whole, self._first, self._last, self._part = whole, first, last, part
 
@@ -120,4 +120,4 @@ class HeldRows(FeatureStore):
         return torch.from_numpy(self._part.read(bits, ids)).view(self.dtype)
 
 
-WHOLE = Whole()
+LOCAL_READER = LocalReader()

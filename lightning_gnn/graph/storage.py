@@ -18,10 +18,10 @@ import torch
 from lightning_gnn.errors import InputError
 from lightning_gnn.features.column import Column
 from lightning_gnn.features.frame import Frame
-from lightning_gnn.graph.csr import Lists
+from lightning_gnn.graph.csr import CSR
 from lightning_gnn.graph.ids import IdMap
 from lightning_gnn.graph.schema import Relation, Schema, TypeSchema
-from lightning_gnn.graph.shard import WHOLE, Part
+from lightning_gnn.graph.shard import LOCAL_READER, Shard
 from lightning_gnn.graph.stores import EdgeStore, GraphStore, NodeStore
 from lightning_gnn.graph.window import NO_RESERVE
 from lightning_gnn.kernels.buffers import prefer_huge_pages
@@ -73,7 +73,7 @@ class Build:
         fcntl.flock(lock, fcntl.LOCK_SH)
         self.manifest = read_record(folder / MANIFEST)
         self.files: dict[int, Path] = {}  # of the arrays that were loaded, by their address
-        self.part: Part | None = None  # of a spread dataset, once it is loaded
+        self.part: Shard | None = None  # of a spread dataset, once it is loaded
 
     @classmethod
     def open(cls, root: Path) -> Build:
@@ -102,7 +102,7 @@ class Build:
         try:
             schema = Schema.from_dict(self.manifest["schema"])
             if spread := self.manifest.get("spread"):
-                self.part = Part(spread["machine"], spread["machines"], self.folder)
+                self.part = Shard(spread["machine"], spread["machines"], self.folder)
             nodes, edges, id_maps = {}, {}, {}
             for i, (name, node) in enumerate(schema.nodes.items()):
                 bounds = tuple(self.manifest["partitions"][name])
@@ -157,7 +157,7 @@ class Build:
 
     def _columns(self, folder: str, schema: TypeSchema) -> dict[str, Any]:
         splits = {s: self._tensor(f"{folder}/{s}", n) for s, n in schema.splits.items()}
-        common = {"built": True, "part": self.part or WHOLE, "splits": splits}
+        common = {"built": True, "part": self.part or LOCAL_READER, "splits": splits}
         return self._attributes(folder, schema, folder) | common
 
     def _attributes(self, folder: str, schema: TypeSchema, scales: str) -> dict[str, Any]:
@@ -178,8 +178,8 @@ class Build:
     def _ids(self, folder: str, schema: TypeSchema) -> IdMap:
         return IdMap(schema.count, np.frombuffer(self._map(f"{folder}/ids.parquet"), np.uint8))
 
-    def _lists(self, folder: str, owners: int, count: int) -> Lists:
-        return Lists(
+    def _lists(self, folder: str, owners: int, count: int) -> CSR:
+        return CSR(
             self._array(f"{folder}/indptr", owners + 1), self._array(f"{folder}/indices", count)
         )
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from lightning_gnn.errors import InputError
 from lightning_gnn.features.column import Column
 from lightning_gnn.features.frame import Frame
-from lightning_gnn.graph.csr import Lists
+from lightning_gnn.graph.csr import CSR
 from lightning_gnn.graph.ids import IdMap
-from lightning_gnn.graph.shard import WHOLE, Whole
+from lightning_gnn.graph.shard import LOCAL_READER, LocalReader
 from lightning_gnn.kernels.cpu.bits import chunks, members_among
 from lightning_gnn.kernels.cpu.csc import fill_csc, index_dtype
 from lightning_gnn.kernels.cpu.pairs import are_edges, destinations, expand, joined, pair_ranges
@@ -31,23 +31,23 @@ class Store:
     label: Tensor | None = None
     time: Tensor | None = None
     built: bool = False  # then half precision is only how features are stored
-    part: Whole = WHOLE  # reads rows that another machine may hold
+    part: LocalReader = LOCAL_READER  # reads rows that another machine may hold
 
     def take(self, array: Tensor, ids: Tensor | np.ndarray) -> Tensor:
         """Rows of its labels or times. Collective on a spread dataset."""
-        if type(self.part) is Whole:
+        if type(self.part) is LocalReader:
             return Column(array, torch.as_tensor(ids)).read()
         return torch.from_numpy(self.part.read(array, np.asarray(ids)))
 
     def whole(self, array: Tensor) -> Tensor:
         """The same for all rows."""
-        return array if type(self.part) is Whole else torch.from_numpy(self.part.span(array))
+        return array if type(self.part) is LocalReader else torch.from_numpy(self.part.span(array))
 
-    def inputs(self, floats: torch.dtype | None) -> Frame:
+    def inputs(self, float_dtype: torch.dtype | None) -> Frame:
         """The features as batches get them."""
-        frame = self.features.to(floats)
+        frame = self.features.to(float_dtype)
         for name, column in frame.columns.items():
-            if self.built and not floats and column.dtype in (torch.float16, torch.bfloat16):
+            if self.built and not float_dtype and column.dtype in (torch.float16, torch.bfloat16):
                 frame[name] = column.to(torch.float32)
         return frame
 
@@ -55,7 +55,7 @@ class Store:
 @dataclass(kw_only=True)
 class NodeStore(Store):
     partitions: tuple[int, ...]  # partition p is the ids [partitions[p], partitions[p + 1])
-    members: Lists | None = None  # the nodes of each small graph
+    members: CSR | None = None  # the nodes of each small graph
 
 
 @dataclass(kw_only=True)
@@ -75,7 +75,7 @@ class EdgeStore(Store):
     weight: Tensor | None = None
     ids: Tensor | None = None  # the edge id at each CSC position; None if they are equal
     rows: Tensor | None = None  # each edge's row in the user's table; None if it is the id
-    label_edges: dict[str, Lists] = field(default_factory=dict)  # by source; never sampled
+    label_edges: dict[str, CSR] = field(default_factory=dict)  # by source; never sampled
     positions: np.ndarray | None = None  # the inverse of `ids`, where it is stored
     transposed: EdgeStore | None = None  # by source, in a graph that samples out-edges
     in_order: bool = False  # whether features, labels, times and weights go by position, not id
@@ -130,10 +130,10 @@ class EdgeStore(Store):
     def positions_of(self, ids: np.ndarray) -> np.ndarray:
         return ids if self.ids is None else self.part.read(self._positions, ids).astype(np.int64)
 
-    def lists(self, name: str) -> Lists:
+    def lists(self, name: str) -> CSR:
         """A whole label table."""
         indptr, indices = self.label_edges[name]
-        return Lists(indptr, self.part.span(indices))
+        return CSR(indptr, self.part.span(indices))
 
     def find(self, src: np.ndarray, dst: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The positions of all edges from a `src` to its `dst`, and how many each pair has."""
@@ -143,12 +143,12 @@ class EdgeStore(Store):
         return expand(firsts, counts), counts
 
     def has(self, kept: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
-        """Whether each pair is an edge. `kept` is as in `Screen`."""
+        """Whether each pair is an edge. `kept` is as in `EdgeMask`."""
         return self._ask(src, dst, partial(are_edges, self.indptr, self.indices, kept))
 
     def joined(self, kept: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
         """All (i, j) for which an edge leads from `src[i]` to `dst[j]`, as [2, count]."""
-        if type(self.part) is Whole:
+        if type(self.part) is LocalReader:
             return joined(self.indptr, self.indices, kept, src, dst)
         firsts = self.indptr[dst].astype(np.int64)
         positions = expand(firsts, counts := self.indptr[dst + 1] - firsts)
@@ -158,7 +158,7 @@ class EdgeStore(Store):
         return joined(indptr, sources, kept[:0], src, np.arange(len(dst)))
 
     def _ask(self, src: np.ndarray, dst: np.ndarray, answer: Callable[..., Any]) -> np.ndarray:
-        if type(self.part) is Whole:
+        if type(self.part) is LocalReader:
             return answer(src, dst)
         pairs = np.stack([src, dst], 1).astype(np.int64)
         return self.part.ask(self.indices, self.indptr[dst], pairs, lambda p: answer(*p.T.copy()))

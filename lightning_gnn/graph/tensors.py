@@ -21,7 +21,7 @@ from lightning_gnn.graph.attributes import (
     describe,
     unread,
 )
-from lightning_gnn.graph.csr import Lists, check_inside_graphs
+from lightning_gnn.graph.csr import CSR, check_inside_graphs
 from lightning_gnn.graph.ids import IdMap
 from lightning_gnn.graph.schema import (
     DIRECTIONS,
@@ -160,7 +160,7 @@ def _edges(
         anchors, targets = _pairs(relation, given[name], name)
         check_range(f"Anchors in {name} of {relation}", anchors, num_src)
         check_range(f"Targets in {name} of {relation}", targets, num_dst)
-        label_edges[name] = Lists.of(anchors, targets, num_src)
+        label_edges[name] = CSR.of(anchors, targets, num_src)
     return EdgeStore(
         features=as_features(f"of {relation}", features, count),
         time=as_times(f"edge_time of {relation}", given.get("edge_time"), count),
@@ -199,7 +199,7 @@ def _graphs(
     count = 1 + max(int(ids.max(initial=0)) for ids in graph_of.values()) if y is None else len(y)
     for name, ids in graph_of.items():
         check_range(f"graph_index of node type {name!r}", ids, count)
-        nodes[name].members = Lists.of(ids, np.arange(len(ids)), count)
+        nodes[name].members = CSR.of(ids, np.arange(len(ids)), count)
     for r, csc in edges.items():
         src, dst = csc.ends(np.arange(len(csc.indices)))
         check_inside_graphs(f"edge_index of {r}", graph_of[r[0]][src], graph_of[r[2]][dst])

@@ -36,7 +36,7 @@ class Export:
         self._folder, self._world = folder, world
         self.drafts = folder / f".draft-{world.broadcast(uuid.uuid4().hex)}-{world.rank}"
         self._parts = {
-            name: _Part(self.drafts / str(i), _subfolder(name) * (len(tables) > 1), world.rank)
+            name: _PartFile(self.drafts / str(i), _subfolder(name) * (len(tables) > 1), world.rank)
             for i, name in enumerate(tables)
         }
         for problem in filter(None, world.gather(self._claim())):
@@ -88,7 +88,7 @@ class Export:
         return None
 
 
-class _Part:
+class _PartFile:
     def __init__(self, draft: Path, subfolder: str, rank: int) -> None:
         self.draft, self.name, self.rows = draft, f"{subfolder}part-{rank:05}.parquet", 0
         self._waiting: list[Any] = []

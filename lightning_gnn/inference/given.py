@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lightning_gnn.builder.readers.dispatch import read_file
-from lightning_gnn.builder.readers.request import Request
+from lightning_gnn.builder.readers.request import ReadRequest
 from lightning_gnn.builder.sources.files import File
 from lightning_gnn.builder.spec.fields import TableSpec
 from lightning_gnn.errors import InputError
@@ -38,7 +38,7 @@ def pair_task(graph: Graph, relation: Relation, pairs: Any) -> PairTask:
 
 def _read(path: str) -> Iterator[list[np.ndarray]]:
     table = TableSpec(place="pairs, which takes a table with the header src,dst and no options")
-    for columns in read_file(Request(table, File(path), ("src", "dst"), _CHUNK_BYTES)):
+    for columns in read_file(ReadRequest(table, File(path), ("src", "dst"), _CHUNK_BYTES)):
         for name in (name for name, ids in columns.items() if ids.null_count):
             raise InputError(f"{path}: column {name!r} has empty cells. Remove those rows.")
         yield [columns[name].to_numpy(zero_copy_only=False) for name in ("src", "dst")]

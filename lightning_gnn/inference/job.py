@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from lightning_gnn.inference.export import Export
 
 
-class Job(L.LightningModule):
+class ExportModule(L.LightningModule):
     """A subclass's `predict_step` writes to `export`."""
 
     export: "Export"

@@ -18,13 +18,13 @@ from tqdm import tqdm
 
 from lightning_gnn.builder.storage.scratch import Scratch, Spill
 from lightning_gnn.datamodule import GraphDataModule
-from lightning_gnn.distributed.group import Team
+from lightning_gnn.distributed.group import CooperativeGroup
 from lightning_gnn.errors import InputError, parse_bytes
 from lightning_gnn.features.column import Column
 from lightning_gnn.graph.ownership import owned_ids
 from lightning_gnn.graph.schema import Relation
-from lightning_gnn.inference.job import Job
-from lightning_gnn.inference.sweep import Sweep
+from lightning_gnn.inference.job import ExportModule
+from lightning_gnn.inference.sweep import LayerSweep
 from lightning_gnn.lightning_glue.trainer_view import TrainerView
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.nn.dense import activations
@@ -118,7 +118,7 @@ class _Rows:
         return Column(self._all, places, device=ids.device)
 
 
-class _Embed(Job):
+class _Embed(ExportModule):
     skipped: list[set[Relation]]  # by layer, those that the sampler has given no fan-out
 
     def __init__(
@@ -151,15 +151,19 @@ class _Embed(Job):
         data: Any = self.trainer.datamodule  # type: ignore[attr-defined]
         graph, view = data.graph, TrainerView(self.trainer)
         self._owned = {t: owned_ids(graph, t, view.world).numpy() for t in graph.schema.nodes}
-        with _team(view) as team:
+        with _group(view) as group:
             rows: dict[str, _Rows] | None = None
             for number in range(len(self._layers) - 1):
-                rows = self._spilled(data, self._sweep(data, team, number, rows))
-            for batch, h in self._sweep(data, team, len(self._layers) - 1, rows):
+                rows = self._spilled(data, self._sweep(data, group, number, rows))
+            for batch, h in self._sweep(data, group, len(self._layers) - 1, rows):
                 self._write(batch, h)
 
     def _sweep(
-        self, data: GraphDataModule, team: Team | None, number: int, rows: dict[str, _Rows] | None
+        self,
+        data: GraphDataModule,
+        group: CooperativeGroup | None,
+        number: int,
+        rows: dict[str, _Rows] | None,
     ) -> Iterator[tuple[Batch, dict[str, Tensor]]]:
         """Collective. A layer's output for this rank's nodes, in their order."""
         schema, world = data.schema, TrainerView(self.trainer).world
@@ -170,8 +174,8 @@ class _Embed(Job):
         budget = max(self._memory // (_COPIES * max(*widths, _LEAST_WIDTH)), 2)
         skipped = self.skipped[number] if len(self.skipped) == len(self._layers) else set()
         relations = [relation for relation in schema.relations if relation not in skipped]
-        sweep = Sweep(data.graph, owned, relations, budget, self._is_ours, world)
-        batches = data._loader_for(sweep, sweep, team)
+        sweep = LayerSweep(data.graph, owned, relations, budget, self._is_ours, world)
+        batches = data._loader_for(sweep, sweep, group)
         shown = self.trainer.is_global_zero and self.trainer.progress_bar_callback
         carried: dict[Relation, dict[str, Tensor]] = {}
         for chunk, batch in zip(
@@ -221,15 +225,15 @@ class _Embed(Job):
 
 
 @contextmanager
-def _team(view: TrainerView) -> Iterator[Team | None]:
+def _group(view: TrainerView) -> Iterator[CooperativeGroup | None]:
     """Ranks cooperate under any strategy, so that each keeps only its own nodes' rows."""
-    if view.team or view.world.size == 1:
-        yield view.team
+    if view.group or view.world.size == 1:
+        yield view.group
         return
-    team = Team(None)
+    group = CooperativeGroup(None)
     try:
-        yield team
+        yield group
     except BaseException as error:
-        team.abort(error)
+        group.abort(error)
         raise
-    team.close()
+    group.close()

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.schema import LabelSchema, Schema
-from lightning_gnn.inference.job import Job
+from lightning_gnn.inference.job import ExportModule
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.tasks.anchor import AnchorTask
 from lightning_gnn.tasks.edge import EdgeSeeded, EdgeTask
@@ -79,7 +79,7 @@ def _label(schema: Schema, target: Any, known: Mapping[Any, Any] | None) -> Labe
     return tables[target].label
 
 
-class _Predict(Job):
+class _Predict(ExportModule):
     def __init__(self, model: nn.Module, path: Any, labels: dict[Any, LabelSchema | None]) -> None:
         self._names = {target: short_name(target, list(labels)) for target in labels}
         super().__init__(model, path, list(self._names.values()))

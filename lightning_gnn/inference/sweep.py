@@ -9,19 +9,19 @@ import torch
 from lightning_gnn.distributed.world import World
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
-from lightning_gnn.kernels.cpu.backend import counted
+from lightning_gnn.kernels.cpu.backend import as_pending
 from lightning_gnn.kernels.cpu.bits import chunks
-from lightning_gnn.kernels.cpu.neighbors import DrawnArrays, check_block_edges
+from lightning_gnn.kernels.cpu.neighbors import SampledArrays, check_block_edges
 from lightning_gnn.kernels.cpu.pairs import expand
-from lightning_gnn.kernels.interface import Counted
-from lightning_gnn.sampling.message_graph import Messages
-from lightning_gnn.sampling.request import Draw, Request
+from lightning_gnn.kernels.interface import PendingSample
+from lightning_gnn.sampling.message_graph import MessageGraph
+from lightning_gnn.sampling.request import Draw, HopRequest
 from lightning_gnn.sampling.sampler import Sampler
 from lightning_gnn.tasks.seeds import Seeds
 from lightning_gnn.tasks.task import SeedSet, Step
 
 
-class Chunk(NamedTuple):
+class NodeChunk(NamedTuple):
     """Some of a rank's nodes. A hub is alone in its chunk, which may come in several `pieces`."""
 
     node_type: str
@@ -31,7 +31,7 @@ class Chunk(NamedTuple):
     pieces: int = 1
 
 
-class Sweep(Sampler, SeedSet):
+class LayerSweep(Sampler, SeedSet):
     """As seeds for batches of one, it gives each rank its chunks; as their sampler, the edges.
 
     `owned` has this rank's ids of the types to compute. Collective to make.
@@ -47,11 +47,11 @@ class Sweep(Sampler, SeedSet):
         world: World,
     ) -> None:
         super().__init__(1)
-        self.messages, self._graph, self._owned = Messages(graph), graph.flow, owned
+        self.messages, self._graph, self._owned = MessageGraph(graph), graph.flow, owned
         self._relations, self._budget, self._split_hubs = relations, budget, split_hubs
         self.chunks = [chunk for name in owned for chunk in self._cut(name)]
         steps, self._ranks = max(1, *world.gather(len(self.chunks))), world.size
-        self.chunks += [Chunk(next(iter(owned)), 0, 0)] * (steps - len(self.chunks))
+        self.chunks += [NodeChunk(next(iter(owned)), 0, 0)] * (steps - len(self.chunks))
 
     def __len__(self) -> int:
         return len(self.chunks) * self._ranks
@@ -68,19 +68,19 @@ class Sweep(Sampler, SeedSet):
     def bind(self, graph: Graph) -> Draw:
         return self._edges
 
-    def _edges(self, ask: Request) -> Counted:
-        chunk, nodes = self.chunks[ask.position.step], ask.frontier.exact.numpy()
-        starts = ask.store.indptr[nodes].astype(np.int64)
-        degrees = ask.store.indptr[nodes + 1] - starts
-        taken = degrees * (ask.relation in self._relations)
+    def _edges(self, request: HopRequest) -> PendingSample:
+        chunk, nodes = self.chunks[request.position.step], request.frontier.exact.numpy()
+        starts = request.store.indptr[nodes].astype(np.int64)
+        degrees = request.store.indptr[nodes + 1] - starts
+        taken = degrees * (request.relation in self._relations)
         first, last = (taken * piece // chunk.pieces for piece in (chunk.piece, chunk.piece + 1))
         offsets = np.concatenate([[0], np.cumsum(last - first)])
         check_block_edges(offsets[-1], -1)
         positions = expand(starts + first, last - first)
-        neighbors = ask.store.indices[positions]
-        return counted(DrawnArrays(offsets.astype(np.int32), positions, neighbors, degrees))
+        neighbors = request.store.indices[positions]
+        return as_pending(SampledArrays(offsets.astype(np.int32), positions, neighbors, degrees))
 
-    def _cut(self, name: str) -> Iterator[Chunk]:
+    def _cut(self, name: str) -> Iterator[NodeChunk]:
         """A node costs as much as one of its edges."""
         offsets = [self._graph.edge_stores[r].indptr for r in self._relations if r[2] == name]
         for places in chunks(len(self._owned[name])):
@@ -94,6 +94,6 @@ class Sweep(Sampler, SeedSet):
                     -int(-(ends[stop] - ends[start]) // self._budget) if self._split_hubs else 1
                 )
                 yield from (
-                    Chunk(name, first + start, first + stop, i, pieces) for i in range(pieces)
+                    NodeChunk(name, first + start, first + stop, i, pieces) for i in range(pieces)
                 )
                 start = stop

@@ -36,24 +36,24 @@ class Ids(Sized):
         return self.padded[: len(self)]
 
 
-class Screen(NamedTuple):
+class EdgeMask(NamedTuple):
     """The edges of one relation that may be drawn. A draw is as if the others did not exist."""
 
     kept: np.ndarray = np.empty(0, np.int64)  # a BitSet's table of positions; empty: all of them
     hidden: np.ndarray = np.empty(0, np.int64)  # less these, as ascending ranks among the kept
 
     @property
-    def is_open(self) -> bool:
+    def allows_all(self) -> bool:
         return not len(self.kept) and not len(self.hidden)
 
 
-OPEN = Screen()
+NO_MASK = EdgeMask()
 
 
 BY_EDGE, BY_SOURCE, BY_TIME = range(3)
 
 
-class Race(NamedTuple):
+class PriorityKeys(NamedTuple):
     """How edges get their keys: a variate for each edge or for each source, or their times."""
 
     by: int
@@ -73,7 +73,7 @@ class Cutoffs(NamedTuple):
     of_sources: bool  # whether `times` is by source instead
 
 
-class Drawn(NamedTuple):
+class SampledEdges(NamedTuple):
     """The edges drawn for a frontier, grouped by destination."""
 
     indptr: Tensor  # int32 [frontier + 1]
@@ -83,10 +83,10 @@ class Drawn(NamedTuple):
 
 
 @dataclass
-class Counted(Sized):
+class PendingSample(Sized):
     """A draw whose edges have been counted. Resolve it and its frontier, then `finish` it."""
 
-    finish: Callable[[int], Drawn]
+    finish: Callable[[int], SampledEdges]
 
 
 class Kernels(ABC):
@@ -101,20 +101,20 @@ class Kernels(ABC):
         fanout: int,
         replace: bool,
         key: np.uint64,
-        screen: Screen = OPEN,
-    ) -> Counted:
+        edge_mask: EdgeMask = NO_MASK,
+    ) -> PendingSample:
         """Draw `fanout` in-edges (-1: all) of each node, as a function of `key` and its id."""
 
     @abstractmethod
-    def race_neighbors(
+    def sample_by_priority(
         self,
         indptr: np.ndarray,
         indices: np.ndarray,
         frontier: Ids,
         fanout: int,
-        race: Race,
-        screen: Screen = OPEN,
-    ) -> Counted:
+        priorities: PriorityKeys,
+        edge_mask: EdgeMask = NO_MASK,
+    ) -> PendingSample:
         """Keep the `fanout` in-edges (-1: all) with the lowest keys, and none of weight 0."""
 
     @abstractmethod

@@ -12,7 +12,15 @@ from lightning_gnn.kernels.cpu.backend import CpuKernels
 from lightning_gnn.kernels.cpu.bits import BitSet
 from lightning_gnn.kernels.cpu.rng import derive_key
 from lightning_gnn.kernels.device import Device
-from lightning_gnn.kernels.interface import BY_EDGE, BY_SOURCE, OPEN, Ids, Kernels, Race, Screen
+from lightning_gnn.kernels.interface import (
+    BY_EDGE,
+    BY_SOURCE,
+    NO_MASK,
+    EdgeMask,
+    Ids,
+    Kernels,
+    PriorityKeys,
+)
 
 # How far sums in float32 may differ, relative to the sum of their terms' magnitudes.
 AGGREGATION_TOLERANCE = 1e-5
@@ -68,11 +76,11 @@ def _run(
 ) -> Iterator[tuple[str, Tensor]]:
     frontier = Ids.of(kernels.from_host(np.arange(_NODES - 1, 0, -13)))
     kept = BitSet.of([np.flatnonzero(indices % 3)], len(indices))
-    screened = Screen(kept.table, np.arange(0, len(kept), 7))
-    draws = [(5, False, OPEN), (3, True, OPEN), (2, False, screened), (-1, False, OPEN)]
-    for hop, (fanout, replace, screen) in enumerate(draws):
+    screened = EdgeMask(kept.table, np.arange(0, len(kept), 7))
+    draws = [(5, False, NO_MASK), (3, True, NO_MASK), (2, False, screened), (-1, False, NO_MASK)]
+    for hop, (fanout, replace, edge_mask) in enumerate(draws):
         counted = kernels.sample_neighbors(
-            indptr, indices, frontier, fanout, replace, derive_key(hop), screen
+            indptr, indices, frontier, fanout, replace, derive_key(hop), edge_mask
         )
         kernels.resolve([frontier, counted])
         drawn = counted.finish(len(counted))
@@ -85,10 +93,10 @@ def _run(
         ordered, places, _ = kernels.bucket(frontier.exact, np.array(bounds, np.int64), 1, 3)
         yield from (("bucketing", ordered), ("bucketing", places))
     few, weights = Ids.of(kernels.from_host(np.arange(0, _NODES, 50))), (indices % 4).astype("f4")
-    labor = Race(BY_SOURCE, weights[:0], derive_key(0), derive_key(1), derive_key(2), 2**31)
-    for race in (Race(BY_EDGE, weights, derive_key(0)), labor):
+    labor = PriorityKeys(BY_SOURCE, weights[:0], derive_key(0), derive_key(1), derive_key(2), 2**31)
+    for priorities in (PriorityKeys(BY_EDGE, weights, derive_key(0)), labor):
         kernels.resolve(
-            [counted := kernels.race_neighbors(indptr, indices, few, 3, race, screened)]
+            [counted := kernels.sample_by_priority(indptr, indices, few, 3, priorities, screened)]
         )
         yield from (("racing", array) for array in counted.finish(len(counted)))
     yield "gather", kernels.take(kernels.from_host(x), frontier.exact)

@@ -17,7 +17,7 @@ class TrainerBound:
         raise NotImplementedError
 
 
-class Binder(L.Callback):
+class ModuleBinder(L.Callback):
     """Binds the modules that exist in the DataModule's `setup`, and at the start of a fit those
     that the model has made since, in its own `setup` or in `configure_model`.
     """
@@ -26,7 +26,7 @@ class Binder(L.Callback):
         self._graph = graph
         self._done: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         callbacks: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]
-        callbacks[:] = [self, *(each for each in callbacks if not isinstance(each, Binder))]
+        callbacks[:] = [self, *(each for each in callbacks if not isinstance(each, ModuleBinder))]
 
     def bind(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         for module in (module for module in pl_module.modules() if module not in self._done):

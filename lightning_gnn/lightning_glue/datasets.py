@@ -34,7 +34,7 @@ def meet(graph: Graph | str, view: TrainerView) -> None:
                 f"A part of the spread dataset is stale: rank {rank}'s, {path}, {state}. {_AGAIN}"
             )
     assert part
-    if not view.team and world.size > 1:
+    if not view.group and world.size > 1:
         raise InputError(
             f'{part}, so a rank cannot sample by itself. Use strategy="ddp_cooperative", or give '
             "every machine the whole dataset."
@@ -52,4 +52,4 @@ def meet(graph: Graph | str, view: TrainerView) -> None:
             f"The ranks have the parts {machines}. Give each machine the node rank that it had in "
             "the build."
         )
-    part.connect(view.team, machines)
+    part.connect(view.group, machines)

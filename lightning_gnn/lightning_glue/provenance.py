@@ -7,13 +7,13 @@ import lightning as L
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_gnn.errors import InputError
-from lightning_gnn.graph.compatibility import check_rows_follow_ids, check_same_meaning
+from lightning_gnn.graph.compatibility import check_compatible, check_rows_follow_ids
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Schema
-from lightning_gnn.loading.splits import Splits
+from lightning_gnn.loading.splits import SplitCache
 
 
-def record(graph: Graph, splits: Splits) -> dict[str, Any]:
+def record(graph: Graph, splits: SplitCache) -> dict[str, Any]:
     return {
         "version": 1,
         "fingerprint": graph.fingerprint,
@@ -24,7 +24,7 @@ def record(graph: Graph, splits: Splits) -> dict[str, Any]:
 
 
 def check_record(
-    saved: dict[str, Any], graph: Graph, splits: Splits, trainer: L.Trainer | None
+    saved: dict[str, Any], graph: Graph, splits: SplitCache, trainer: L.Trainer | None
 ) -> None:
     """Without a running Trainer, as for resuming a fit."""
     old, new = saved["fingerprint"], graph.fingerprint
@@ -46,5 +46,5 @@ def check_record(
         )
     else:
         schema = Schema.from_dict(saved["schema"])
-        check_same_meaning(schema, graph.schema)
+        check_compatible(schema, graph.schema)
         check_rows_follow_ids(trainer.lightning_module, schema, saved["ids"], graph.schema)

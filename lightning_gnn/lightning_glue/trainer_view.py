@@ -6,7 +6,7 @@ import lightning as L
 import torch
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
-from lightning_gnn.distributed.group import Team
+from lightning_gnn.distributed.group import CooperativeGroup
 from lightning_gnn.distributed.strategy import CooperativeDDPStrategy
 from lightning_gnn.distributed.world import World
 
@@ -36,13 +36,13 @@ class TrainerView:
         return self.running.strategy.root_device if self.running else None
 
     @property
-    def floats(self) -> torch.dtype | None:
+    def float_dtype(self) -> torch.dtype | None:
         return _TRUE_PRECISIONS.get(self.running.precision, torch.float32) if self.running else None
 
     @property
-    def team(self) -> Team | None:
+    def group(self) -> CooperativeGroup | None:
         strategy = self._trainer and self._trainer.strategy
-        return strategy.team if isinstance(strategy, CooperativeDDPStrategy) else None
+        return strategy.group if isinstance(strategy, CooperativeDDPStrategy) else None
 
     @property
     def steps_done(self) -> int | None:
@@ -71,7 +71,7 @@ class TrainerView:
     @property
     def lazy_features(self) -> set[str]:
         """Those that the model reads straight from the store, as it can alone on the CPU."""
-        if not self.running or self.device != torch.device("cpu") or self.team:
+        if not self.running or self.device != torch.device("cpu") or self.group:
             return set()
         modules = self.running.lightning_module.modules()
         return {name for module in modules for name in getattr(module, "lazy_features", ())}

@@ -13,7 +13,7 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lightning_gnn.distributed.tracker import FIX, Visit, Visitor
+from lightning_gnn.distributed.tracker import FIX, ExchangeTracker, TrackedBatch
 from lightning_gnn.errors import InputError
 from lightning_gnn.features.column import Move
 from lightning_gnn.graph.graph import Graph
@@ -27,7 +27,7 @@ from lightning_gnn.tasks.seeds import GRAPHS, Candidates, Seeds
 
 
 @eager_members
-class Batch(Visitor):
+class Batch(TrackedBatch):
     """One rank's seeds with their sampled neighbourhood.
 
     For a homogeneous graph the attributes are tensors; otherwise they are dicts by node type.
@@ -52,12 +52,12 @@ class Batch(Visitor):
         self._ranks = ranks
         self._key = key
         self._seeds = seeds
-        self._visit = None
+        self._tracker = None
         self._waited = 0.0  # seconds, in which its consumer had nothing to do
         if subgraph.output_route:
             rows = sum(len(nodes.ids) for nodes in subgraph.inputs.values() if nodes.features)
             routes = [block.route for block in subgraph.blocks if block.route]
-            self._visit = Visit(routes, subgraph.output_route, rows)
+            self._tracker = ExchangeTracker(routes, subgraph.output_route, rows)
 
     @property
     def blocks(self) -> list[Block]:
@@ -163,9 +163,9 @@ class Batch(Visitor):
 
         In cooperative mode this is collective.
         """
-        if self._visit:
-            self._visit.outputs.usage.exchanged = True
-            self._visit.check()
+        if self._tracker:
+            self._tracker.outputs.usage.exchanged = True
+            self._tracker.check()
         counts, route = self._subgraph.output_counts, self._subgraph.output_route
         rows = take_rows("batch.outputs", h, counts, route)
         for name, positions in self._subgraph.output_rows.items():
@@ -221,7 +221,7 @@ class Batch(Visitor):
 
     def to_pyg(self) -> Any:
         """The blocks merged into one `Data` or `HeteroData`, seeds first, as PyG's loaders give."""
-        if self._visit:
+        if self._tracker:
             raise InputError(
                 f"to_pyg() needs each seed's whole neighbourhood on one rank. {FIX}\n"
                 'PyG\'s layers work there as they are. For a whole PyG model, use strategy="ddp".'
@@ -272,8 +272,8 @@ class Batch(Visitor):
         return self.graph.schema.unwrap({r: getattr(each, field) for r, each in pairs.items()})
 
     def _neighbourhood(self) -> Subgraph:
-        if self._visit:
-            self._visit.outputs.usage.needed = True  # these rows are not the seeds' rows
+        if self._tracker:
+            self._tracker.outputs.usage.needed = True  # these rows are not the seeds' rows
         return self._subgraph
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -295,7 +295,7 @@ _OWN_FIELDS = frozenset(
         "_ranks",
         "_key",
         "_seeds",
-        "_visit",
+        "_tracker",
         "_waited",
     )
 )

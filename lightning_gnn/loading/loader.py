@@ -14,20 +14,20 @@ from typing import Any
 from lightning_gnn.errors import InputError
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.loading.cursor import Cursor
-from lightning_gnn.loading.pipeline import Pipeline, Plan, Runtime
+from lightning_gnn.loading.pipeline import LoaderPlan, Pipeline, Runtime
 from lightning_gnn.loading.prefetch import Prefetcher
 from lightning_gnn.tasks.task import SeedSet
 from lightning_gnn.timing import stage
 
 
-class Passes:
+class OpenIterators:
     """The iterators that are open, for their owner to close. A pickled copy is empty."""
 
     def __init__(self) -> None:
-        self.open: weakref.WeakSet[Pass] = weakref.WeakSet()
+        self.open: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Passes, ()
+        return OpenIterators, ()
 
     def close(self) -> None:
         for iterator in list(self.open):
@@ -40,7 +40,9 @@ class Loader:
     `runtime` is asked anew for each pass, since a loader may be made before its process group.
     """
 
-    def __init__(self, plan: Plan, runtime: Callable[[], Runtime], passes: Passes) -> None:
+    def __init__(
+        self, plan: LoaderPlan, runtime: Callable[[], Runtime], passes: OpenIterators
+    ) -> None:
         self.plan = plan
         self.runtime = runtime
         self._passes = passes
@@ -50,7 +52,7 @@ class Loader:
         return self.plan.num_steps(self.runtime().world)
 
     def __iter__(self) -> Iterator[Batch]:
-        iterator = Pass(self)
+        iterator = LoaderIterator(self)
         self._passes.open.add(iterator)
         return iterator
 
@@ -69,7 +71,11 @@ class TrainLoader(Loader):
     batch_sampler = None  # Lightning reads it wherever it finds `sampler`
 
     def __init__(
-        self, plan: Plan, runtime: Callable[[], Runtime], passes: Passes, cursor: Cursor
+        self,
+        plan: LoaderPlan,
+        runtime: Callable[[], Runtime],
+        passes: OpenIterators,
+        cursor: Cursor,
     ) -> None:
         super().__init__(plan, runtime, passes)
         self._cursor, self._digest = cursor, plan.seeds.digest()
@@ -109,7 +115,7 @@ class TrainLoader(Loader):
         self._cursor.load_state_dict(state)
 
 
-class Pass(Iterator[Batch]):
+class LoaderIterator(Iterator[Batch]):
     """One pass over a loader.
 
     It does nothing until the first `next`: Lightning makes iterators that it never uses, and makes

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_gnn.distributed.group import Team
-from lightning_gnn.distributed.routing import Router, TeamRouter
+from lightning_gnn.distributed.group import CooperativeGroup
+from lightning_gnn.distributed.routing import CooperativeRouter, Router
 from lightning_gnn.distributed.world import World
 from lightning_gnn.features.column import Move, in_place
 from lightning_gnn.features.fetcher import Fetcher
@@ -22,27 +22,27 @@ from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.backend import CpuKernels
 from lightning_gnn.kernels.cpu.rng import derive_key, shuffled_range
 from lightning_gnn.loading.batch import Batch
-from lightning_gnn.loading.stages import Stages, apply, fetch_with_placeholders
+from lightning_gnn.loading.stages import Transforms, apply, fetch_with_placeholders
 from lightning_gnn.loading.workers import Workers, seed_globals
 from lightning_gnn.placement.host import feature_arrays
-from lightning_gnn.placement.placement import Placed
+from lightning_gnn.placement.placement import PlacedGraph
 from lightning_gnn.sampling.assembly import Assembler
 from lightning_gnn.sampling.loop import BlockSampler
 from lightning_gnn.sampling.request import Position
 from lightning_gnn.sampling.sampler import Sampler
-from lightning_gnn.sampling.timeline import Timeless, Timeline
+from lightning_gnn.sampling.timeline import StaticIndex, TemporalIndex
 from lightning_gnn.tasks.task import SeedSet, Step
 from lightning_gnn.timing import stage
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoaderPlan:
     """Everything that decides a loader's batches, given the number of ranks."""
 
     graph: Graph
     seeds: SeedSet
     sampler: Sampler
-    stages: Stages
+    stages: Transforms
     batch_size: int  # per rank
     seed: int
     training: bool
@@ -65,19 +65,19 @@ class Runtime:
     prefetch: int
     threads: int
     workers: int
-    placed: Callable[[], Placed]  # places the graph at the first call
-    floats: torch.dtype | None = None  # None: as stored
+    placed: Callable[[], PlacedGraph]  # places the graph at the first call
+    float_dtype: torch.dtype | None = None  # None: as stored
     steps_done: int | None = None  # in this epoch, by the Trainer's count
     running: bool = False  # whether a Trainer is
     on_set_epoch: Callable[[], None] = lambda: None
-    team: Team | None = None  # in cooperative mode
+    group: CooperativeGroup | None = None  # in cooperative mode
     lazy: frozenset[str] = frozenset()  # features that the model reads straight from a tensor
 
 
 class Pipeline:
     """Makes the batch of any step."""
 
-    def __init__(self, plan: Plan, runtime: Runtime, epoch: int) -> None:
+    def __init__(self, plan: LoaderPlan, runtime: Runtime, epoch: int) -> None:
         self._plan, self._runtime, self._epoch = plan, runtime, epoch
         self._placed = placed = runtime.placed()
         self._before = plan.stages.before_with(plan.sampler)
@@ -88,15 +88,17 @@ class Pipeline:
         pool = BufferPool() if runtime.workers else runtime.pool
         graph, messages, router = plan.graph.flow, plan.seeds.messages, Router()
         kernels = placed.kernels or CpuKernels(pool)
-        if runtime.team:
+        if runtime.group:
             counts = {name: node.count for name, node in graph.schema.nodes.items()}
             bounds = owner_bounds(plan.graph, runtime.world.size)
-            router = TeamRouter(runtime.team, counts, bounds, kernels, pool)
+            router = CooperativeRouter(runtime.group, counts, bounds, kernels, pool)
         if placed.store and placed.kernels:
             placed.store.adopt(messages.arrays)
         locate = in_place if self._on_host else placed.locate
         beside_ids = placed.locate if placed.kernels else in_place
-        assembler = Assembler(graph, messages, runtime.floats, locate, beside_ids, placed.triton)
+        assembler = Assembler(
+            graph, messages, runtime.float_dtype, locate, beside_ids, placed.triton
+        )
         draw, hops = plan.sampler.bind(plan.graph), plan.sampler.num_hops
         self._sampler = BlockSampler(graph, messages, draw, hops, kernels, router, pool, assembler)
         self._workers = self._fork() if runtime.workers else None
@@ -112,9 +114,9 @@ class Pipeline:
 
             return from_worker
         sample: Callable[[], Batch] = partial(self.sample, step)
-        if team := self._runtime.team:
+        if group := self._runtime.group:
             # Sampling is then collective. It runs on the lane, in the order of these calls.
-            sample = team.lane.submit(sample).result
+            sample = group.executor.submit(sample).result
         return lambda: self.fetch(step, apply(self._before, sample()))
 
     def sample(self, step: int) -> Batch:
@@ -135,7 +137,7 @@ class Pipeline:
                 edges = {relation: each.features for relation, each in block.edges.items()}
                 columns += runtime.edge_fetcher.columns(edges)
             allocate = None if placed.store else runtime.pool.tensor
-            fetch_with_placeholders(batch, columns, runtime.floats, placed.locate, allocate)
+            fetch_with_placeholders(batch, columns, runtime.float_dtype, placed.locate, allocate)
             if not placed.store:
                 batch = apply(after, batch, fetched=True)
                 return lambda: batch
@@ -154,7 +156,7 @@ class Pipeline:
 
     def _sample(self, number: int, step: Step) -> Batch:
         plan, seeds = self._plan, self._plan.seeds.take(step)
-        timeline = Timeline(seeds.times) if plan.sampler.temporal else Timeless()
+        timeline = TemporalIndex(seeds.times) if plan.sampler.temporal else StaticIndex()
         subgraph = self._sampler.sample(seeds.outputs, step.position, seeds.hidden, timeline)
         key = int(step.key("batch", number, step.mine.start)) >> 1
         return Batch(
@@ -171,7 +173,9 @@ class Pipeline:
             positions = shuffled_range(first, last, len(plan.seeds), key)
         when = (self._epoch, step, plan.num_steps(runtime.world)) if plan.training else ()
         mine = slice(*runtime.world.share(0, last - first))
-        return Step(positions, mine, Position(plan.seed, *when), bool(runtime.team), runtime.floats)
+        return Step(
+            positions, mine, Position(plan.seed, *when), bool(runtime.group), runtime.float_dtype
+        )
 
     def _locate(self, storage: Storage) -> Storage:
         return self._placed.locate(storage) if id(storage) in self._features else storage

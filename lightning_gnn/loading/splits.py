@@ -7,7 +7,7 @@ from lightning_gnn.graph.graph import Graph
 from lightning_gnn.tasks.task import SeedSet, Task
 
 
-class Splits:
+class SplitCache:
     """Makes each split's seeds at first use. A pickled copy makes them again, which is cheaper."""
 
     def __init__(self, task: Task, graph: Graph, temporal: bool) -> None:
@@ -17,7 +17,7 @@ class Splits:
         self.made: dict[str, SeedSet] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Splits, (self._task, self._graph, self._temporal)
+        return SplitCache, (self._task, self._graph, self._temporal)
 
     def __getitem__(self, split: str) -> SeedSet:
         if split not in self.made:

@@ -23,7 +23,7 @@ Transform = Callable[[Batch], Batch | None]
 
 
 @dataclass(frozen=True)
-class Stages:
+class Transforms:
     before: tuple[Transform, ...]
     after: tuple[Transform, ...]
 
@@ -52,7 +52,7 @@ class Fetch:
             raise InputError("Fetch takes a node_type or a relation, not both.")
         self.name, self.ids, self.node_type, self.relation = name, ids, node_type, relation
 
-    def column(self, graph: Graph, floats: torch.dtype | None) -> Column:
+    def column(self, graph: Graph, float_dtype: torch.dtype | None) -> Column:
         store: Store
         if self.relation is None:
             store = graph.node_stores[graph.schema.node_type(self.node_type)]
@@ -63,7 +63,7 @@ class Fetch:
                 f"Fetch: no feature {self.name!r}. {suggest(self.name, store.features)}"
             )
         ids = as_ids(f"Fetch of {self.name!r}", self.ids, store.features.num_rows)
-        return store.inputs(floats).column(self.name).at(torch.from_numpy(ids))
+        return store.inputs(float_dtype).column(self.name).at(torch.from_numpy(ids))
 
 
 def as_transforms(option: str, given: Any) -> tuple[Transform, ...]:
@@ -99,13 +99,13 @@ def _placeholders(batch: Batch) -> list[Fetch]:
 def fetch_with_placeholders(
     batch: Batch,
     columns: list[Column],
-    floats: torch.dtype | None,
+    float_dtype: torch.dtype | None,
     locate: Locate,
     allocate: Allocator | None,
 ) -> None:
     """Read `columns`, and with them what the batch's `Fetch`es ask for."""
     wanted = {
-        each: each.column(batch.graph, floats).located(locate) for each in _placeholders(batch)
+        each: each.column(batch.graph, float_dtype).located(locate) for each in _placeholders(batch)
     }
     fetch([*columns, *wanted.values()], allocate)
 

@@ -28,30 +28,32 @@ def aggregate(
     adjacency: Adjacency,
     scale: Tensor | None = None,
     weights: Tensor | None = None,
-    beside: Rows | None = None,
+    root_features: Rows | None = None,
 ) -> Tensor:
     """`scale[d] * sum(weights[e] * h[source of e])` over each destination d's edges.
 
-    `beside` has a row for each destination, which is joined to the right of its sum.
+    `root_features` has a row for each destination, which is joined to the right of its sum.
     """
     if (carry := adjacency.carry) is not None:
         total = aggregate(h, replace(adjacency, carry=None), None, weights)
         carry["sum"] = carry.get("sum", 0) + total.to(torch.promote_types(total.dtype, torch.float))
-        return _finished(carry["sum"], scale, beside, total.dtype)
+        return _finished(carry["sum"], scale, root_features, total.dtype)
     gpu, csc = adjacency.triton, (adjacency.indptr, adjacency.indices)
     learned = any(factor is not None and factor.requires_grad for factor in (scale, weights))
     source, rows = (dense(h), None) if gpu or learned else _source(h)
     if gpu or learned or not is_native(source):
         if gpu and gpu.device == source.device and not learned:
             total = _TritonAggregate.apply(source, gpu, *csc, weights, scale)
-            return _finished(total, None, beside, total.dtype)
+            return _finished(total, None, root_features, total.dtype)
         total = bag_sums(source, adjacency.indices, adjacency.indptr, weights)
-        return _finished(total, scale, beside, total.dtype)
+        return _finished(total, scale, root_features, total.dtype)
     edges = (csc[0].numpy(), csc[1].numpy(), *(_factor(f, source.dtype) for f in (weights, scale)))
-    if beside is not None and _leads(beside, source, rows):
+    if root_features is not None and _leads(root_features, source, rows):
         # Through a slice, autograd would pad its gradient to the size of all sources.
         return _Aggregate.apply(source, None, True, rows, edges)
-    return _Aggregate.apply(source, None if beside is None else dense(beside), False, rows, edges)
+    return _Aggregate.apply(
+        source, None if root_features is None else dense(root_features), False, rows, edges
+    )
 
 
 def bag_sums(h: Tensor, indices: Tensor, indptr: Tensor, weights: Tensor | None) -> Tensor:
@@ -75,10 +77,10 @@ def bag_sums(h: Tensor, indices: Tensor, indptr: Tensor, weights: Tensor | None)
 
 
 def _finished(
-    total: Tensor, scale: Tensor | None, beside: Rows | None, dtype: torch.dtype
+    total: Tensor, scale: Tensor | None, root_features: Rows | None, dtype: torch.dtype
 ) -> Tensor:
     total = (total if scale is None else total * scale.to(total.dtype)[:, None]).to(dtype)
-    return total if beside is None else torch.cat([total, dense(beside)], dim=1)
+    return total if root_features is None else torch.cat([total, dense(root_features)], dim=1)
 
 
 def _source(h: Rows) -> tuple[Tensor, Tensor | None]:
@@ -129,13 +131,13 @@ class _TritonAggregate(torch.autograd.Function):
 
 
 class _Aggregate(torch.autograd.Function):
-    """`with_own` joins each destination's own source row to its sum, in place of `beside`."""
+    """`with_own` joins each destination's own source row to its sum, as its `root_features`."""
 
     @staticmethod
     def forward(
         ctx: Any,
         h: Tensor,
-        beside: Tensor | None,
+        root_features: Tensor | None,
         with_own: bool,
         rows: Tensor | None,
         edges: Edges,
@@ -143,12 +145,12 @@ class _Aggregate(torch.autograd.Function):
         ctx.edges, ctx.shape, ctx.with_own = edges, h.shape, with_own
         ctx.set_materialize_grads(False)
         width = h.shape[1]
-        extra = width * with_own if beside is None else beside.shape[1]
+        extra = width * with_own if root_features is None else root_features.shape[1]
         out = activations.tensor((len(edges[0]) - 1, width + extra), h.dtype)
         places = np.empty(0, np.int64) if rows is None else rows.numpy()
         sum_sources(as_array(h), edges, out.numpy(), torch.get_num_threads(), places, with_own)
-        if beside is not None:
-            out[:, width:] = beside
+        if root_features is not None:
+            out[:, width:] = root_features
         return out
 
     @staticmethod
@@ -156,11 +158,11 @@ class _Aggregate(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return None, None, None, None, None
-        for_h, for_beside = ctx.needs_input_grad[:2]
+        for_h, for_root = ctx.needs_input_grad[:2]
         width, out = ctx.shape[1], None
         if for_h:
             out = activations.tensor(ctx.shape, grad.dtype)
             spread_to_sources(as_array(grad), ctx.edges, out.numpy(), torch.get_num_threads())
             if ctx.with_own:
                 out[: len(grad)] += grad[:, width:]
-        return out, grad[:, width:] if for_beside else None, None, None, None
+        return out, grad[:, width:] if for_root else None, None, None, None

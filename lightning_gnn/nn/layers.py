@@ -34,7 +34,7 @@ class SAGEConv(nn.Module):
     def forward(self, h: Pair, edges: Tensor | Adjacency) -> Tensor:
         src, dst, adjacency = _unpack(h, edges)
         scale = 1 / _counts(adjacency, src).clamp(min=1) if self.aggregation == "mean" else None
-        return self.linear(aggregate(src, adjacency, scale, beside=dst))
+        return self.linear(aggregate(src, adjacency, scale, root_features=dst))
 
 
 class GCNConv(nn.Module):
@@ -69,7 +69,7 @@ class GCNConv(nn.Module):
         scale = norm * in_degree / counts.clamp(min=1)
         weights = out_degree.rsqrt()[adjacency.indices]
         if self.bipartite:
-            return self.linear(aggregate(src, adjacency, scale, weights, beside=dst))
+            return self.linear(aggregate(src, adjacency, scale, weights, root_features=dst))
         own = dense(dst)
         own_weight = (norm * out_degree[: len(own)].rsqrt()).to(own.dtype)
         return self.linear(aggregate(src, adjacency, scale, weights) + own * own_weight[:, None])

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gnn.distributed.tables import Rows, Table, concatenate
+from lightning_gnn.distributed.tables import Rows, ShardedTable, concatenate
 from lightning_gnn.distributed.world import World
 from lightning_gnn.errors import InputError, check_int, check_rate
 from lightning_gnn.graph.compatibility import SchemaBound
@@ -34,7 +34,7 @@ _UNDRIVEN = (
 _VALUES_AT_ONCE = 1 << 22
 
 
-class SparseEmbedding(Table, SchemaBound, TrainerBound):
+class SparseEmbedding(ShardedTable, SchemaBound, TrainerBound):
     """A learned row for each node of one type, as `NodeEmbedding`, whose step costs only as much
     as the rows that it touches.
 
@@ -128,7 +128,7 @@ class SparseEmbedding(Table, SchemaBound, TrainerBound):
 
     def attach(self, trainer: L.Trainer, graph: Graph | None) -> None:
         view = TrainerView(trainer)
-        owned = owned_ids(graph, self.node_type, view.world) if view.team and graph else None
+        owned = owned_ids(graph, self.node_type, view.world) if view.group and graph else None
         self._seed = view.world.gather(self._seed)[0]
         self.spread(view.world, owned, self._count, trainer.strategy.root_device)
         self._waiting.clear()

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_gnn.errors import InputError, check_choice, check_int
-from lightning_gnn.graph.compatibility import SchemaBound, check_same_meaning
+from lightning_gnn.graph.compatibility import SchemaBound, check_compatible
 from lightning_gnn.graph.schema import Schema
 from lightning_gnn.kernels.eager import eager
 from lightning_gnn.loading.batch import Batch
@@ -140,7 +140,7 @@ class GNN(SchemaBound):
         return {name: F.dropout(rows, self.dropout, self.training) for name, rows in h.items()}
 
     def bind(self, schema: Schema) -> None:
-        check_same_meaning(self.schema, schema)
+        check_compatible(self.schema, schema)
         for module in self.inputs:
             if isinstance(module, NodeEmbedding | SparseEmbedding):
                 module.bind(schema)
@@ -157,7 +157,7 @@ class GNN(SchemaBound):
         return torch.frombuffer(text, dtype=torch.uint8).clone()
 
     def set_extra_state(self, state: Tensor) -> None:
-        check_same_meaning(Schema.from_dict(json.loads(state.cpu().numpy().tobytes())), self.schema)
+        check_compatible(Schema.from_dict(json.loads(state.cpu().numpy().tobytes())), self.schema)
 
     def _direct(self, h: dict[str, Any]) -> dict[str, Tensor]:
         return {

@@ -7,17 +7,17 @@ import torch
 
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.lightning_glue.trainer_view import TrainerView
-from lightning_gnn.placement.placement import Placed, Placement, log, place
+from lightning_gnn.placement.placement import PlacedGraph, Placement, log, place
 from lightning_gnn.sampling.sampler import Sampler
 
 
-class Placer:
+class PlacementManager:
     """One placement serves all loaders, until it is released. Its figures outlive it."""
 
     def __init__(self, close_passes: Callable[[], None]) -> None:
         self.summary: str | None = None
         self._close_passes = close_passes
-        self._current: tuple[torch.device, Placed] | None = None
+        self._current: tuple[torch.device, PlacedGraph] | None = None
         self._hit_rate: float | None = None
         self._cpu_hit_rate: float | None = None
 
@@ -36,23 +36,23 @@ class Placer:
     def place(
         self,
         graph: Graph,
-        wish: Placement,
+        config: Placement,
         samplers: Sequence[Sampler],
         device: torch.device,
         num_streams: int,
         view: TrainerView,
         host_stages: bool,
-    ) -> Placed:
+    ) -> PlacedGraph:
         if self._current is None or self._current[0] != device:
             self.release()
             placed = place(
                 graph,
-                wish,
+                config,
                 samplers,
                 device,
                 num_streams=num_streams,
                 processes=view.local_processes,
-                owner=view.world if view.team else None,
+                owner=view.world if view.group else None,
                 host_stages=host_stages,
             )
             self._current, self.summary = (device, placed), placed.summary

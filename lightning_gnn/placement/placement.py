@@ -70,7 +70,7 @@ class Placement:
 
 
 @dataclass
-class Placed:
+class PlacedGraph:
     """A graph as one device reads it. By default, everything is on the host."""
 
     transfer: Transfer = field(default_factory=Transfer)
@@ -93,7 +93,7 @@ class Placed:
 
 def place(
     graph: Graph,
-    wish: Placement,
+    config: Placement,
     samplers: Sequence[Sampler],
     target: torch.device,
     *,
@@ -101,20 +101,20 @@ def place(
     processes: int = 1,
     owner: World | None = None,
     host_stages: bool = False,
-) -> Placed:
+) -> PlacedGraph:
     """`processes` share this machine's memory. An `owner` caches only its own nodes.
 
     `host_stages` says that the user's code takes batches on the host, before fetching.
     """
-    tiers, said = place_on_host(graph, wish.features, wish.cpu_cache_bytes, processes)
-    device = open_device(target) if target.type == "cuda" or wish.needs_triton else None
+    tiers, said = place_on_host(graph, config.features, config.cpu_cache_bytes, processes)
+    device = open_device(target) if target.type == "cuda" or config.needs_triton else None
     if device is None:
-        if wish.needs_triton:
+        if config.needs_triton:
             raise InputError(
-                f"{wish} needs a CUDA device, and batches go to {target}. Leave it at auto, "
+                f"{config} needs a CUDA device, and batches go to {target}. Leave it at auto, "
                 'train on a GPU, or give the DataModule device="cuda" to load without a Trainer.'
             )
-        placed = Placed(tiers=tiers, summary=", ".join([Placed.summary, *said]))
+        placed = PlacedGraph(tiers=tiers, summary=", ".join([PlacedGraph.summary, *said]))
         if said:
             log.info("lightning_gnn: %s", placed.summary)
         return placed
@@ -123,7 +123,7 @@ def place(
     limits += ["Workers and transforms before fetching take batches on the host"] * host_stages
     # Ordinary tensors, even if a sanity check's inference mode is the first to ask for them.
     with torch.inference_mode(False), device.use(None):
-        placed = Placed(
+        placed = PlacedGraph(
             DeviceTransfer(device, num_streams), store := DeviceStore(device), tiers=tiers
         )
         try:
@@ -135,7 +135,7 @@ def place(
                 placed,
                 store,
                 graph,
-                wish,
+                config,
                 arrays,
                 next(filter(None, limits), None),
                 processes,
@@ -151,40 +151,40 @@ def place(
 
 
 def _fill(
-    placed: Placed,
+    placed: PlacedGraph,
     store: DeviceStore,
     graph: Graph,
-    wish: Placement,
+    config: Placement,
     arrays: dict[str, list[Any]],
     limit: str | None,
     processes: int,
     owner: World | None,
 ) -> None:
-    device, places = store.gpu, {"topology": wish.topology, "features": wish.features}
-    if wish.needs_triton or "auto" in places.values():
+    device, places = store.gpu, {"topology": config.topology, "features": config.features}
+    if config.needs_triton or "auto" in places.values():
         if problem := triton_problem(device):
-            _give_way(wish.needs_triton, wish, problem, "CPU sampling with staged copies")
+            _give_way(config.needs_triton, config, problem, "CPU sampling with staged copies")
             places = dict.fromkeys(places, "mapped")
         else:
             placed.triton = device
     if placed.tiers.disks or not all(isinstance(a, Tensor) for a in arrays["features"]):
         places["features"] = "staged"
     if limit and places["topology"] != "mapped":
-        _give_way(wish.topology != "auto", wish, limit, "CPU sampling")
+        _give_way(config.topology != "auto", config, limit, "CPU sampling")
         places["topology"] = "mapped"
 
     # The model needs the other half of the device, and the system the other half of the host.
     free = device.free_bytes()
     # More than every node's features and their index can never be used.
     cacheable = sum(a.nbytes + 4 * len(a) for a in feature_arrays(graph, edges=False))
-    budget = wish.cache_bytes and min(wish.cache_bytes, cacheable)
+    budget = config.cache_bytes and min(config.cache_bytes, cacheable)
     room = {"device": free // 2 - (budget or 0), "pinned": host_bytes() // 2 // processes}
     parts: list[str] = []
     refusals: list[str] = []
     for name, where in places.items():
         size = sum(array.nbytes for array in arrays[name])
         if where == "auto":
-            cached = name == "features" and wish.cache_bytes
+            cached = name == "features" and config.cache_bytes
             fits = [p for p in room if size <= room[p] and not (cached and p == "device")]
             where = fits[0] if fits else "mapped"
         if where == "device":
@@ -209,7 +209,7 @@ def _fill(
 
         _check_topology(graph)
         placed.kernels = TritonKernels(device, store.locate)
-    if budget is None and wish.features == "auto" and placed.triton:
+    if budget is None and config.features == "auto" and placed.triton:
         budget = max(room["device"], 0) // 2
     if budget and places["features"] != "device":
         _take(free, budget, "cache_bytes")
@@ -219,9 +219,9 @@ def _fill(
     placed.summary = ", ".join([f"{'GPU' if placed.kernels else 'CPU'} sampling", *parts])
 
 
-def _give_way(explicit: bool, wish: Placement, problem: str, instead: str) -> None:
+def _give_way(explicit: bool, config: Placement, problem: str, instead: str) -> None:
     if explicit:
-        raise InputError(f"{wish} cannot be honoured. {problem}. Choose auto or mapped.")
+        raise InputError(f"{config} cannot be honoured. {problem}. Choose auto or mapped.")
     if problem not in _said:
         _said.add(problem)
         warnings.warn(f"{problem}. Using {instead}.", stacklevel=2)

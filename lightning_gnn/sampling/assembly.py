@@ -5,23 +5,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_gnn.distributed.routing import Routed
+from lightning_gnn.distributed.routing import RoutedIds
 from lightning_gnn.features.column import Column, Locate
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.kernels.device import Device
-from lightning_gnn.kernels.interface import Drawn, Ids
+from lightning_gnn.kernels.interface import Ids, SampledEdges
 from lightning_gnn.sampling.adjacency import Adjacency
 from lightning_gnn.sampling.block import Block, Edges, Nodes
-from lightning_gnn.sampling.message_graph import Messages
-from lightning_gnn.sampling.timeline import Timeless
+from lightning_gnn.sampling.message_graph import MessageGraph
+from lightning_gnn.sampling.timeline import StaticIndex
 
 
 class Expanded(NamedTuple):
     frontier: dict[str, Ids]
-    drawn: dict[Relation, Drawn]
+    drawn: dict[Relation, SampledEdges]
     indices: dict[Relation, Tensor]  # each edge's position among the sources
-    sources: Routed
+    sources: RoutedIds
 
 
 class Assembler:
@@ -32,8 +32,8 @@ class Assembler:
     def __init__(
         self,
         graph: Graph,
-        messages: Messages,
-        floats: torch.dtype | None,
+        messages: MessageGraph,
+        float_dtype: torch.dtype | None,
         locate: Locate,
         beside_ids: Locate,
         triton: Device | None,
@@ -41,9 +41,9 @@ class Assembler:
         self._graph, self._messages, self._triton = graph, messages, triton
         self._beside_ids = beside_ids
         stores = [*graph.node_stores.items(), *graph.edge_stores.items()]
-        self._frames = {key: store.inputs(floats).located(locate) for key, store in stores}
+        self._frames = {key: store.inputs(float_dtype).located(locate) for key, store in stores}
 
-    def block(self, hop: Expanded, lost: dict[Relation, Tensor], timeline: Timeless) -> Block:
+    def block(self, hop: Expanded, lost: dict[Relation, Tensor], timeline: StaticIndex) -> Block:
         nodes = self.nodes(hop.sources.wanted, timeline)
         edges = {
             r: self._edges(r, hop.drawn[r], hop.indices[r], nodes[r[0]], lost.get(r))
@@ -51,7 +51,7 @@ class Assembler:
         }
         return Block(self._graph.schema, nodes, counts_of(hop.frontier), edges, hop.sources.route)
 
-    def nodes(self, rows: dict[str, Ids], timeline: Timeless) -> dict[str, Nodes]:
+    def nodes(self, rows: dict[str, Ids], timeline: StaticIndex) -> dict[str, Nodes]:
         nodes = {}
         for name in self._graph.node_stores:
             ids, times = timeline.split(rows[name])
@@ -60,7 +60,12 @@ class Assembler:
         return nodes
 
     def _edges(
-        self, relation: Relation, drawn: Drawn, indices: Tensor, sources: Nodes, lost: Tensor | None
+        self,
+        relation: Relation,
+        drawn: SampledEdges,
+        indices: Tensor,
+        sources: Nodes,
+        lost: Tensor | None,
     ) -> Edges:
         store, beside = self._graph.edge_stores[relation], self._beside_ids
         out_degree = Column(beside(self._messages.out_degree[relation]), sources.ids)

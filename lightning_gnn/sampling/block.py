@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_gnn.distributed.exchange import exchange
-from lightning_gnn.distributed.routing import Route
+from lightning_gnn.distributed.routing import ExchangePlan
 from lightning_gnn.errors import InputError
 from lightning_gnn.features.column import Column, Move
 from lightning_gnn.features.frame import Frame
@@ -62,7 +62,7 @@ class Block:
         sources: dict[str, Nodes],
         dst_counts: dict[str, int],
         edges: dict[Relation, Edges],
-        route: Route | None,
+        route: ExchangePlan | None,
     ) -> None:
         self.schema = schema
         # The typed form, whatever the graph. Users see it through the properties.
@@ -155,7 +155,7 @@ class Block:
 
 
 def take_rows(
-    caller: str, h: Any, counts: Mapping[str, int], route: Route | None
+    caller: str, h: Any, counts: Mapping[str, int], route: ExchangePlan | None
 ) -> dict[str, Any]:
     """A model's rows as a dict by node type, after the exchange if there is a route."""
     if not route:

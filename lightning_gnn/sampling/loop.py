@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lightning_gnn.distributed.routing import Route, Router
+from lightning_gnn.distributed.routing import ExchangePlan, Router
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.compact import compact
 from lightning_gnn.kernels.cpu.rng import derive_key
-from lightning_gnn.kernels.interface import Ids, Kernels, Screen
+from lightning_gnn.kernels.interface import EdgeMask, Ids, Kernels
 from lightning_gnn.sampling.assembly import Assembler, Expanded, counts_of
 from lightning_gnn.sampling.block import Block, Nodes
-from lightning_gnn.sampling.message_graph import Messages, Positions
-from lightning_gnn.sampling.request import Draw, Position, Request
-from lightning_gnn.sampling.timeline import Timeless
+from lightning_gnn.sampling.message_graph import MessageGraph, Positions
+from lightning_gnn.sampling.request import Draw, HopRequest, Position
+from lightning_gnn.sampling.timeline import StaticIndex
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,14 @@ class Subgraph:
     blocks: list[Block]  # outermost hop first
     inputs: dict[str, Nodes]
     output_counts: dict[str, int]  # rows of the last layer
-    output_route: Route | None  # in cooperative mode, from those rows to this rank's outputs
+    output_route: ExchangePlan | None  # in cooperative mode, from those rows to this rank's outputs
     output_rows: dict[str, Tensor]  # each output's row after that, unless they are in order
 
 
 class _Setting(NamedTuple):
     position: Position
-    screens: dict[Relation, Screen]
-    timeline: Timeless
+    edge_masks: dict[Relation, EdgeMask]
+    timeline: StaticIndex
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class BlockSampler:
     """Runs a sampler over a graph. Holds no state, so threads can share it."""
 
     graph: Graph  # as messages flow
-    messages: Messages
+    messages: MessageGraph
     draw: Draw
     num_hops: int
     kernels: Kernels
@@ -50,7 +50,11 @@ class BlockSampler:
     assembler: Assembler
 
     def sample(
-        self, outputs: dict[str, Tensor], position: Position, hidden: Positions, timeline: Timeless
+        self,
+        outputs: dict[str, Tensor],
+        position: Position,
+        hidden: Positions,
+        timeline: StaticIndex,
     ) -> Subgraph:
         """`outputs` has every node type, on the host.
 
@@ -68,8 +72,8 @@ class BlockSampler:
             if last.places or len(distinct[name]) < len(outputs[name])
         }
 
-        screens, lost = self.messages.without(hidden)
-        hops, frontier, setting = [], last.owned, _Setting(position, screens, timeline)
+        edge_masks, lost = self.messages.without(hidden)
+        hops, frontier, setting = [], last.owned, _Setting(position, edge_masks, timeline)
         for hop in range(self.num_hops):
             hops.append(self._expand(frontier, hop, setting))
             frontier = hops[-1].sources.owned
@@ -81,11 +85,13 @@ class BlockSampler:
         return Subgraph(blocks, inputs, counts_of(last.owned), last.route, output_rows)
 
     def _expand(self, frontier: dict[str, Ids], hop: int, setting: _Setting) -> Expanded:
-        position, screens, timeline = setting
+        position, edge_masks, timeline = setting
         nodes = {name: timeline.split(rows) for name, rows in frontier.items()}
         counted = {
             r: self.draw(
-                Request(position, hop, r, csc, screens[r], *nodes[r[2]], self.kernels, self.pool)
+                HopRequest(
+                    position, hop, r, csc, edge_masks[r], *nodes[r[2]], self.kernels, self.pool
+                )
             )
             for r, csc in self.graph.edge_stores.items()
         }

@@ -9,12 +9,12 @@ from torch import Tensor
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.kernels.cpu.bits import BitSet
-from lightning_gnn.kernels.interface import OPEN, Screen
+from lightning_gnn.kernels.interface import NO_MASK, EdgeMask
 
 Positions = dict[Relation, np.ndarray]
 
 
-class Messages:
+class MessageGraph:
     """All edges but those that are `held_out`, which count in no draw and no degree.
 
     It takes the user's relations and positions, and gives samplers those of `graph.flow`.
@@ -42,18 +42,18 @@ class Messages:
         return tables + [self.out_degree[relation] for relation in self._flowing]
 
     def kept(self, relation: Relation) -> np.ndarray:
-        """As `Screen.kept`."""
-        return self._kept[relation].table if relation in self._kept else OPEN.kept
+        """As `EdgeMask.kept`."""
+        return self._kept[relation].table if relation in self._kept else NO_MASK.kept
 
     def in_degree(self, relation: Relation) -> np.ndarray:
         indptr, kept = self._graph.edge_stores[relation].indptr, self._kept.get(relation)
         return np.diff(indptr if kept is None else kept.ranks(indptr))
 
-    def without(self, hidden: Positions) -> tuple[dict[Relation, Screen], dict[Relation, Tensor]]:
+    def without(self, hidden: Positions) -> tuple[dict[Relation, EdgeMask], dict[Relation, Tensor]]:
         """One step's screens, and the sorted sources of the edges that only this step hides."""
         stores, sources = self._graph.flow.edge_stores, {}
-        screens = dict.fromkeys(stores, OPEN) | {
-            r: Screen(v.table) for r, v in self._flowing.items()
+        edge_masks = dict.fromkeys(stores, NO_MASK) | {
+            r: EdgeMask(v.table) for r, v in self._flowing.items()
         }
         for relation, positions in hidden.items():
             along = self._graph.schema.flowing(relation)
@@ -61,10 +61,10 @@ class Messages:
             if (kept := self._flowing.get(along)) is not None:
                 positions = positions[kept.has(positions)]
                 ranks = kept.ranks(positions)
-            screens[along] = screens[along]._replace(hidden=ranks)
+            edge_masks[along] = edge_masks[along]._replace(hidden=ranks)
             lost = np.sort(stores[along].sources(positions)).astype(np.int64)
             sources[along] = torch.from_numpy(lost)
-        return screens, sources
+        return edge_masks, sources
 
     def _along(self, relation: Relation, positions: np.ndarray) -> np.ndarray:
         store = self._graph.edge_stores[relation]

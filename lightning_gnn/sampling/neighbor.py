@@ -9,11 +9,18 @@ from lightning_gnn.errors import InputError, check_choice, check_int
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.reverses import reverse_relations
 from lightning_gnn.graph.schema import Relation, Schema
-from lightning_gnn.kernels.cpu.backend import counted
-from lightning_gnn.kernels.cpu.priority_sampling import NO_CUTOFFS, race_neighbors
+from lightning_gnn.kernels.cpu.backend import as_pending
+from lightning_gnn.kernels.cpu.priority_sampling import NO_CUTOFFS, sample_by_priority
 from lightning_gnn.kernels.cpu.rng import derive_key
-from lightning_gnn.kernels.interface import BY_EDGE, BY_SOURCE, BY_TIME, Counted, Cutoffs, Race
-from lightning_gnn.sampling.request import Draw, Request
+from lightning_gnn.kernels.interface import (
+    BY_EDGE,
+    BY_SOURCE,
+    BY_TIME,
+    Cutoffs,
+    PendingSample,
+    PriorityKeys,
+)
+from lightning_gnn.sampling.request import Draw, HopRequest
 from lightning_gnn.sampling.sampler import Sampler
 
 Fanouts = Iterable[int | Mapping[Any, int]]
@@ -47,8 +54,11 @@ class _FanoutSampler(Sampler):
                 "Weighted sampling needs edge weights. Set `weight` in the spec, or give "
                 "`edge_weight=` to `from_tensors`."
             )
-        return lambda ask: self._sample(
-            graph, ask, fanouts[ask.hop][ask.relation], weights.get(ask.relation, _UNWEIGHTED)
+        return lambda request: self._sample(
+            graph,
+            request,
+            fanouts[request.hop][request.relation],
+            weights.get(request.relation, _UNWEIGHTED),
         )
 
     def gpu_problem(self) -> str | None:
@@ -61,11 +71,13 @@ class _FanoutSampler(Sampler):
             return None
         return f"The GPU samples fan-outs of -1 or up to {_MAX_GPU_FANOUT}, not {largest}"
 
-    def _sample(self, graph: Graph, ask: Request, fanout: int, weights: np.ndarray) -> Counted:
+    def _sample(
+        self, graph: Graph, request: HopRequest, fanout: int, weights: np.ndarray
+    ) -> PendingSample:
         """Uniformly."""
-        csc = (ask.store.indptr, ask.store.indices)
-        return ask.kernels.sample_neighbors(
-            *csc, ask.frontier, fanout, self.replace, ask.key, ask.screen
+        csc = (request.store.indptr, request.store.indices)
+        return request.kernels.sample_neighbors(
+            *csc, request.frontier, fanout, self.replace, request.key, request.edge_mask
         )
 
 
@@ -111,18 +123,33 @@ class NeighborSampler(_FanoutSampler):
                 )
         return super().bind(graph)
 
-    def _sample(self, graph: Graph, ask: Request, fanout: int, weights: np.ndarray) -> Counted:
-        cutoffs, csc = NO_CUTOFFS, (ask.store.indptr, ask.store.indices)
-        if ask.times is not None and (times := _times(graph, ask.relation))[0].size:
-            cutoffs = Cutoffs(ask.times, *times)
+    def _sample(
+        self, graph: Graph, request: HopRequest, fanout: int, weights: np.ndarray
+    ) -> PendingSample:
+        cutoffs, csc = NO_CUTOFFS, (request.store.indptr, request.store.indices)
+        if request.times is not None and (times := _times(graph, request.relation))[0].size:
+            cutoffs = Cutoffs(request.times, *times)
         if not fanout or not (len(weights) or len(cutoffs.times)):
-            return super()._sample(graph, ask, fanout, weights)
-        race = Race(BY_TIME if self.temporal == "latest" else BY_EDGE, weights, ask.key)
+            return super()._sample(graph, request, fanout, weights)
+        priorities = PriorityKeys(
+            BY_TIME if self.temporal == "latest" else BY_EDGE, weights, request.key
+        )
         if not self.temporal and not self.replace:
-            return ask.kernels.race_neighbors(*csc, ask.frontier, fanout, race, ask.screen)
-        nodes = ask.frontier.exact.numpy()
-        return counted(
-            race_neighbors(*csc, nodes, fanout, race, ask.pool, ask.screen, cutoffs, self.replace)
+            return request.kernels.sample_by_priority(
+                *csc, request.frontier, fanout, priorities, request.edge_mask
+            )
+        nodes = request.frontier.exact.numpy()
+        return as_pending(
+            sample_by_priority(
+                *csc,
+                nodes,
+                fanout,
+                priorities,
+                request.pool,
+                request.edge_mask,
+                cutoffs,
+                self.replace,
+            )
         )
 
 
@@ -150,20 +177,27 @@ class LaborSampler(_FanoutSampler):
         self.layer_dependency = bool(layer_dependency)
         self.batch_dependency = check_int("batch_dependency", batch_dependency, 1)
 
-    def _sample(self, graph: Graph, ask: Request, fanout: int, weights: np.ndarray) -> Counted:
+    def _sample(
+        self, graph: Graph, request: HopRequest, fanout: int, weights: np.ndarray
+    ) -> PendingSample:
         if not fanout or (fanout < 0 and not len(weights)):
-            return super()._sample(graph, ask, fanout, weights)
-        at, what = ask.position, ("labor", 0 if self.layer_dependency else ask.hop, ask.relation[0])
+            return super()._sample(graph, request, fanout, weights)
+        at, what = (
+            request.position,
+            ("labor", 0 if self.layer_dependency else request.hop, request.relation[0]),
+        )
         if at.epoch is None:
-            race = Race(BY_SOURCE, weights, at.key(*what))
+            priorities = PriorityKeys(BY_SOURCE, weights, at.key(*what))
         else:
             # Each node changes its variate at a phase of its own, so a κ-th do at each step.
             period, phase = divmod(at.epoch * at.num_steps + at.step, self.batch_dependency)
             keys = [derive_key(at.seed, *what, part) for part in (period, period + 1, "phase")]
             moved = (phase << 32) // self.batch_dependency
-            race = Race(BY_SOURCE, weights, keys[0], keys[1], keys[2], moved)
-        csc = (ask.store.indptr, ask.store.indices)
-        return ask.kernels.race_neighbors(*csc, ask.frontier, fanout, race, ask.screen)
+            priorities = PriorityKeys(BY_SOURCE, weights, keys[0], keys[1], keys[2], moved)
+        csc = (request.store.indptr, request.store.indices)
+        return request.kernels.sample_by_priority(
+            *csc, request.frontier, fanout, priorities, request.edge_mask
+        )
 
 
 def skipped_relations(sampler: Sampler, schema: Schema) -> list[set[Relation]]:

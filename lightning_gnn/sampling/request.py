@@ -9,7 +9,7 @@ from lightning_gnn.graph.schema import Relation
 from lightning_gnn.graph.stores import EdgeStore
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.rng import derive_key
-from lightning_gnn.kernels.interface import Counted, Ids, Kernels, Screen
+from lightning_gnn.kernels.interface import EdgeMask, Ids, Kernels, PendingSample
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,14 @@ class Position:
 
 
 @dataclass(frozen=True)
-class Request:
+class HopRequest:
     """One relation in one hop. A node's edges must depend on the position and its id alone."""
 
     position: Position
     hop: int
     relation: Relation  # as messages flow
     store: EdgeStore
-    screen: Screen
+    edge_mask: EdgeMask
     frontier: Ids
     times: np.ndarray | None  # each frontier node's cut-off, for a temporal sampler
     kernels: Kernels
@@ -49,4 +49,4 @@ class Request:
         return self.position.key(self.hop, *self.relation)
 
 
-Draw = Callable[[Request], Counted]
+Draw = Callable[[HopRequest], PendingSample]

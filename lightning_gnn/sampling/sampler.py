@@ -10,11 +10,11 @@ from torch import Tensor
 from lightning_gnn.errors import InputError, check_int
 from lightning_gnn.features.column import row_ids
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.kernels.cpu.backend import counted
-from lightning_gnn.kernels.cpu.neighbors import DrawnArrays, check_block_edges, sample_neighbors
+from lightning_gnn.kernels.cpu.backend import as_pending
+from lightning_gnn.kernels.cpu.neighbors import SampledArrays, check_block_edges, sample_neighbors
 from lightning_gnn.kernels.cpu.rng import GOLDEN, mix_all
-from lightning_gnn.kernels.interface import Counted
-from lightning_gnn.sampling.request import Draw, Request
+from lightning_gnn.kernels.interface import PendingSample
+from lightning_gnn.sampling.request import Draw, HopRequest
 
 
 class Hop:
@@ -29,12 +29,21 @@ class Hop:
         src, edge_ids: For each edge, its neighbour's id and its own, in the graph.
     """
 
-    def __init__(self, graph: Graph, ask: Request, edges: DrawnArrays) -> None:
-        self.graph, self.number, self.relation, self._key = graph, ask.hop, ask.relation, ask.key
-        self.nodes = ask.frontier.exact.clone()
+    def __init__(self, graph: Graph, request: HopRequest, edges: SampledArrays) -> None:
+        self.graph, self.number, self.relation, self._key = (
+            graph,
+            request.hop,
+            request.relation,
+            request.key,
+        )
+        self.nodes = request.frontier.exact.clone()
         self.dst = torch.from_numpy(np.repeat(np.arange(len(self.nodes)), np.diff(edges.indptr)))
         self.src = torch.from_numpy(edges.neighbors.astype(np.int64))
-        ids = edges.positions if ask.store.ids is None else ask.store.ids.numpy()[edges.positions]
+        ids = (
+            edges.positions
+            if request.store.ids is None
+            else request.store.ids.numpy()[edges.positions]
+        )
         self.edge_ids = torch.from_numpy(ids.astype(np.int64))
 
     def random(self, ids: Tensor) -> Tensor:
@@ -87,10 +96,12 @@ class Sampler:
         plain = (f"{name}={value!r}" for name, value in vars(self).items() if _is_plain(value))
         return f"{type(self).__name__}({', '.join(plain)})"
 
-    def _draw(self, graph: Graph, ask: Request) -> Counted:
-        csc, nodes = (ask.store.indptr, ask.store.indices), ask.frontier.exact.numpy()
-        edges = sample_neighbors(*csc, nodes, -1, False, ask.key, ask.pool, ask.screen)
-        chosen = self.choose(Hop(graph, ask, edges)) if len(edges.positions) else []
+    def _draw(self, graph: Graph, request: HopRequest) -> PendingSample:
+        csc, nodes = (request.store.indptr, request.store.indices), request.frontier.exact.numpy()
+        edges = sample_neighbors(
+            *csc, nodes, -1, False, request.key, request.pool, request.edge_mask
+        )
+        chosen = self.choose(Hop(graph, request, edges)) if len(edges.positions) else []
         try:
             kept = np.sort(row_ids(chosen, len(edges.positions)).numpy())
         except (InputError, RuntimeError, TypeError) as error:
@@ -99,8 +110,8 @@ class Sampler:
             ) from None
         check_block_edges(len(kept), -1)
         offsets = np.searchsorted(kept, edges.indptr).astype(np.int32)
-        return counted(
-            DrawnArrays(offsets, edges.positions[kept], edges.neighbors[kept], edges.degrees)
+        return as_pending(
+            SampledArrays(offsets, edges.positions[kept], edges.neighbors[kept], edges.degrees)
         )
 
 

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gnn.kernels.interface import Drawn, Ids
+from lightning_gnn.kernels.interface import Ids, SampledEdges
 
 
-class Timeless:
+class StaticIndex:
     """A row is a node."""
 
     def size(self, count: int) -> int:
@@ -17,7 +17,7 @@ class Timeless:
     def of_outputs(self, name: str, ids: Tensor) -> np.ndarray:
         return ids.numpy()
 
-    def of_neighbors(self, frontier: Ids, drawn: Drawn) -> Tensor:
+    def of_neighbors(self, frontier: Ids, drawn: SampledEdges) -> Tensor:
         return drawn.neighbors
 
     def split(self, rows: Ids) -> tuple[Ids, np.ndarray | None]:
@@ -25,7 +25,7 @@ class Timeless:
         return rows, None
 
 
-class Timeline(Timeless):
+class TemporalIndex(StaticIndex):
     """A row is numbered node * T + t, for the t-th of the batch's T distinct cut-offs."""
 
     def __init__(self, times: dict[str, np.ndarray]) -> None:
@@ -38,7 +38,7 @@ class Timeline(Timeless):
     def of_outputs(self, name: str, ids: Tensor) -> np.ndarray:
         return ids.numpy() * len(self._times) + np.searchsorted(self._times, self._of_outputs[name])
 
-    def of_neighbors(self, frontier: Ids, drawn: Drawn) -> Tensor:
+    def of_neighbors(self, frontier: Ids, drawn: SampledEdges) -> Tensor:
         turns = np.repeat(frontier.exact.numpy() % len(self._times), np.diff(drawn.indptr.numpy()))
         return torch.from_numpy(drawn.neighbors.numpy() * np.int64(len(self._times)) + turns)
 

@@ -9,18 +9,18 @@ import numpy as np
 import torch
 
 from lightning_gnn.errors import InputError, check_choice, check_int
-from lightning_gnn.graph.csr import Lists
+from lightning_gnn.graph.csr import CSR
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import LABEL_EDGES, Relation
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.negatives import pick_many
 from lightning_gnn.kernels.cpu.neighbors import sample_neighbors
 from lightning_gnn.kernels.cpu.pairs import joined
-from lightning_gnn.kernels.interface import OPEN
-from lightning_gnn.sampling.message_graph import Messages
+from lightning_gnn.kernels.interface import NO_MASK
+from lightning_gnn.sampling.message_graph import MessageGraph
 from lightning_gnn.tasks.anchor_labels import DEFAULT_FRACTION, AnchorLabels, label_edges
 from lightning_gnn.tasks.edge import target_relations
-from lightning_gnn.tasks.exclusion import Hider
+from lightning_gnn.tasks.exclusion import EdgeExcluder
 from lightning_gnn.tasks.node import NodeSeeds
 from lightning_gnn.tasks.seeds import Candidates, Pairs, Seeds, distinct_outputs
 from lightning_gnn.tasks.splitting import Splitting
@@ -99,26 +99,26 @@ class AnchorTask(Task):
             )
         if tables and "positives" not in tables:
             raise InputError(f"{relation} has `negatives` but no `positives`. Add that table.")
-        hider = Hider(graph, [relation], "pair")
+        excluder = EdgeExcluder(graph, [relation], "pair")
         stored = graph.schema.edges[relation].anchors.get("fraction", DEFAULT_FRACTION)
         fraction = None if tables else self.fraction or stored
-        labels = cache(lambda: label_edges(graph, relation, fraction, self._splitting, hider))
+        labels = cache(lambda: label_edges(graph, relation, fraction, self._splitting, excluder))
 
         def seeds(split: str) -> SeedSet:
-            anchors = AnchorSeeds(self, graph, relation, labels(), split, hider)
+            anchors = AnchorSeeds(self, graph, relation, labels(), split, excluder)
             return anchors.candidates() if split == "predict" and self._candidates else anchors
 
         return seeds
 
 
 @dataclass(frozen=True)
-class _Drawn:
+class _AnchorTargets:
     anchor: np.ndarray  # a position among the anchors, ascending
     target: np.ndarray
 
-    def of(self, part: slice) -> "_Drawn":
+    def of(self, part: slice) -> "_AnchorTargets":
         start, stop = np.searchsorted(self.anchor, [part.start, part.stop])
-        return _Drawn(self.anchor[start:stop] - part.start, self.target[start:stop])
+        return _AnchorTargets(self.anchor[start:stop] - part.start, self.target[start:stop])
 
 
 class AnchorSeeds(SeedSet):
@@ -129,12 +129,12 @@ class AnchorSeeds(SeedSet):
         relation: Relation,
         labels: AnchorLabels,
         split: str,
-        hider: Hider,
+        excluder: EdgeExcluder,
     ) -> None:
         self._task, self._graph, self._labels, self._split = task, graph, labels, split
-        self._hider, self._anchors = hider, labels.anchors[split]
+        self._excluder, self._anchors = excluder, labels.anchors[split]
         self.relation = relation
-        self.messages: Messages = labels.messages
+        self.messages: MessageGraph = labels.messages
 
     def __len__(self) -> int:
         return len(self._anchors)
@@ -177,7 +177,7 @@ class AnchorSeeds(SeedSet):
         hidden = {}
         if training and self._labels.are_edges_too:
             ends = everyone[all_positives.anchor], all_positives.target
-            hidden = self._hider.hide_pairs(self.relation, *ends)
+            hidden = self._excluder.hide_pairs(self.relation, *ends)
         return Seeds(
             {src_type: torch.from_numpy(anchors)},
             {},
@@ -193,7 +193,7 @@ class AnchorSeeds(SeedSet):
         """
         store, kept = self._graph.edge_stores[self.relation], self.messages.kept(self.relation)
         found = [
-            joined(*self._labels.all_positives, OPEN.kept, candidates, anchors)[::-1],
+            joined(*self._labels.all_positives, NO_MASK.kept, candidates, anchors)[::-1],
             store.joined(kept, anchors, candidates),
         ]
         if self.relation[0] == self.relation[2]:
@@ -211,6 +211,8 @@ class AnchorSeeds(SeedSet):
         return digest_of({self.relation: self._anchors})
 
 
-def _draw(lists: Lists, anchors: np.ndarray, most: int, key: np.uint64) -> _Drawn:
+def _draw(lists: CSR, anchors: np.ndarray, most: int, key: np.uint64) -> _AnchorTargets:
     drawn = sample_neighbors(*lists, anchors, most, False, key, BufferPool())
-    return _Drawn(np.repeat(np.arange(len(anchors)), np.diff(drawn.indptr)), drawn.neighbors)
+    return _AnchorTargets(
+        np.repeat(np.arange(len(anchors)), np.diff(drawn.indptr)), drawn.neighbors
+    )

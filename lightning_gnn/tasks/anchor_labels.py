@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_gnn.graph.csr import Lists
+from lightning_gnn.graph.csr import CSR
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import LABEL_EDGES, SPLITS, Relation
 from lightning_gnn.graph.splits import SplitRule
 from lightning_gnn.kernels.cpu.bits import BitSet
 from lightning_gnn.kernels.cpu.pairs import are_edges
 from lightning_gnn.kernels.cpu.rng import mix_all
-from lightning_gnn.kernels.interface import OPEN
-from lightning_gnn.sampling.message_graph import Messages
+from lightning_gnn.kernels.interface import NO_MASK
+from lightning_gnn.sampling.message_graph import MessageGraph
 from lightning_gnn.tasks.edge_splits import pair_hash_parts
-from lightning_gnn.tasks.exclusion import Hider
+from lightning_gnn.tasks.exclusion import EdgeExcluder
 from lightning_gnn.tasks.splitting import Splitting, overlap, rest_of, split_items
 
 DEFAULT_FRACTION = 0.3
@@ -24,16 +24,20 @@ DEFAULT_SPLIT = SplitRule(val=0.1, test=0.1)
 
 @dataclass(frozen=True)
 class AnchorLabels:
-    positives: Lists
-    all_positives: Lists  # with those that no split asks about, which are still no negatives
-    negatives: Lists
+    positives: CSR
+    all_positives: CSR  # with those that no split asks about, which are still no negatives
+    negatives: CSR
     anchors: dict[str, np.ndarray]  # by split, "predict" included
-    messages: Messages
+    messages: MessageGraph
     are_edges_too: bool  # whether a training positive can be in `messages`
 
 
 def label_edges(
-    graph: Graph, relation: Relation, fraction: float | None, splitting: Splitting, hider: Hider
+    graph: Graph,
+    relation: Relation,
+    fraction: float | None,
+    splitting: Splitting,
+    excluder: EdgeExcluder,
 ) -> AnchorLabels:
     """From the relation's label tables, or else from a `fraction` of its edges."""
     edges, name = graph.edge_stores[relation], relation[0]
@@ -63,11 +67,11 @@ def label_edges(
     stage[anchors["val"]], stage[anchors["test"]] = 1, 2
     (src, dst), everything = positives.pairs(), positives
     asked = slice(None) if fraction else stage[src] > 0
-    messages = Messages(graph, hider.hold_out(relation, [(src[asked], dst[asked])]))
+    messages = MessageGraph(graph, excluder.hold_out(relation, [(src[asked], dst[asked])]))
     if name == relation[2]:
         # Learning that u retrieves v would answer the later question of whether v retrieves u.
-        flipped = are_edges(*positives, OPEN.kept, src, dst) & (stage[dst] > stage[src])
-        positives = Lists.of(src[~flipped], dst[~flipped], count) if flipped.any() else positives
+        flipped = are_edges(*positives, NO_MASK.kept, src, dst) & (stage[dst] > stage[src])
+        positives = CSR.of(src[~flipped], dst[~flipped], count) if flipped.any() else positives
     eligible = np.diff(positives.indptr) > 0
     for split, ids in anchors.items():
         anchors[split] = ids[eligible[ids]]
@@ -79,17 +83,17 @@ def label_edges(
             )
     anchors["predict"] = given.get("predict", np.arange(count))
     src, dst = tables["negatives"].pairs() if "negatives" in tables else (none, none)
-    true = ~are_edges(*everything, OPEN.kept, dst, src)  # a pair in both tables is a positive
-    negatives = Lists.of(src[true], dst[true], count)
+    true = ~are_edges(*everything, NO_MASK.kept, dst, src)  # a pair in both tables is a positive
+    negatives = CSR.of(src[true], dst[true], count)
     return AnchorLabels(
         positives, everything, negatives, anchors, messages, are_edges_too=fraction is None
     )
 
 
-def _choose(graph: Graph, relation: Relation, fraction: float) -> Lists:
+def _choose(graph: Graph, relation: Relation, fraction: float) -> CSR:
     """By a stable hash of the pair, so that both directions and all copies go together."""
     marks = (
         mix_all(hashes) / 2.0**64 <= fraction for hashes, _ in pair_hash_parts(graph, relation)
     )
     positions = BitSet.of_marks(marks, graph.num_edges(relation)).members()
-    return Lists.of(*graph.edge_stores[relation].ends(positions), graph.num_nodes(relation[0]))
+    return CSR.of(*graph.edge_stores[relation].ends(positions), graph.num_nodes(relation[0]))

@@ -11,9 +11,9 @@ from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation, Schema, TypeSchema
 from lightning_gnn.kernels.cpu.bits import BitSet
-from lightning_gnn.sampling.message_graph import Messages, Positions
+from lightning_gnn.sampling.message_graph import MessageGraph, Positions
 from lightning_gnn.tasks.edge_splits import Chosen, EdgeSplits
-from lightning_gnn.tasks.exclusion import Hider, check_hide
+from lightning_gnn.tasks.exclusion import EdgeExcluder, check_hide
 from lightning_gnn.tasks.seeds import Pairs, Seeds, features_of, labels_of, timed_outputs
 from lightning_gnn.tasks.splitting import Splitting
 from lightning_gnn.tasks.task import SeedSet, Step, Task, by_target, digest_of
@@ -54,16 +54,16 @@ class EdgeSeeded(Task):
         )
 
     def bind(self, graph: Graph, temporal: bool = False) -> Callable[[str], SeedSet]:
-        hider = Hider(graph, targets := self.targets(graph), self.hide, temporal)
-        splits = EdgeSplits(graph, targets, self._splitting, hider, self._by_label)
-        messages = cache(lambda *held_out: Messages(graph, splits.held_out(*held_out)))
+        excluder = EdgeExcluder(graph, targets := self.targets(graph), self.hide, temporal)
+        splits = EdgeSplits(graph, targets, self._splitting, excluder, self._by_label)
+        messages = cache(lambda *held_out: MessageGraph(graph, splits.held_out(*held_out)))
 
         def seeds(split: str) -> SeedSet:
             late = self.val_edges_at_test and split in ("test", "predict")
             held_out = ["val"] * (not late) + ["test"] + ["predict"] * (split == "predict")
             held_out = ["predict"] if split == "predict" and splits.is_unlabelled else held_out
             held_out *= self.hold_out
-            hiding = hider if split == "train" and not temporal else None  # the cut-off hides
+            hiding = excluder if split == "train" and not temporal else None  # the cut-off hides
             edges = EdgeSeeds(graph, splits.seeds(split), messages(*held_out), hiding, temporal)
             return self._finish(edges, split)
 
@@ -118,12 +118,12 @@ class EdgeSeeds(SeedSet):
         self,
         graph: Graph,
         chosen: dict[Relation, Chosen],
-        messages: Messages,
-        hider: Hider | None,
+        messages: MessageGraph,
+        excluder: EdgeExcluder | None,
         temporal: bool,
     ) -> None:
         self.graph, self.chosen, self.messages = graph, chosen, messages
-        self._hider, self._temporal = hider, temporal
+        self._excluder, self._temporal = excluder, temporal
 
     def __len__(self) -> int:
         return sum(map(len, self.chosen.values()))
@@ -143,7 +143,7 @@ class EdgeSeeds(SeedSet):
             )
             for i, r in enumerate(mine)
         }
-        features = features_of(stores, ids, step.floats)
+        features = features_of(stores, ids, step.float_dtype)
         return Seeds(ids, labels, outputs, features, pairs, hidden=self.hidden(step), times=times)
 
     def times(self, relation: Relation, *positions: np.ndarray) -> list[np.ndarray]:
@@ -153,7 +153,7 @@ class EdgeSeeds(SeedSet):
 
     def hidden(self, step: Step) -> Positions:
         """For the targets of all ranks."""
-        return self._hider.hide(self._positions(step.positions)) if self._hider else {}
+        return self._excluder.hide(self._positions(step.positions)) if self._excluder else {}
 
     def digest(self) -> str:
         sets = {r: chosen.positions for r, chosen in self.chosen.items()}

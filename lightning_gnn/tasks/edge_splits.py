@@ -13,7 +13,7 @@ from lightning_gnn.graph.splits import Fold, SplitRule, assign_splits
 from lightning_gnn.graph.stores import EdgeStore, is_labelled
 from lightning_gnn.kernels.cpu.bits import CHUNK, BitSet, chunks
 from lightning_gnn.kernels.cpu.pairs import pair_hashes
-from lightning_gnn.tasks.exclusion import Hider, unite
+from lightning_gnn.tasks.exclusion import EdgeExcluder, unite
 from lightning_gnn.tasks.splitting import Splitting, times_for
 
 DEFAULT_SPLIT = SplitRule(val=0.05, test=0.1)
@@ -57,10 +57,10 @@ class EdgeSplits:
         graph: Graph,
         targets: Sequence[Relation],
         splitting: Splitting,
-        hider: Hider,
+        excluder: EdgeExcluder,
         by_label: bool,
     ) -> None:
-        self._graph, self._hider, self._splitting = graph, hider, splitting
+        self._graph, self._excluder, self._splitting = graph, excluder, splitting
         self._by_label = by_label
         counts = {relation: graph.num_edges(relation) for relation in targets}
         self._given = {
@@ -103,7 +103,8 @@ class EdgeSplits:
             for relation, ids in (self._given[split] or {}).items():
                 positions = self._graph.edge_stores[relation].positions_of(ids)
                 unite(
-                    edges, self._hider.hold_out(relation, [self._hider.ends(relation, positions)])
+                    edges,
+                    self._excluder.hold_out(relation, [self._excluder.ends(relation, positions)]),
                 )
         return edges
 
@@ -124,8 +125,8 @@ class EdgeSplits:
             # A pair's hash puts all of its edges into one split, which saves searching for them.
             closed = rule and rule.is_local and self._labelled(relation) is None
             for split, edges in held.items():
-                ends = (self._hider.ends(relation, p) for p in chosen[relation][split].parts())
-                unite(edges, self._hider.hold_out(relation, ends, own=not closed))
+                ends = (self._excluder.ends(relation, p) for p in chosen[relation][split].parts())
+                unite(edges, self._excluder.hold_out(relation, ends, own=not closed))
                 unite(edges, {relation: sets[split]} if closed else {})
         return chosen, held
 

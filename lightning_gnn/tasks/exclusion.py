@@ -27,7 +27,7 @@ def check_hide(hide: Any) -> Any:
     return hide
 
 
-class Hider:
+class EdgeExcluder:
     """A task's `hide` option on one graph."""
 
     def __init__(

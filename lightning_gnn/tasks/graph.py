@@ -10,7 +10,7 @@ from lightning_gnn.errors import InputError
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.splits import SplitRule
 from lightning_gnn.graph.stores import GraphStore
-from lightning_gnn.sampling.message_graph import Messages
+from lightning_gnn.sampling.message_graph import MessageGraph
 from lightning_gnn.tasks.seeds import GRAPHS, Seeds, features_of, labels_of
 from lightning_gnn.tasks.splitting import (
     Splitting,
@@ -87,7 +87,7 @@ class _GraphSeeds(SeedSet):
         self._members = {t: n.members for t, n in graph.node_stores.items() if n.members}
         self._stores = {GRAPHS: store}
         self._ids = ids
-        self.messages = Messages(graph)
+        self.messages = MessageGraph(graph)
 
     def __len__(self) -> int:
         return len(self._ids)
@@ -97,7 +97,7 @@ class _GraphSeeds(SeedSet):
         ids, index, outputs = {GRAPHS: torch.from_numpy(chosen)}, {}, {}
         for name, members in self._members.items():
             index[name], outputs[name] = map(torch.from_numpy, members.take(chosen))
-        features = features_of(self._stores, ids, step.floats)
+        features = features_of(self._stores, ids, step.float_dtype)
         return Seeds(ids, labels_of(self._stores, ids), outputs, features, graph_index=index)
 
     def digest(self) -> str:

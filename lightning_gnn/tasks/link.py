@@ -117,7 +117,7 @@ class _LinkSeeds(SeedSet):
             labels = torch.from_numpy((np.arange(len(owner)) < len(ids[relation])).astype("f4"))
             src_rows = src_rows if len(src_rows) == len(owner) else src_rows[owner]
             pairs[relation] = Pairs(torch.stack([src_rows, dst_rows]), labels, owner)
-        features = features_of(graph.edge_stores, ids, step.floats)
+        features = features_of(graph.edge_stores, ids, step.float_dtype)
         return Seeds(
             ids,
             {},

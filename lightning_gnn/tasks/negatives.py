@@ -11,14 +11,14 @@ import numpy as np
 from torch import Tensor
 
 from lightning_gnn.errors import InputError, check_choice, check_int
-from lightning_gnn.graph.csr import Lists
+from lightning_gnn.graph.csr import CSR
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.graph.stores import EdgeStore, as_integers, check_range
 from lightning_gnn.kernels.cpu.negatives import draw_negatives, pick_many, sides
 from lightning_gnn.kernels.cpu.pairs import destinations, expand
 from lightning_gnn.kernels.cpu.rng import GOLDEN, mix_all
-from lightning_gnn.kernels.interface import OPEN
+from lightning_gnn.kernels.interface import NO_MASK
 from lightning_gnn.tasks.edge import EdgeSeeds
 from lightning_gnn.tasks.splitting import for_targets
 
@@ -176,7 +176,7 @@ class GivenNegatives(NegativeSampler):
             hashes = [graph.schema.id_maps[name].hashes for name in relation[::2]]
             turns = mix_all(hashes[0][src] + hashes[1][dst]) % np.uint64(len(tabled))
             mine = turns == tabled.index(split)
-            share = Lists.of(src[mine], dst[mine], graph.num_nodes(relation[0]))
+            share = CSR.of(src[mine], dst[mine], graph.num_nodes(relation[0]))
             return lambda positives: share.take(positives.src.numpy())
         if (rows := chosen.rows) is None:
             raise InputError(
@@ -195,7 +195,7 @@ class Pool:
     """
 
     store: EdgeStore
-    pairs: Lists
+    pairs: CSR
     num_seeds: int
 
     def __call__(self, positives: Positives) -> tuple[np.ndarray, ...]:
@@ -207,7 +207,7 @@ class Pool:
         return seed, dst, destinations(self.pairs.indptr, places)
 
 
-def _by_source(store: EdgeStore, pairs: Lists) -> DrawNegatives:
+def _by_source(store: EdgeStore, pairs: CSR) -> DrawNegatives:
     def draw(positives: Positives) -> tuple[np.ndarray, np.ndarray]:
         seed, places = pairs.places(positives.src.numpy())
         return seed, store.part.read(pairs.indices, places)
@@ -229,7 +229,7 @@ def as_negatives(option: str, value: Any) -> NegativeSampler:
 def _known(seeds: EdgeSeeds, relation: Relation, split: str) -> tuple[EdgeStore, np.ndarray]:
     """The edges to avoid. In training, avoiding held-out ones too would give them away."""
     store = seeds.graph.edge_stores[relation]
-    kept = seeds.messages.kept(relation) if split == "train" else OPEN.kept
+    kept = seeds.messages.kept(relation) if split == "train" else NO_MASK.kept
     return store, kept
 
 

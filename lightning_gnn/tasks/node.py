@@ -11,7 +11,7 @@ from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.kernels.cpu.bits import BitSet, chunks
-from lightning_gnn.sampling.message_graph import Messages
+from lightning_gnn.sampling.message_graph import MessageGraph
 from lightning_gnn.tasks.seeds import Seeds, labels_of
 from lightning_gnn.tasks.splitting import (
     Splitting,
@@ -104,7 +104,7 @@ class NodeTask(Task):
                 for name, mine in ids.items():
                     theirs = [group[name] for group in later]
                     ids[name] = mine[~overlap(split, mine, theirs, "node(s)", "They are left out.")]
-            return NodeSeeds(graph, ids, Messages(graph, held_out), temporal)
+            return NodeSeeds(graph, ids, MessageGraph(graph, held_out), temporal)
 
         return seeds
 
@@ -126,7 +126,11 @@ def _edges_at(graph: Graph, groups: list[dict[str, np.ndarray]]) -> dict[Relatio
 
 class NodeSeeds(SeedSet):
     def __init__(
-        self, graph: Graph, ids: dict[str, np.ndarray], messages: Messages, temporal: bool = False
+        self,
+        graph: Graph,
+        ids: dict[str, np.ndarray],
+        messages: MessageGraph,
+        temporal: bool = False,
     ) -> None:
         self._temporal = temporal
         self._graph = graph

@@ -8,7 +8,7 @@ import torch
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
-from lightning_gnn.sampling.message_graph import Messages
+from lightning_gnn.sampling.message_graph import MessageGraph
 from lightning_gnn.tasks.seeds import Pairs, Seeds, distinct_outputs
 from lightning_gnn.tasks.task import SeedSet, Step, Task, digest_of
 
@@ -28,7 +28,7 @@ class PairTask(Task):
 
 class _PairSeeds(SeedSet):
     def __init__(self, graph: Graph, task: PairTask) -> None:
-        self._graph, self._task, self.messages = graph, task, Messages(graph)
+        self._graph, self._task, self.messages = graph, task, MessageGraph(graph)
 
     def __len__(self) -> int:
         return len(self._task.src)

@@ -14,7 +14,7 @@ from lightning_gnn.features.column import Column, Move
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
-from lightning_gnn.graph.shard import HeldRows
+from lightning_gnn.graph.shard import ShardRows
 from lightning_gnn.graph.stores import Store
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.compact import compact
@@ -77,13 +77,13 @@ def labels_of(stores: Mapping[Any, Store], ids: Mapping[Any, Tensor]) -> dict[An
 
 
 def features_of(
-    stores: Mapping[Any, Store], ids: Mapping[Any, Tensor], floats: torch.dtype | None
+    stores: Mapping[Any, Store], ids: Mapping[Any, Tensor], float_dtype: torch.dtype | None
 ) -> dict[Any, Frame]:
     """Read at once, as there is only a row for each seed."""
-    frames = {key: stores[key].inputs(floats).at(ids[key]) for key in ids}
+    frames = {key: stores[key].inputs(float_dtype).at(ids[key]) for key in ids}
     for key, frame in frames.items():
         for name, column in frame.columns.items():
-            if isinstance(held := column.storage, HeldRows):
+            if isinstance(held := column.storage, ShardRows):
                 rows = held.fetch(ids[key].numpy())
                 frame[name] = Column(rows, dtype=column.dtype, scale=column.scale)
             frame.column(name).read()

@@ -11,7 +11,7 @@ import torch
 
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.sampling.message_graph import Messages
+from lightning_gnn.sampling.message_graph import MessageGraph
 from lightning_gnn.sampling.request import Position
 from lightning_gnn.tasks.seeds import Seeds
 
@@ -26,7 +26,7 @@ class Step:
     mine: slice  # this rank's part of those
     position: Position  # in the run
     cooperative: bool
-    floats: torch.dtype | None  # that floating features are cast to
+    float_dtype: torch.dtype | None  # that floating features are cast to
 
     def key(self, *purpose: int | str) -> np.uint64:
         return self.position.key(*purpose)
@@ -35,7 +35,7 @@ class Step:
 class SeedSet(ABC):
     """The seeds of one split, in a fixed order, and the edges that carry messages to them."""
 
-    messages: Messages
+    messages: MessageGraph
 
     @abstractmethod
     def __len__(self) -> int: ...

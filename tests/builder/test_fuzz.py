@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import lightning_gnn as lg
 from lightning_gnn.builder.readers.arrays import map_array
 from lightning_gnn.builder.readers.dispatch import read_file
-from lightning_gnn.builder.readers.request import Request
+from lightning_gnn.builder.readers.request import ReadRequest
 from lightning_gnn.builder.sources.files import File
 from lightning_gnn.builder.spec.fields import TableSpec
 from lightning_gnn.builder.spec.yaml_loader import read_yaml
@@ -39,7 +39,7 @@ def damaged(data, changes):
 def read(suffix, data, columns, chunk_bytes):
     Path(name := f"table.{suffix}").write_bytes(data)
     table = TableSpec(place="fuzz", features={"x": ("f",)})
-    parts = list(read_file(Request(table, File(name), columns, chunk_bytes)))
+    parts = list(read_file(ReadRequest(table, File(name), columns, chunk_bytes)))
     for array in (array for part in parts for array in part.values()):
         array.validate(full=True)
     return {c: [v for part in parts for v in part[c].to_pylist()] for c in columns or ()}

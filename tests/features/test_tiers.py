@@ -134,12 +134,12 @@ def test_bad_files_and_stores_are_named(tmp_path):
 def test_the_reads_of_a_batch_overlap():
     meeting = threading.Barrier(2, timeout=20)
 
-    class Meeting(Threaded):
+    class Rendezvous(Threaded):
         def read(self, ids):
             return self.executor.submit(lambda: (meeting.wait(), self.rows[ids])[1])
 
     a, b = torch.randn(2, 200, 3)
-    graph = homogeneous(x=lg.CachedStore(Meeting(a), 999), features={"b": Meeting(b)})
+    graph = homogeneous(x=lg.CachedStore(Rendezvous(a), 999), features={"b": Rendezvous(b)})
     batch = next(iter(datamodule(graph, prefetch=0).val_dataloader()))
     assert_close(dict(batch.features), {"x": a[batch.input_ids], "b": b[batch.input_ids]})
 

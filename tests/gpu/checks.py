@@ -15,7 +15,7 @@ from lightning_gnn.kernels.cpu import aggregate
 from lightning_gnn.kernels.cpu.backend import CpuKernels
 from lightning_gnn.kernels.cpu.bits import BitSet
 from lightning_gnn.kernels.cpu.rng import derive_key
-from lightning_gnn.kernels.interface import BY_EDGE, BY_SOURCE, OPEN, Ids, Race, Screen
+from lightning_gnn.kernels.interface import BY_EDGE, BY_SOURCE, NO_MASK, EdgeMask, Ids, PriorityKeys
 from lightning_gnn.kernels.selftest import AGGREGATION_TOLERANCE
 from tests.helpers import batch_tensors, datamodule, predictor, trainer, typed
 
@@ -60,15 +60,15 @@ def check_sampling(gpu, degrees, width):
     indices = rng.integers(len(degrees), size=indptr[-1], dtype=width)
     kept = BitSet.of([np.flatnonzero(rng.random(len(indices)) < 0.7)], len(indices))
     hidden = np.flatnonzero(rng.random(len(kept)) < 0.2)
-    cases = list(itertools.product(DRAWS, (0, len(degrees)), [OPEN]))
-    cases += zip(DRAWS[::2], [len(degrees)] * 3, [Screen(kept.table, hidden)] * 3)
-    cases += [(DRAWS[3], len(degrees), s) for s in (Screen(kept.table), Screen(hidden=hidden))]
-    for (fanout, replace), count, screen in cases:
+    cases = list(itertools.product(DRAWS, (0, len(degrees)), [NO_MASK]))
+    cases += zip(DRAWS[::2], [len(degrees)] * 3, [EdgeMask(kept.table, hidden)] * 3)
+    cases += [(DRAWS[3], len(degrees), s) for s in (EdgeMask(kept.table), EdgeMask(hidden=hidden))]
+    for (fanout, replace), count, edge_mask in cases:
         nodes, results = rng.permutation(len(degrees))[:count], []
         for kernels in (triton_kernels(gpu), CPU):
             frontier, key = Ids.of(kernels.from_host(nodes)), derive_key(fanout)
             counted = kernels.sample_neighbors(
-                indptr, indices, frontier, fanout, replace, key, screen
+                indptr, indices, frontier, fanout, replace, key, edge_mask
             )
             kernels.resolve([counted])
             results.append(counted.finish(len(counted)))
@@ -81,17 +81,22 @@ def check_races(gpu, degrees):
     indices = indices[np.lexsort([indices, np.repeat(np.arange(len(degrees)), degrees)])]
     weights = (rng.lognormal(0, 3, len(indices)) * (indices % 5 > 0)).astype(np.float32)
     kept = BitSet.of([np.flatnonzero(rng.random(len(indices)) < 0.7)], len(indices))
-    screen, keys = Screen(kept.table, np.arange(0, len(kept), 4)), [derive_key(i) for i in range(3)]
-    for fanout, race, passing in (
-        (5, Race(BY_SOURCE, weights[:0], *keys, 2**30), OPEN),
-        (3, Race(BY_SOURCE, weights, keys[0]), screen),
-        (4, Race(BY_EDGE, weights, keys[0]), screen),
-        (-1, Race(BY_EDGE, weights, keys[0]), OPEN),
+    edge_mask, keys = (
+        EdgeMask(kept.table, np.arange(0, len(kept), 4)),
+        [derive_key(i) for i in range(3)],
+    )
+    for fanout, priorities, passing in (
+        (5, PriorityKeys(BY_SOURCE, weights[:0], *keys, 2**30), NO_MASK),
+        (3, PriorityKeys(BY_SOURCE, weights, keys[0]), edge_mask),
+        (4, PriorityKeys(BY_EDGE, weights, keys[0]), edge_mask),
+        (-1, PriorityKeys(BY_EDGE, weights, keys[0]), NO_MASK),
     ):
         results = []
         for kernels in (triton_kernels(gpu), CPU):
             frontier = Ids.of(kernels.from_host(np.arange(len(degrees))))
-            counted = kernels.race_neighbors(indptr, indices, frontier, fanout, race, passing)
+            counted = kernels.sample_by_priority(
+                indptr, indices, frontier, fanout, priorities, passing
+            )
             kernels.resolve([counted])
             results.append(counted.finish(len(counted)))
         assert_same(*results)

@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.testing import assert_close
 
 import lightning_gnn as lg
-from lightning_gnn.distributed.group import Team
+from lightning_gnn.distributed.group import CooperativeGroup
 from lightning_gnn.features import pinning
 from lightning_gnn.kernels.device import open_device
 from lightning_gnn.kernels.selftest import triton_problem
@@ -139,7 +139,7 @@ class AlwaysCooperative(lg.CooperativeDDPStrategy):
 
     def setup_distributed(self):
         super().setup_distributed()
-        self.team = self.team or Team(self._timeout)
+        self.group = self.group or CooperativeGroup(self._timeout)
 
 
 def nccl(size, folder):

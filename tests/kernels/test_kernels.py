@@ -20,7 +20,7 @@ from lightning_gnn.kernels.cpu.compact import compact
 from lightning_gnn.kernels.cpu.gather import gather_rows
 from lightning_gnn.kernels.cpu.neighbors import sample_neighbors
 from lightning_gnn.kernels.cpu.rng import derive_key, shuffled_range
-from lightning_gnn.kernels.interface import Screen
+from lightning_gnn.kernels.interface import EdgeMask
 from tests.processes import REPO, environment, run
 
 POOL = BufferPool()
@@ -227,7 +227,7 @@ def test_a_screened_draw_equals_one_on_a_graph_without_those_edges(degrees, shar
         np.delete(members, hidden),
         (np.arange(len(degrees)), fanout, replace, derive_key(0), POOL),
     )
-    found = sample_neighbors(indptr, indices, *draw, Screen(kept.table, hidden))
+    found = sample_neighbors(indptr, indices, *draw, EdgeMask(kept.table, hidden))
     expected = sample_neighbors(np.searchsorted(left, indptr), left, *draw)
     assert found.positions.tolist() == found.neighbors.tolist() == expected.neighbors.tolist()
     assert found.degrees.tolist() == expected.degrees.tolist()

@@ -193,10 +193,10 @@ def test_the_cache_keeps_the_hottest_rows_and_only_misses_are_read(driver, monke
 
 
 def test_cooperative_ranks_cache_only_their_own_rows(driver):
-    graph, wish, kept = homogeneous(), lg.Placement("mapped", "mapped", 40 * 24), []
+    graph, config, kept = homogeneous(), lg.Placement("mapped", "mapped", 40 * 24), []
     for rank in range(3):
         placed = placing.place(
-            graph, wish, [], torch.device("cuda"), num_streams=1, owner=World(rank, 3)
+            graph, config, [], torch.device("cuda"), num_streams=1, owner=World(rank, 3)
         )
         (cache,) = placed.store._caches.values()
         kept.append((cache.slots >= 0).nonzero()[:, 0].numpy())

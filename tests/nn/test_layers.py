@@ -39,9 +39,16 @@ def test_aggregation_equals_a_dense_product(num_dst, edges, width, weighted, thr
     with pytest.MonkeyPatch.context() as patch:
         if threaded:
             patch.setattr(kernels, "_VALUES_PER_THREAD", 1)
-        for beside in (h[:num_dst], h[1 : num_dst + 1], h[:num_dst].detach(), h[:num_dst] * 3):
-            expected = gradients(torch.cat([scale[:, None] * total, beside], 1), leaf)
-            assert_close(gradients(aggregate(h, adjacency, scale, weights, beside), leaf), expected)
+        for root_features in (
+            h[:num_dst],
+            h[1 : num_dst + 1],
+            h[:num_dst].detach(),
+            h[:num_dst] * 3,
+        ):
+            expected = gradients(torch.cat([scale[:, None] * total, root_features], 1), leaf)
+            assert_close(
+                gradients(aggregate(h, adjacency, scale, weights, root_features), leaf), expected
+            )
     portable = bag_sums(h, adjacency.indices, adjacency.indptr, weights)
     assert_close(gradients(portable, leaf), gradients(total, leaf))
 

@@ -14,9 +14,17 @@ from torch.testing import assert_close
 import lightning_gnn as lg
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.bits import BitSet
-from lightning_gnn.kernels.cpu.priority_sampling import race_neighbors
+from lightning_gnn.kernels.cpu.priority_sampling import sample_by_priority
 from lightning_gnn.kernels.cpu.rng import GOLDEN, derive_key, mix
-from lightning_gnn.kernels.interface import BY_EDGE, BY_SOURCE, BY_TIME, OPEN, Cutoffs, Race, Screen
+from lightning_gnn.kernels.interface import (
+    BY_EDGE,
+    BY_SOURCE,
+    BY_TIME,
+    NO_MASK,
+    Cutoffs,
+    EdgeMask,
+    PriorityKeys,
+)
 from tests.gpu import checks
 from tests.helpers import batch_tensors, datamodule, homogeneous, predictor, trainer, typed
 from tests.tasks.graphs import BOUGHT, BUYS, linked, tensors
@@ -44,14 +52,14 @@ def test_a_race_equals_a_sort(degrees, fanout, by, weighted, screened):
     weights = (
         (rng.lognormal(0, 2, len(indices)) * (times % 4 > 0)).astype("f4") if weighted else NONE
     )
-    left, screen = np.arange(len(indices)), OPEN
+    left, edge_mask = np.arange(len(indices)), NO_MASK
     if screened:
         kept = BitSet.of([left[left % 3 > 0]], len(left))
-        screen = Screen(kept.table, np.arange(0, len(kept), 5))
-        left = np.delete(kept.members(), screen.hidden)
+        edge_mask = EdgeMask(kept.table, np.arange(0, len(kept), 5))
+        left = np.delete(kept.members(), edge_mask.hidden)
     cutoffs = [Cutoffs(nodes * 0 + 40, times, False)] * (by == BY_TIME)
-    found = race_neighbors(
-        indptr, indices, nodes, fanout, Race(by, weights, key), POOL, screen, *cutoffs
+    found = sample_by_priority(
+        indptr, indices, nodes, fanout, PriorityKeys(by, weights, key), POOL, edge_mask, *cutoffs
     )
     for node in nodes:
         edges = left[(left >= indptr[node]) & (left < indptr[node + 1])]

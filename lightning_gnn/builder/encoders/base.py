@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lightning_gnn.builder.encoders.numbers import parse
-from lightning_gnn.builder.tables.chunks import Chunk, Faults
+from lightning_gnn.builder.tables.chunks import Chunk, RowErrors
 
 
 class Encoder(ABC):
@@ -18,9 +18,9 @@ class Encoder(ABC):
     shape: tuple[int, ...] = ()
     is_borrowed = False  # whether `encode_like` has made a difference
 
-    def __init__(self, columns: tuple[str, ...], faults: Faults) -> None:
+    def __init__(self, columns: tuple[str, ...], row_errors: RowErrors) -> None:
         self.columns = columns
-        self.faults = faults
+        self.row_errors = row_errors
 
     @property
     def blank(self) -> Any:
@@ -48,5 +48,7 @@ class WeightEncoder(Encoder):
         with np.errstate(over="ignore"):
             weights = parse(chunk.columns[self.columns[0]])[0].astype(self.dtype)
         bad = ~(np.isfinite(weights) & (weights >= 0))
-        self.faults.add(chunk, self.columns[0], bad, "a bad weight", "Use finite numbers from 0.")
+        self.row_errors.add(
+            chunk, self.columns[0], bad, "a bad weight", "Use finite numbers from 0."
+        )
         return weights

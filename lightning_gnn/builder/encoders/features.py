@@ -8,9 +8,9 @@ import torch
 
 from lightning_gnn.builder import limits
 from lightning_gnn.builder.encoders.base import Encoder
-from lightning_gnn.builder.encoders.recipes import Categories, Passes, Plain, Scaled
+from lightning_gnn.builder.encoders.recipes import Categories, ColumnPasses, Plain, Scaled
 from lightning_gnn.builder.spec.fields import Recipe, TableSpec
-from lightning_gnn.builder.tables.chunks import Chunk, Faults
+from lightning_gnn.builder.tables.chunks import Chunk, RowErrors
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.schema import FeatureSchema
 
@@ -20,15 +20,17 @@ _EXACT_IN_FLOAT32 = 2**24
 class FeatureEncoder(Encoder):
     """Never rounds an integer unless `dtype` asks for it. It must `learn` before it encodes."""
 
-    def __init__(self, name: str, spec: TableSpec, faults: Faults, like: Mapping[str, Any]) -> None:
-        super().__init__(spec.features[name], faults)
+    def __init__(
+        self, name: str, spec: TableSpec, row_errors: RowErrors, like: Mapping[str, Any]
+    ) -> None:
+        super().__init__(spec.features[name], row_errors)
         self._name, self._cast, self._stored = name, spec.dtype, ""
         self._parts: list[Plain] = []
         for column in self.columns:
             recipe = spec.recipes.get(name, {}).get(column, Recipe())
             kind = Categories if recipe.categorical else Plain if recipe == Recipe() else Scaled
             known = like.get(f"feature {name}", {}).get(column)
-            self._parts.append(kind(column, recipe, faults, known))
+            self._parts.append(kind(column, recipe, row_errors, known))
         self.is_borrowed = any(part.known for part in self._parts)
         self.scale: np.ndarray | None = None  # for int8: factors over offsets
 
@@ -49,7 +51,7 @@ class FeatureEncoder(Encoder):
         for part, theirs in zip(self._parts, other._parts):
             part.absorb(theirs)
 
-    def learn(self, place: str, passes: Passes) -> None:
+    def learn(self, place: str, passes: ColumnPasses) -> None:
         """Collective."""
         for part in self._parts:
             part.learn(place, passes)
@@ -99,7 +101,7 @@ class FeatureEncoder(Encoder):
                     f"overflow {self._stored}. Scale them, or choose a wider `dtype`."
                 )
 
-    def _range(self, passes: Passes) -> tuple[np.ndarray, np.ndarray]:
+    def _range(self, passes: ColumnPasses) -> tuple[np.ndarray, np.ndarray]:
         found = np.empty((0, *self.shape))
         for chunk in passes.every(self.columns, 8 * self.shape[0]):
             rows = np.concatenate([found, self._joined(chunk, np.float64)])

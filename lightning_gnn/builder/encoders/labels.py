@@ -22,7 +22,7 @@ from lightning_gnn.builder.encoders.numbers import (
     parse,
 )
 from lightning_gnn.builder.spec.fields import TableSpec
-from lightning_gnn.builder.tables.chunks import Chunk, Faults, is_list, mask
+from lightning_gnn.builder.tables.chunks import Chunk, RowErrors, is_list, mask
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.ids import find_ids
 from lightning_gnn.graph.schema import LabelSchema
@@ -39,11 +39,11 @@ class LabelEncoder(Encoder):
 
     schema: LabelSchema
 
-    def __init__(self, spec: TableSpec, faults: Faults, like: Mapping[str, Any]) -> None:
-        super().__init__(columns := spec.label, faults)
+    def __init__(self, spec: TableSpec, row_errors: RowErrors, like: Mapping[str, Any]) -> None:
+        super().__init__(columns := spec.label, row_errors)
         self._kind, self._like, dtype = spec.label_kind, like, spec.dtype
         self._floats: np.dtype[Any] = np.dtype(np.float64 if dtype == "float64" else np.float32)
-        self._number_faults = Faults()  # they count only if the labels turn out to be numbers
+        self._number_faults = RowErrors()  # they count only if the labels turn out to be numbers
         self._numbers = [NumberColumn(c, self._number_faults, may_be_empty=True) for c in columns]
         self._names: set[str] = set()
         self._lengths: set[int] = set()

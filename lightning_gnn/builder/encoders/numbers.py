@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_gnn.builder import limits
-from lightning_gnn.builder.tables.chunks import Chunk, Faults, is_list, is_text, mask
+from lightning_gnn.builder.tables.chunks import Chunk, RowErrors, is_list, is_text, mask
 from lightning_gnn.errors import InputError
 
 MISSING = ("na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
@@ -93,7 +93,11 @@ class NumberColumn:
     """One column as a [rows, width] matrix. Remembers the range and kind of what it has read."""
 
     def __init__(
-        self, name: str, faults: Faults, may_be_empty: bool = False, blank_words: bool = False
+        self,
+        name: str,
+        row_errors: RowErrors,
+        may_be_empty: bool = False,
+        blank_words: bool = False,
     ) -> None:
         """With `blank_words`, NA and its like are missing values."""
         self.name = name
@@ -102,7 +106,7 @@ class NumberColumn:
         self.is_integer = True
         self.low: float = 0
         self.high: float = 0
-        self._faults = faults
+        self._row_errors = row_errors
         self._may_be_empty, self._blank_words = may_be_empty, blank_words
 
     def absorb(self, other: "NumberColumn") -> None:
@@ -126,14 +130,14 @@ class NumberColumn:
             values, wrong = (flat[:, None] for flat in parse(array))
             self.width = 1
         fix = "Write numbers, or make the column `categorical`."
-        self._faults.add(chunk, self.name, wrong.any(1), "a value that is not a number", fix)
+        self._row_errors.add(chunk, self.name, wrong.any(1), "a value that is not a number", fix)
         present = values
         if values.dtype.kind == "f":
             finite = np.isfinite(values)
             if not finite.all():
                 bad = np.isinf(values) if self._may_be_empty else ~finite
                 problem = "a missing, NaN or infinite value"
-                self._faults.add(chunk, self.name, bad.any(1), problem, _FILL)
+                self._row_errors.add(chunk, self.name, bad.any(1), problem, _FILL)
                 present = values[finite]
             self.is_integer = False
         if present.size:
@@ -156,7 +160,7 @@ class NumberColumn:
         regular = lengths == width
         ragged = ~regular & (lengths > 0) if self._may_be_empty else ~regular
         problem = f"a ragged list, where other rows have {width} values"
-        self._faults.add(chunk, self.name, ragged, problem, "Pad the lists to one length.")
+        self._row_errors.add(chunk, self.name, ragged, problem, "Pad the lists to one length.")
         flat, wrong = parse((array if regular.all() else array.filter(regular)).flatten())
         if regular.all():
             return flat.reshape(-1, width), wrong.reshape(-1, width)

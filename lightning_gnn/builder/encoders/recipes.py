@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from lightning_gnn.builder import limits
 from lightning_gnn.builder.encoders.numbers import NumberColumn, as_names, check_flat, ordered
 from lightning_gnn.builder.spec.fields import Recipe
-from lightning_gnn.builder.tables.chunks import Chunk, Faults, is_list, mask
+from lightning_gnn.builder.tables.chunks import Chunk, RowErrors, is_list, mask
 from lightning_gnn.distributed.hosts import Hosts
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.ids import find_ids
@@ -19,7 +19,7 @@ from lightning_gnn.graph.ids import find_ids
 log = logging.getLogger(__name__)
 
 
-class Passes(NamedTuple):
+class ColumnPasses(NamedTuple):
     """Over this machine's rows of a table."""
 
     every: Callable[[Sequence[str], int], Iterator[Chunk]]
@@ -31,11 +31,11 @@ class Passes(NamedTuple):
 class Plain:
     """`known` is what an earlier build has `learned` of the column."""
 
-    def __init__(self, name: str, recipe: Recipe, faults: Faults, known: Any) -> None:
+    def __init__(self, name: str, recipe: Recipe, row_errors: RowErrors, known: Any) -> None:
         self.name, self.known = name, known if recipe != Recipe() else None
         self.learned: dict[str, Any] = {}
-        self._recipe, self._faults, filled = recipe, faults, recipe.fill is not None
-        self._numbers = NumberColumn(name, faults, filled, filled)
+        self._recipe, self._row_errors, filled = recipe, row_errors, recipe.fill is not None
+        self._numbers = NumberColumn(name, row_errors, filled, filled)
 
     @property
     def width(self) -> int:
@@ -55,7 +55,7 @@ class Plain:
     def absorb(self, other: Any) -> None:
         self._numbers.absorb(other._numbers)
 
-    def learn(self, place: str, passes: Passes) -> None:
+    def learn(self, place: str, passes: ColumnPasses) -> None:
         """Collective."""
 
     def read(self, chunk: Chunk) -> np.ndarray:
@@ -86,7 +86,7 @@ class Scaled(Plain):
         ends = self._apply(ends)
         return float(np.nanmin(ends)), float(np.nanmax(ends))
 
-    def learn(self, place: str, passes: Passes) -> None:
+    def learn(self, place: str, passes: ColumnPasses) -> None:
         fill, standardize = self._recipe.fill, self._recipe.standardize
         if self._take_known(
             place, {*["fill"] * (fill is not None), *["mean", "std"] * standardize}
@@ -112,7 +112,7 @@ class Scaled(Plain):
             values = np.where(np.isnan(values), self.learned["fill"], values)
         return (values - self.learned.get("mean", 0)) / self.learned.get("std", 1)
 
-    def _mean(self, place: str, passes: Passes, term: Callable[[Any], Any]) -> np.ndarray:
+    def _mean(self, place: str, passes: ColumnPasses, term: Callable[[Any], Any]) -> np.ndarray:
         """Summed row by row within a file and then by file, so alike in any chunks."""
         if not passes.training:
             raise InputError(
@@ -139,8 +139,8 @@ class Scaled(Plain):
 class Categories(Plain):
     """A 1 for the row's value, or for each of a list."""
 
-    def __init__(self, name: str, recipe: Recipe, faults: Faults, known: Any) -> None:
-        super().__init__(name, recipe, faults, known)
+    def __init__(self, name: str, recipe: Recipe, row_errors: RowErrors, known: Any) -> None:
+        super().__init__(name, recipe, row_errors, known)
         self._names: set[str] = set() if recipe.fill is None else {str(recipe.fill)}
 
     @property
@@ -155,14 +155,14 @@ class Categories(Plain):
         if self._recipe.fill is None:
             empty = mask(chunk.columns[self.name].is_null(nan_is_null=True))
             fix = "Name a category for those, as in `fill: unknown`."
-            self._faults.add(chunk, self.name, empty, "a missing value", fix)
+            self._row_errors.add(chunk, self.name, empty, "a missing value", fix)
         if len(self._names) <= limits.CATEGORIES:
             self._names.update(self._values(chunk)[1].drop_null().unique().to_pylist())
 
     def absorb(self, other: Any) -> None:
         self._names |= other._names
 
-    def learn(self, place: str, passes: Passes) -> None:
+    def learn(self, place: str, passes: ColumnPasses) -> None:
         if self._take_known(place, {"categories"}):
             if new := sorted(self._names - set(map(str, self.learned["categories"]))):
                 message = "%s: %r has %d new categories, such as %r. Each is encoded as zeros."

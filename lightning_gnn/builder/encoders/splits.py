@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_gnn.builder.context import Site
+from lightning_gnn.builder.context import BuildContext
 from lightning_gnn.builder.encoders.base import Encoder
 from lightning_gnn.builder.plugins import Splitter
 from lightning_gnn.builder.storage.scratch import Spill
@@ -32,7 +32,7 @@ class SplitEncoder(Encoder):
     def encode(self, chunk: Chunk) -> np.ndarray:
         codes, bad = split_codes(chunk.columns[self.columns[0]])
         fix = "Use train, val or test, or leave the cell empty."
-        self.faults.add(chunk, self.columns[0], bad, "an unknown split", fix)
+        self.row_errors.add(chunk, self.columns[0], bad, "an unknown split", fix)
         return codes
 
 
@@ -50,21 +50,23 @@ def by_splitter(splitter: Splitter, rows: dict[str, Any], count: int) -> np.ndar
     )
 
 
-def last_keys(place: str, rule: SplitRule, parts: Iterable[np.ndarray], site: Site) -> np.ndarray:
+def last_keys(
+    place: str, rule: SplitRule, parts: Iterable[np.ndarray], context: BuildContext
+) -> np.ndarray:
     """Collective. The last keys of training and of validation, found a digit at a time."""
-    spill = Spill(site.scratch, np.uint64)
+    spill = Spill(context.scratch, np.uint64)
     for part in parts:
         spill.append(part)
     keys, found = spill.read(), []
-    for below in rule.last_places(place, site.hosts.bounds(len(keys))[-1]):
+    for below in rule.last_places(place, context.hosts.bounds(len(keys))[-1]):
         prefix = 0
         for shift in range(64 - _DIGIT, -1, -_DIGIT):
             counts = np.zeros(1 << _DIGIT, np.int64)
-            for rows in site.slices(len(keys)):
+            for rows in context.slices(len(keys)):
                 heads = keys[rows] >> np.uint64(shift)
                 digits = heads[heads >> np.uint64(_DIGIT) == prefix].astype(np.uint16)
                 counts += np.bincount(digits, minlength=len(counts))
-            ends = np.cumsum(site.hosts.sum(counts))
+            ends = np.cumsum(context.hosts.sum(counts))
             digit = int(np.searchsorted(ends, below, "right"))
             below, prefix = below - int(ends[digit] - counts[digit]), prefix << _DIGIT | digit
         found.append(prefix)

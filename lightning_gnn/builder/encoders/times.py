@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from lightning_gnn.builder.encoders.base import Encoder
 from lightning_gnn.builder.encoders.numbers import parse
-from lightning_gnn.builder.tables.chunks import Chunk, Faults, is_text, mask
+from lightning_gnn.builder.tables.chunks import Chunk, RowErrors, is_text, mask
 from lightning_gnn.errors import InputError
 
 _NUMBERS, _ISO = "whole numbers", "ISO 8601"
@@ -31,8 +31,8 @@ class TimeEncoder(Encoder):
 
     dtype = np.dtype(np.int64)
 
-    def __init__(self, column: str, stated: str | None, faults: Faults) -> None:
-        super().__init__((column,), faults)
+    def __init__(self, column: str, stated: str | None, row_errors: RowErrors) -> None:
+        super().__init__((column,), row_errors)
         if "%f" in (stated or ""):
             raise InputError(
                 f"The format of {column!r} has %f. Fractions are read in ISO 8601 only."
@@ -46,7 +46,7 @@ class TimeEncoder(Encoder):
         read = {spelling: self._read(array, spelling) for spelling in self._spellings}
         if not (fitting := [spelling for spelling, (_, bad) in read.items() if not bad.any()]):
             bad = min((bad for _, bad in read.values()), key=np.count_nonzero)
-            self.faults.add(chunk, name, bad, "a missing or unreadable time", _FIX)
+            self.row_errors.add(chunk, name, bad, "a missing or unreadable time", _FIX)
             return
         self._spellings = fitting
         for i, one in enumerate(fitting):

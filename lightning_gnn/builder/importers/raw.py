@@ -14,10 +14,10 @@ from lightning_gnn.builder.importers.archives import unpack
 from lightning_gnn.builder.importers.tables import PART_BYTES, Arrays
 from lightning_gnn.builder.readers.arrays import map_array
 from lightning_gnn.builder.readers.dispatch import read_file
-from lightning_gnn.builder.readers.request import Request
+from lightning_gnn.builder.readers.request import ReadRequest
 from lightning_gnn.builder.sources.files import READ_ERRORS, File
 from lightning_gnn.builder.spec.fields import TableSpec
-from lightning_gnn.builder.tables.chunks import Chunk, Faults
+from lightning_gnn.builder.tables.chunks import Chunk, RowErrors
 from lightning_gnn.errors import InputError
 
 
@@ -41,16 +41,18 @@ def read_csv(
 
     def parts() -> Iterator[np.ndarray]:
         yield np.empty((0, len(names)), dtype)
-        faults, row = Faults(), 0
-        for columns in read_file(Request(table, File(str(path)), names, PART_BYTES)):
+        row_errors, row = RowErrors(), 0
+        for columns in read_file(ReadRequest(table, File(str(path)), names, PART_BYTES)):
             chunk = Chunk(str(path), row, row, columns, len(columns[names[0]]))
             values = np.empty((chunk.size, len(names)), dtype)
             for i, column in enumerate(names):
                 numbers, bad = parse(columns[column])
                 if values.dtype.kind == "i" and numbers.dtype.kind != "i":
                     bad = ~(np.abs(numbers) < 2**53) | (np.floor(numbers) != numbers)
-                faults.add(chunk, column, bad, "no fitting number", "Download the dataset again.")
-                faults.check(table.place)
+                row_errors.add(
+                    chunk, column, bad, "no fitting number", "Download the dataset again."
+                )
+                row_errors.check(table.place)
                 values[:, i] = numbers
             yield values
             row += chunk.size

@@ -9,14 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from lightning_gnn.builder.context import Site
+from lightning_gnn.builder.context import BuildContext
 from lightning_gnn.builder.encoders.numbers import parse
 from lightning_gnn.builder.plugins import Partitioner
 from lightning_gnn.builder.readers.dispatch import read_file
-from lightning_gnn.builder.readers.request import Request
+from lightning_gnn.builder.readers.request import ReadRequest
 from lightning_gnn.builder.sources.files import File
 from lightning_gnn.builder.spec.fields import TableSpec
-from lightning_gnn.builder.tables.chunks import Chunk, Faults
+from lightning_gnn.builder.tables.chunks import Chunk, RowErrors
 from lightning_gnn.builder.tables.id_set import check_ids
 from lightning_gnn.builder.tables.nodes import NodeBuilder
 from lightning_gnn.errors import InputError
@@ -24,18 +24,18 @@ from lightning_gnn.graph.ids import stable_hash
 from lightning_gnn.kernels.cpu.records import count_ids, distribute_numbers
 
 
-def assign(name: str, nodes: NodeBuilder, site: Site) -> np.ndarray:
+def assign(name: str, nodes: NodeBuilder, context: BuildContext) -> np.ndarray:
     """Collective. Each node's partition, by the number that it has while its ids are sorted."""
-    how, count, total = site.options.partitioner, site.options.partitions, nodes.ids.count
-    owners = site.scratch.zeros(total, np.int32)
+    how, count, total = context.options.partitioner, context.options.partitions, nodes.ids.count
+    owners = context.scratch.zeros(total, np.int32)
     if how == "range" and not nodes.spec.partition:
         for partition in range(count):
             owners[total * partition // count : total * (partition + 1) // count] = partition
         return owners
     if nodes.spec.partition:
-        _from_column(nodes, owners, site)
+        _from_column(nodes, owners, context)
     elif isinstance(how, Path):
-        _from_file(how, name, nodes, owners, site)
+        _from_file(how, name, nodes, owners, context)
     # So far, one more than each partition, and 0 for a node that has none.
     for part, ids in nodes.ids.parts():
         if isinstance(how, Partitioner) and not nodes.spec.partition:
@@ -46,12 +46,12 @@ def assign(name: str, nodes: NodeBuilder, site: Site) -> np.ndarray:
     return owners
 
 
-def renumber(nodes: NodeBuilder, owners: np.ndarray, count: int, site: Site) -> None:
+def renumber(nodes: NodeBuilder, owners: np.ndarray, count: int, context: BuildContext) -> None:
     """By partition, and within one as before."""
     count_ids(owners, sizes := np.zeros(count, np.int64))
     nodes.partitions = [0, *np.cumsum(sizes).tolist()]
     if count > 1:
-        order = site.scratch.zeros(len(owners), np.int64)
+        order = context.scratch.zeros(len(owners), np.int64)
         distribute_numbers(owners, np.array(nodes.partitions), order)
         nodes.ids.reorder(order)
 
@@ -66,20 +66,22 @@ def save_assignment(path: Path, nodes: dict[str, NodeBuilder]) -> None:
                 out.write_table(pa.table(columns, schema=schema))
 
 
-def _from_column(nodes: NodeBuilder, owners: np.ndarray, site: Site) -> None:
+def _from_column(nodes: NodeBuilder, owners: np.ndarray, context: BuildContext) -> None:
     table, column = nodes.table, str(nodes.spec.partition)
     for chunk in table.chunks("Partitioning", [nodes.spec.id, column]):
-        owners[table.find(chunk)[0]] = 1 + _checked(chunk, column, table.faults, site)
+        owners[table.find(chunk)[0]] = 1 + _checked(chunk, column, table.row_errors, context)
     table.check()
-    site.hosts.sum(owners)
+    context.hosts.sum(owners)
 
 
-def _from_file(path: Path, name: str, nodes: NodeBuilder, owners: np.ndarray, site: Site) -> None:
-    faults = Faults()
-    for chunk in _assignment(path, site):
-        check_ids(chunk, "id", faults)
-        partitions = _checked(chunk, "partition", faults, site)
-        faults.check("partitioner")
+def _from_file(
+    path: Path, name: str, nodes: NodeBuilder, owners: np.ndarray, context: BuildContext
+) -> None:
+    row_errors = RowErrors()
+    for chunk in _assignment(path, context):
+        check_ids(chunk, "id", row_errors)
+        partitions = _checked(chunk, "partition", row_errors, context)
+        row_errors.check("partitioner")
         ours = pc.equal(chunk.columns["type"].cast(pa.string()), name).fill_null(False)
         found = nodes.ids.find(chunk.columns["id"].filter(ours))
         owners[found[found >= 0]] = 1 + partitions[ours.to_numpy(zero_copy_only=False)][found >= 0]
@@ -91,21 +93,21 @@ def _from_file(path: Path, name: str, nodes: NodeBuilder, owners: np.ndarray, si
             )
 
 
-def _assignment(path: Path, site: Site) -> Iterator[Chunk]:
+def _assignment(path: Path, context: BuildContext) -> Iterator[Chunk]:
     columns, row = ("type", "id", "partition"), 0
-    ask = Request(
-        TableSpec(place="partitioner"), File(str(path)), columns, site.options.chunk_bytes
+    request = ReadRequest(
+        TableSpec(place="partitioner"), File(str(path)), columns, context.options.chunk_bytes
     )
-    for found in read_file(ask):
+    for found in read_file(request):
         yield Chunk(str(path), row, row, found, len(found["id"]))
         row += len(found["id"])
 
 
-def _checked(chunk: Chunk, column: str, faults: Faults, site: Site) -> np.ndarray:
-    values, count = parse(chunk.columns[column])[0], site.options.partitions
+def _checked(chunk: Chunk, column: str, row_errors: RowErrors, context: BuildContext) -> np.ndarray:
+    values, count = parse(chunk.columns[column])[0], context.options.partitions
     good = (values >= 0) & (values < count) & (np.floor(values) == values)
     fix = "Number them from 0, and set `partitions` to how many there are."
-    faults.add(chunk, column, ~good, f"none of the {count} partition(s)", fix)
+    row_errors.add(chunk, column, ~good, f"none of the {count} partition(s)", fix)
     return np.where(good, values, 0).astype(np.int32)
 
 

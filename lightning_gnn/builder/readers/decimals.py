@@ -4,7 +4,7 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from lightning_gnn.builder.readers.request import Columns, Request
+from lightning_gnn.builder.readers.request import Columns, ReadRequest
 
 _COMMA = r"^[+-]?\d*,\d+([eE][+-]?\d+)?$"
 _THOUSANDS = r"^[+-]?[1-9]\d{0,2},\d{3}$"
@@ -14,9 +14,9 @@ _POINT = r"^[+-]?\d*\.\d"
 class Decimals:
     """Turns them into points in one file's numeric columns. The whole file must bear that out."""
 
-    def __init__(self, ask: Request, delimiter: str) -> None:
-        self._ask, self._european = ask, delimiter == ";"
-        self._names = ask.table.numeric_columns if ask.table.decimal != "." else set()
+    def __init__(self, request: ReadRequest, delimiter: str) -> None:
+        self._ask, self._european = request, delimiter == ";"
+        self._names = request.table.numeric_columns if request.table.decimal != "." else set()
         self._seen: dict[str, str] = {}  # an example of each spelling
 
     def convert(self, columns: Columns) -> Columns:
@@ -36,23 +36,23 @@ class Decimals:
         return columns
 
     def check(self) -> None:
-        ask, seen, stated = self._ask, self._seen, self._ask.table.decimal == ","
-        if ask.columns is None:
+        request, seen, stated = self._ask, self._seen, self._ask.table.decimal == ","
+        if request.columns is None:
             return
         if "point" in seen and (stated or "comma" in seen):
-            raise ask.error(
-                f"{ask.file} has decimal commas, but also {seen['point']}. Write all numbers "
+            raise request.error(
+                f"{request.file} has decimal commas, but also {seen['point']}. Write all numbers "
                 "alike, with no mark between thousands."
             )
         if "comma" in seen and "clear" not in seen and not stated:
-            raise ask.error(
-                f"{ask.file} has {seen['comma']}, where the comma may be decimal or mark "
+            raise request.error(
+                f"{request.file} has {seen['comma']}, where the comma may be decimal or mark "
                 'thousands. Set `decimal: ","`, or remove the marks between thousands.'
             )
 
         if "point" in seen and self._european and "clear point" not in seen:
-            raise ask.error(
-                f"{ask.file} has {seen['point']}, where the point may be decimal or mark "
+            raise request.error(
+                f"{request.file} has {seen['point']}, where the point may be decimal or mark "
                 'thousands. Set `decimal: "."`, or remove the marks between thousands.'
             )
 

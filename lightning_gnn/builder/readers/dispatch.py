@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_gnn.builder.readers import jsonl, parquet, text, tfrecord
-from lightning_gnn.builder.readers.request import Columns, Request
+from lightning_gnn.builder.readers.request import Columns, ReadRequest
 from lightning_gnn.builder.sources.files import READ_ERRORS, File
 from lightning_gnn.builder.spec.fields import FORMATS
 from lightning_gnn.builder.tables.chunks import is_text
@@ -21,24 +21,24 @@ def format_of(file: File) -> str | None:
     return next((name for name, suffixes in FORMATS.items() if suffix in suffixes), None)
 
 
-def read_file(ask: Request) -> Iterator[Columns]:
+def read_file(request: ReadRequest) -> Iterator[Columns]:
     """Parts of about `chunk_bytes`, none of them empty."""
-    if not (name := ask.table.format or format_of(ask.file)):
+    if not (name := request.table.format or format_of(request.file)):
         suffixes = ", ".join(suffix for each in FORMATS.values() for suffix in each)
-        raise ask.error(
-            f"the format of {ask.file} is unknown. End its name in one of {suffixes}, or set "
+        raise request.error(
+            f"the format of {request.file} is unknown. End its name in one of {suffixes}, or set "
             f"`format` to one of {', '.join(FORMATS)}."
         )
     try:
-        for columns in _READERS[name].read(ask):
+        for columns in _READERS[name].read(request):
             if len(next(iter(columns.values()), ())):
                 yield {key: _plain(array) for key, array in columns.items()}
     except UnicodeError as error:
-        raise ask.error(
-            f"cannot decode {ask.file} ({error}). Save it as UTF-8, or set `encoding`."
+        raise request.error(
+            f"cannot decode {request.file} ({error}). Save it as UTF-8, or set `encoding`."
         ) from None
     except (pa.ArrowException, csv.Error, *READ_ERRORS) as error:
-        raise ask.error(f"cannot read {ask.file}: {str(error)[:300]}") from None
+        raise request.error(f"cannot read {request.file}: {str(error)[:300]}") from None
 
 
 def _plain(array: Any) -> Any:

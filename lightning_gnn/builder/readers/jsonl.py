@@ -7,50 +7,53 @@ from typing import Any
 import pyarrow as pa
 
 from lightning_gnn.builder.readers.lines import blocks, encoding_of
-from lightning_gnn.builder.readers.request import Columns, Request, folded
+from lightning_gnn.builder.readers.request import Columns, ReadRequest, folded
 
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 _SWELLING = 8  # of text into Python objects
 
 
-def read(ask: Request) -> Iterator[Columns]:
+def read(request: ReadRequest) -> Iterator[Columns]:
     present: dict[str, None] = {}
-    number, small = 0, Request(ask.table, ask.file, None, max(ask.chunk_bytes // _SWELLING, 64))
-    for block in blocks(small, encoding_of(ask)):
+    number, small = (
+        0,
+        ReadRequest(request.table, request.file, None, max(request.chunk_bytes // _SWELLING, 64)),
+    )
+    for block in blocks(small, encoding_of(request)):
         rows = {}
         for line in block.decode().split("\n")[:-1]:
             number += 1
             if line.strip():
-                rows[number] = _row(ask, line, number)
+                rows[number] = _row(request, line, number)
         keys = dict.fromkeys(key for row in rows.values() for key in row)
         present |= keys
         # A key may be left out of any row, so only the whole file can lack one.
-        names = keys if ask.columns is None else ask.columns
-        for name in ask.columns or ():
+        names = keys if request.columns is None else request.columns
+        for name in request.columns or ():
             for twin in (key for key in keys if key not in names and folded(key) == folded(name)):
                 for row in (row for row in rows.values() if twin in row):
                     row.setdefault(name, row[twin])
                 present[name] = None
-        yield {name: _column(ask, name, rows) for name in names}
+        yield {name: _column(request, name, rows) for name in names}
     if present:
-        ask.match(list(present))
+        request.match(list(present))
 
 
-def _row(ask: Request, line: str, number: int) -> dict[str, Any]:
+def _row(request: ReadRequest, line: str, number: int) -> dict[str, Any]:
     try:
         row = _DECODER.decode(line)
     except (ValueError, RecursionError) as error:
         row = error
     if not isinstance(row, dict):
         reason = f" ({getattr(row, 'msg', row)})" if isinstance(row, Exception) else ""
-        raise ask.error(
-            f"line {number} of {ask.file} is not a JSON object{reason}: {line!r:.60}. Give one "
+        raise request.error(
+            f"line {number} of {request.file} is not a JSON object{reason}: {line!r:.60}. Give one "
             "whole object a line."
         )
     return row
 
 
-def _column(ask: Request, key: str, rows: dict[int, dict[str, Any]]) -> Any:
+def _column(request: ReadRequest, key: str, rows: dict[int, dict[str, Any]]) -> Any:
     values = [row.get(key) for row in rows.values()]
     lists = any(isinstance(value, list) for value in values)
     kind = pa.large_list(pa.large_string()) if lists else pa.large_string()
@@ -59,11 +62,11 @@ def _column(ask: Request, key: str, rows: dict[int, dict[str, Any]]) -> Any:
         if isinstance(value, list) and not nested:
             return [cell(each, number, True) for each in value]
         if isinstance(value, list | dict):
-            if ask.columns is None:
+            if request.columns is None:
                 return None
-            raise ask.error(
-                f"line {number} of {ask.file} nests values in {key!r}. Give a number, a text or "
-                "a flat list."
+            raise request.error(
+                f"line {number} of {request.file} nests values in {key!r}. Give a number, a text "
+                "or a flat list."
             )
         value = str(value).lower() if isinstance(value, bool) else value
         return [value] if lists and not nested and value is not None else value

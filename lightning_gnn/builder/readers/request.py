@@ -12,7 +12,7 @@ Columns = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadRequest:
     table: TableSpec
     file: File
     columns: tuple[str, ...] | None  # None: all that it has

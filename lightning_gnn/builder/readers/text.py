@@ -16,19 +16,19 @@ from lightning_gnn.builder import limits
 from lightning_gnn.builder.readers.decimals import Decimals
 from lightning_gnn.builder.readers.header import LINES_SEARCHED, SPACES, Header, find_header
 from lightning_gnn.builder.readers.lines import blocks, encoding_of
-from lightning_gnn.builder.readers.request import Columns, Request
+from lightning_gnn.builder.readers.request import Columns, ReadRequest
 
 _FEW_QUOTED_LINES = 1 << 24  # bytes that one cell in quotes may span
 
 
-def read(ask: Request) -> Iterator[Columns]:
-    stream, head = blocks(ask, encoding_of(ask)), b""
+def read(request: ReadRequest) -> Iterator[Columns]:
+    stream, head = blocks(request, encoding_of(request)), b""
     while head.count(b"\n") < LINES_SEARCHED and (block := next(stream, None)):
         head += block
     lines = head.split(b"\n", LINES_SEARCHED)
-    if not (header := find_header(ask, [line.decode() for line in lines[:-1]])):
+    if not (header := find_header(request, [line.decode() for line in lines[:-1]])):
         return
-    decimals, line, held = Decimals(ask, header.delimiter), header.skip, b""
+    decimals, line, held = Decimals(request, header.delimiter), header.skip, b""
     for block in itertools.chain([b"\n".join(lines[header.skip :])], stream, [b""]):
         data = _tidy(raw := held + block, header.delimiter)
         if not data.strip(b"\n"):
@@ -36,14 +36,14 @@ def read(ask: Request) -> Iterator[Columns]:
             continue
         # A block may end inside a quoted cell, and then waits for the next.
         if (opened := _open_quote(data, header.delimiter)) is not None:
-            if block and len(data) < ask.chunk_bytes + _FEW_QUOTED_LINES:
+            if block and len(data) < request.chunk_bytes + _FEW_QUOTED_LINES:
                 held = raw
                 continue
-            raise ask.error(
-                f"line {line + opened + 1} of {ask.file} opens a quote that is not closed at the "
+            raise request.error(
+                f"line {line + opened + 1} of {request.file} opens a quote that is not closed at "
                 'end of its cell. Put such a cell in quotes, and write each quote in it as "".'
             )
-        yield decimals.convert(_parse(ask, header, data, line))
+        yield decimals.convert(_parse(request, header, data, line))
         line, held = line + data.count(b"\n"), b""
     decimals.check()
 
@@ -77,7 +77,7 @@ def _open_quote(data: bytes, delimiter: str) -> int | None:
     return data.count(b"\n", 0, at) if at < len(data) else None
 
 
-def _parse(ask: Request, header: Header, data: bytes, line: int) -> Columns:
+def _parse(request: ReadRequest, header: Header, data: bytes, line: int) -> Columns:
     places = {name: str(header.names.index(own)) for name, own in header.wanted.items()}
     kept = list(dict.fromkeys(places.values()))
     try:
@@ -94,7 +94,7 @@ def _parse(ask: Request, header: Header, data: bytes, line: int) -> Columns:
             ),
         )
     except pa.ArrowInvalid:
-        _name_ragged_row(ask, header, data, line)
+        _name_ragged_row(request, header, data, line)
         raise
     return {name: _trimmed(table[place]) for name, place in places.items()}
 
@@ -103,12 +103,12 @@ def _trimmed(column: Any) -> Any:
     return pc.utf8_trim_whitespace(column.combine_chunks())
 
 
-def _name_ragged_row(ask: Request, header: Header, data: bytes, line: int) -> None:
+def _name_ragged_row(request: ReadRequest, header: Header, data: bytes, line: int) -> None:
     csv.field_size_limit(limits.RECORD_BYTES)  # in the build's own process
     for row in (rows := csv.reader(io.StringIO(data.decode()), delimiter=header.delimiter)):
         if row and len(row) != len(header.names):
-            raise ask.error(
-                f"line {line + rows.line_num} of {ask.file} has {len(row)} cell(s), where "
+            raise request.error(
+                f"line {line + rows.line_num} of {request.file} has {len(row)} cell(s), where "
                 f"{len(header.names)} are due: {header.delimiter.join(row)!r:.80}. Mend or remove "
                 "it, and put a cell that holds the delimiter in quotes."
             ) from None

@@ -9,12 +9,12 @@ import pyarrow.compute as pc
 
 from lightning_gnn.builder import limits
 from lightning_gnn.builder.readers import tfrecord_kernels
-from lightning_gnn.builder.readers.request import Columns, Request
+from lightning_gnn.builder.readers.request import Columns, ReadRequest
 from lightning_gnn.builder.sources.files import READ_ERRORS
 from lightning_gnn.errors import InputError, size_text
 
 _PROBLEMS = {
-    tfrecord_kernels.WHOLE: "is cut off",
+    tfrecord_kernels.LOCAL_READER: "is cut off",
     tfrecord_kernels.BAD_HEADER: "has a length that does not match its checksum",
     tfrecord_kernels.BAD_DATA: "does not match its checksum",
     tfrecord_kernels.TOO_LARGE: f"is over the limit of {size_text(limits.RECORD_BYTES)}",
@@ -23,10 +23,10 @@ _MOST_AT_ONCE = 1 << 21  # bytes: the passes over them then stay in the cache
 Blame = Callable[[int, str], InputError]
 
 
-def read(ask: Request) -> Iterator[Columns]:
-    names, first = ask.columns, b""
+def read(request: ReadRequest) -> Iterator[Columns]:
+    names, first = request.columns, b""
     unseen, has_records = set(names or ()), False
-    for data, bounds, blame in _records(ask):
+    for data, bounds, blame in _records(request):
         if not has_records:
             first, has_records = data[: bounds[1]].tobytes(), True
             names = _names(data, bounds[:100], blame) if names is None else names
@@ -38,27 +38,29 @@ def read(ask: Request) -> Iterator[Columns]:
         present = _names(
             np.frombuffer(bytearray(first), np.uint8), np.array([0, len(first)]), blame
         )
-        ask.match(present)
-        raise ask.error(f"{ask.file} has no values for {sorted(unseen)}. It has {list(present)}.")
+        request.match(present)
+        raise request.error(
+            f"{request.file} has no values for {sorted(unseen)}. It has {list(present)}."
+        )
 
 
-def _records(ask: Request) -> Iterator[tuple[np.ndarray, np.ndarray, Blame]]:
+def _records(request: ReadRequest) -> Iterator[tuple[np.ndarray, np.ndarray, Blame]]:
     """Bytes, which the next step overwrites, and the bounds of the sound records in them."""
-    head = np.frombuffer(bytearray(ask.file.head(12)), np.uint8)
+    head = np.frombuffer(bytearray(request.file.head(12)), np.uint8)
     # TensorFlow's writers often leave ".gz" out of the name.
     zipped = (
         head[:2].tobytes() == b"\x1f\x8b" and tfrecord_kernels.frame(head, limits.RECORD_BYTES)[1]
     )
-    buffer = np.empty(max(min(ask.chunk_bytes, _MOST_AT_ONCE), 64), np.uint8)
+    buffer = np.empty(max(min(request.chunk_bytes, _MOST_AT_ONCE), 64), np.uint8)
     bounds, filled, offset, number = np.zeros(1, np.int64), 0, 0, 0
 
     def blame(record: int, problem: str) -> InputError:
-        return ask.error(
-            f"record {number + record + 1} of {ask.file}, at byte {offset + bounds[record]:,}, "
+        return request.error(
+            f"record {number + record + 1} of {request.file}, at byte {offset + bounds[record]:,}, "
             f"{problem}. Write or copy the file again."
         )
 
-    with ask.file.open(".gz" if zipped else None) as file:
+    with request.file.open(".gz" if zipped else None) as file:
         while True:
             try:
                 count = file.readinto(buffer[filled:].data)  # type: ignore[attr-defined]
@@ -66,7 +68,7 @@ def _records(ask: Request) -> Iterator[tuple[np.ndarray, np.ndarray, Blame]]:
                 raise blame(0, f"or a later one cannot be read ({error})") from None
             filled += count
             bounds, verdict = tfrecord_kernels.frame(buffer[:filled], limits.RECORD_BYTES)
-            if verdict != tfrecord_kernels.WHOLE or (not count and bounds[-1] < filled):
+            if verdict != tfrecord_kernels.LOCAL_READER or (not count and bounds[-1] < filled):
                 raise blame(len(bounds) - 1, _PROBLEMS[verdict])
             if not count:
                 return

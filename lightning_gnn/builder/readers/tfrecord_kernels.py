@@ -7,7 +7,7 @@ import numpy as np
 from lightning_gnn.kernels.cpu.jit import copy_bytes, inlined, kernel
 
 ABSENT, BYTES, FLOATS, INTEGERS = range(4)  # the last three are a Feature's field numbers
-WHOLE, BAD_HEADER, BAD_DATA, TOO_LARGE = range(4)
+LOCAL_READER, BAD_HEADER, BAD_DATA, TOO_LARGE = range(4)
 FRAME = 16  # bytes around each record
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 
@@ -61,7 +61,7 @@ def _matches(data: np.ndarray, at: int, stop: int) -> bool:
 def frame(data: np.ndarray, limit: int) -> tuple[np.ndarray, int]:
     """The bounds of the leading records that are whole and sound, and what ended them."""
     bounds, count, at = np.empty(len(data) // FRAME + 1, np.int64), 0, 0
-    bounds[0], verdict = 0, WHOLE
+    bounds[0], verdict = 0, LOCAL_READER
     while at + 12 <= len(data):
         size = int(np.int64(_word(data, at)))
         if not _matches(data, at, at + 8):
@@ -72,7 +72,7 @@ def frame(data: np.ndarray, limit: int) -> tuple[np.ndarray, int]:
             break
         elif not _matches(data, at + 12, at + 12 + size):
             verdict = BAD_DATA
-        if verdict != WHOLE:
+        if verdict != LOCAL_READER:
             break
         at, count = at + size + FRAME, count + 1
         bounds[count] = at

@@ -8,7 +8,7 @@ from lightning_gnn.distributed.hosts import Hosts
 from lightning_gnn.errors import InputError
 
 
-class Finder:
+class FileResolver:
     """Collective. Machines may all see every file, or each have some: a file is known by name."""
 
     def __init__(self, base: str, hosts: Hosts) -> None:

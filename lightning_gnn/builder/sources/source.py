@@ -13,7 +13,7 @@ from typing import Any
 from lightning_gnn.builder.importers import gigl
 from lightning_gnn.builder.options import Options
 from lightning_gnn.builder.sources.files import File, is_url, parent
-from lightning_gnn.builder.sources.resolver import Finder
+from lightning_gnn.builder.sources.resolver import FileResolver
 from lightning_gnn.builder.spec.fields import Spec
 from lightning_gnn.builder.spec.parsing import parse_spec
 from lightning_gnn.builder.spec.yaml_loader import read_yaml
@@ -25,7 +25,7 @@ SPEC_NAME = "graph.yaml"
 
 
 @dataclass(frozen=True)
-class Origin:
+class Source:
     """A layout has its own `files`, and `plain` writes its tables into a given folder."""
 
     place: str
@@ -37,8 +37,8 @@ class Origin:
 
     def spec(self, hosts: Hosts, inference: bool, folder: Path | None = None) -> Spec:
         """Collective."""
-        finder = Finder(self.base or str(folder), hosts)
-        return parse_spec(self.plain(folder), self.place, finder, inference)
+        resolver = FileResolver(self.base or str(folder), hosts)
+        return parse_spec(self.plain(folder), self.place, resolver, inference)
 
     def default_root(self, options: Options, spread: bool) -> Path:
         if self.home or spread:
@@ -57,13 +57,13 @@ class Origin:
 
 
 @contextmanager
-def origin_of(source: Any, inference: bool) -> Iterator[Origin]:
+def origin_of(source: Any, inference: bool) -> Iterator[Source]:
     if isinstance(source, str | os.PathLike):
         yield _at(os.fspath(source), inference)
     elif isinstance(source, Mapping) and "gigl" in source:
         yield _of_gigl(source, inference)
     elif isinstance(source, Mapping):
-        yield Origin("spec", lambda _: source, str(Path.cwd()))
+        yield Source("spec", lambda _: source, str(Path.cwd()))
     else:
         from lightning_gnn.builder.importers.objects import convert  # loads pyarrow
 
@@ -72,10 +72,10 @@ def origin_of(source: Any, inference: bool) -> Iterator[Origin]:
             plain = convert(source, Path(name))
             contents = "".join(checksum(path) for path in sorted(Path(name).iterdir()))
             home = f"{hashlib.sha256(contents.encode()).hexdigest()}/graphs"
-            yield Origin("the source", lambda _: plain, name, home)
+            yield Source("the source", lambda _: plain, name, home)
 
 
-def _at(location: str, inference: bool) -> Origin:
+def _at(location: str, inference: bool) -> Source:
     if not is_url(location):
         path = Path(location).expanduser()
         if not path.exists():
@@ -88,7 +88,7 @@ def _at(location: str, inference: bool) -> Origin:
     plain = read_yaml(location)
     if gigl.is_task_config(plain):
         return _of_gigl({"gigl": location}, inference)
-    return Origin(str(File(location)), lambda _: plain, parent(location))
+    return Source(str(File(location)), lambda _: plain, parent(location))
 
 
 def _document_in(folder: Path) -> Path:
@@ -103,19 +103,19 @@ def _document_in(folder: Path) -> Path:
     return configs[0]
 
 
-def _of_gigl(given: Mapping[str, Any], inference: bool) -> Origin:
+def _of_gigl(given: Mapping[str, Any], inference: bool) -> Source:
     found = gigl.convert(given, inference)
-    return Origin(found.place, lambda _: found.spec, found.base, defaults=found.options)
+    return Source(found.place, lambda _: found.spec, found.base, defaults=found.options)
 
 
-def _of_layout(path: Path) -> Origin | None:
+def _of_layout(path: Path) -> Source | None:
     """Those whose tables must be written first."""
     from lightning_gnn.builder.importers.stored import find_layout  # loads pyarrow
 
     if not (layout := find_layout(path)):
         return None
     home = str(layout.path)
-    return Origin(home, layout.convert, None, home, lambda: [File(str(p)) for p in layout.files()])
+    return Source(home, layout.convert, None, home, lambda: [File(str(p)) for p in layout.files()])
 
 
 def _folder_of(file: File) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_gnn.builder.sources.resolver import Finder
+from lightning_gnn.builder.sources.resolver import FileResolver
 from lightning_gnn.builder.spec.fields import ROW_NUMBER, EdgeSpec, Endpoint, NodeSpec, Spec
 from lightning_gnn.builder.spec.table_keys import (
     FILE_KEYS,
@@ -21,7 +21,9 @@ _NODE_KEYS = (*TABLE_KEYS, "id", "count")
 _EDGE_KEYS = (*TABLE_KEYS, "src", "dst", "undirected", "reverse", "weight", "unknown", "anchors")
 
 
-def parse_spec(plain: Mapping[str, Any], place: str, finder: Finder, inference: bool) -> Spec:
+def parse_spec(
+    plain: Mapping[str, Any], place: str, resolver: FileResolver, inference: bool
+) -> Spec:
     check_keys(place, plain, ("nodes", "edges", "graphs", "direction"))
     check_choice(f"{place}: direction", plain.get("direction", "in"), DIRECTIONS)
     outward = plain.get("direction") == "out"
@@ -33,10 +35,11 @@ def parse_spec(plain: Mapping[str, Any], place: str, finder: Finder, inference: 
     plain = _for_inference(plain) if inference else plain
     # Sorted, so that reordering the spec changes nothing.
     nodes = {
-        n: _node(v or {}, f"{place}: nodes.{n}", finder) for n, v in sorted(plain["nodes"].items())
+        n: _node(v or {}, f"{place}: nodes.{n}", resolver)
+        for n, v in sorted(plain["nodes"].items())
     }
     edges = {
-        name: _edge(value, f"{place}: edges.{name}", finder, nodes)
+        name: _edge(value, f"{place}: edges.{name}", resolver, nodes)
         for name, value in sorted(plain["edges"].items())
     }
     names = list(edges)
@@ -57,7 +60,9 @@ def parse_spec(plain: Mapping[str, Any], place: str, finder: Finder, inference: 
                 "needs a table with a column that names each node's graph."
             )
     check_keys(f"{place}: graphs", plain.get("graphs") or {}, _NODE_KEYS)
-    return Spec(nodes, edges, outward, _node(plain.get("graphs") or {}, f"{place}: graphs", finder))
+    return Spec(
+        nodes, edges, outward, _node(plain.get("graphs") or {}, f"{place}: graphs", resolver)
+    )
 
 
 def _for_inference(plain: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,18 +77,18 @@ def _for_inference(plain: Mapping[str, Any]) -> dict[str, Any]:
     return {**plain, **tables, "graphs": bare(plain.get("graphs"))}
 
 
-def _node(plain: Mapping[str, Any], place: str, finder: Finder) -> NodeSpec:
+def _node(plain: Mapping[str, Any], place: str, resolver: FileResolver) -> NodeSpec:
     check_keys(place, plain, (*_NODE_KEYS, "graph", "partition"))
     if not plain:
         return NodeSpec(place=place)
     own: Any = {key: optional_name(plain, key, place) for key in ("id", "graph", "partition")}
-    table = table_keys(plain, place, finder, own.values())
+    table = table_keys(plain, place, resolver, own.values())
     own["id"] = as_name(f"{place}.id", own["id"]) if table["files"] else own["id"] or ROW_NUMBER
     return NodeSpec(**table, **own)
 
 
 def _edge(
-    plain: Mapping[str, Any], place: str, finder: Finder, nodes: Mapping[str, Any]
+    plain: Mapping[str, Any], place: str, resolver: FileResolver, nodes: Mapping[str, Any]
 ) -> EdgeSpec:
     check_keys(place, plain, (*_EDGE_KEYS, *_LABEL_TABLES))
     src, dst = (_endpoint(plain.get(key), f"{place}.{key}", nodes) for key in ("src", "dst"))
@@ -98,7 +103,7 @@ def _edge(
             "Use `reverse: NAME` to add the opposite edges."
         )
     edge = EdgeSpec(
-        **table_keys(plain, place, finder, [src.column, dst.column]),
+        **table_keys(plain, place, resolver, [src.column, dst.column]),
         src=src,
         dst=dst,
         undirected=bool(undirected),
@@ -111,18 +116,18 @@ def _edge(
         check_keys(f"{place}.{name}", table := plain[name], keys)
         check_choice(f"{place}.{name}.pooled", table.get("pooled", False), (True, False))
         stored = name.replace("negatives", "pool") if table.get("pooled") else name
-        edge.label_edges[stored] = _label_edges(table, f"{place}.{name}", finder, edge)
+        edge.label_edges[stored] = _label_edges(table, f"{place}.{name}", resolver, edge)
     return edge
 
 
-def _label_edges(plain: Any, place: str, finder: Finder, edge: EdgeSpec) -> EdgeSpec:
+def _label_edges(plain: Any, place: str, resolver: FileResolver, edge: EdgeSpec) -> EdgeSpec:
     """`src` and `dst` are columns, by default the relation's own, or `{type, column}`."""
     ends = []
     for key, end in (("src", edge.src), ("dst", edge.dst)):
         given = plain.get(key, end.column)
         given = given if isinstance(given, Mapping) else {"column": given}
         ends.append(_endpoint({"type": end.type, **given}, f"{place}.{key}", {end.type: None}))
-    table = table_keys(plain, place, finder, [end.column for end in ends])
+    table = table_keys(plain, place, resolver, [end.column for end in ends])
     return EdgeSpec(**table, src=ends[0], dst=ends[1], unknown=edge.unknown)
 
 

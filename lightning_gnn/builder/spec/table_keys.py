@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lightning_gnn.builder import limits
-from lightning_gnn.builder.sources.resolver import Finder
+from lightning_gnn.builder.sources.resolver import FileResolver
 from lightning_gnn.builder.spec.fields import FORMATS, Recipe
 from lightning_gnn.errors import InputError, check_choice, check_int, check_keys
 from lightning_gnn.graph.schema import LABEL_KINDS
@@ -25,7 +25,7 @@ _CHOICES: dict[str, Any] = {
 
 
 def table_keys(
-    plain: Mapping[str, Any], place: str, finder: Finder, others: Iterable[str | None]
+    plain: Mapping[str, Any], place: str, resolver: FileResolver, others: Iterable[str | None]
 ) -> dict[str, Any]:
     """The fields of a `TableSpec`. `others` are the columns that the caller's own keys name."""
     for key in filter(plain.__contains__, _CHOICES):
@@ -48,15 +48,15 @@ def table_keys(
             f"{place}: the label {column!r} is a feature too, which gives it away.", stacklevel=2
         )
     names = list(dict.fromkeys(name for name in used if isinstance(name, str)))
-    arrays = {n: finder.array(place, n) for n in names if n.lower().endswith(".npy")}
+    arrays = {n: resolver.array(place, n) for n in names if n.lower().endswith(".npy")}
     table["arrays"] = {name: file for name, file in arrays.items() if file}
     if plain.get("files") is not None or not (arrays or "count" in plain):
         if "count" in plain:
             raise InputError(f"{place} has both `files` and `count`. Remove `count`.")
-        return table | {"files": _files(plain, place, finder)}
+        return table | {"files": _files(plain, place, resolver)}
     for name in (name for name in names if name not in table["arrays"]):
         raise InputError(
-            f"{place}: {name!r} is no .npy file in {finder.base}, and there are no `files` that "
+            f"{place}: {name!r} is no .npy file in {resolver.base}, and there are no `files` that "
             "could have such a column. Mend the path, or add `files`."
         )
     count = check_int(f"{place}.count", plain["count"], 0) if "count" in plain else None
@@ -65,7 +65,7 @@ def table_keys(
     return table | {"files": (), "count": count}
 
 
-def _files(plain: Mapping[str, Any], place: str, finder: Finder) -> Any:
+def _files(plain: Mapping[str, Any], place: str, resolver: FileResolver) -> Any:
     given = plain.get("files")
     given = given if isinstance(given, list | tuple) else [given]
     patterns = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in given]
@@ -76,7 +76,7 @@ def _files(plain: Mapping[str, Any], place: str, finder: Finder) -> Any:
             raise InputError(
                 f"{place}.pattern: {only!r} is no regular expression: {error}"
             ) from None
-    return finder.files(f"{place}.files", _names(f"{place}.files", patterns), only)
+    return resolver.files(f"{place}.files", _names(f"{place}.files", patterns), only)
 
 
 def _features(plain: Any, place: str) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from lightning_gnn.builder.encoders.numbers import as_text, is_missing, parse
 from lightning_gnn.builder.readers.dispatch import format_of, read_file
-from lightning_gnn.builder.readers.request import Request
+from lightning_gnn.builder.readers.request import ReadRequest
 from lightning_gnn.builder.sources.files import File, matches
 from lightning_gnn.builder.spec.fields import TableSpec
 from lightning_gnn.builder.tables.chunks import is_list, is_text
@@ -98,4 +98,6 @@ def sample_tables(folder: Path) -> list[Sample]:
 
 
 def _first_rows(file: File, names: tuple[str, ...]) -> dict[str, Any]:
-    return next(read_file(Request(TableSpec(place="init", columns=names), file, None, _BYTES)), {})
+    return next(
+        read_file(ReadRequest(TableSpec(place="init", columns=names), file, None, _BYTES)), {}
+    )

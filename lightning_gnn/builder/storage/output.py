@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lightning_gnn.builder.context import Site
+from lightning_gnn.builder.context import BuildContext
 from lightning_gnn.builder.readers.arrays import map_array
 from lightning_gnn.builder.storage.scratch import Spill
 from lightning_gnn.builder.storage.sorter import Fields, Kinds
@@ -26,7 +26,7 @@ class Folder:
     """
 
     root: Path
-    site: Site
+    context: BuildContext
     apart: bool
     name: str = ""
     cuts: dict[str, list[int]] = field(default_factory=dict)  # by file, each machine's rows
@@ -38,7 +38,7 @@ class Folder:
     @property
     def writes_copies(self) -> bool:
         """Whether this machine writes the files that every machine has whole."""
-        return self.apart or not self.site.hosts.rank
+        return self.apart or not self.context.hosts.rank
 
     def path(self, file: str) -> Path:
         return self.root / self.name / file
@@ -57,7 +57,7 @@ class Folder:
         and the size of each split if one array is "split", which is stored as lists of ids.
         """
         files = {n: _Rows(self, n, *kind, bounds) for n, kind in kinds.items() if n != "split"}
-        codes = Spill(self.site.scratch, np.uint8)
+        codes = Spill(self.context.scratch, np.uint8)
         for fields in parts:
             for name, file in files.items():
                 file.append(fields[name])
@@ -65,20 +65,20 @@ class Folder:
                 codes.append(fields["split"])
         for file in files.values():
             file.close()
-        self.site.hosts.gather(None)  # a shared file is whole only once all have written
+        self.context.hosts.gather(None)  # a shared file is whole only once all have written
         rows = {name: file.mapped() for name, file in files.items()}
         if "split" not in kinds:
             return rows, {}
         return rows | {"split": codes.read()}, self._splits(codes.read(), bounds)
 
     def _splits(self, codes: np.ndarray, bounds: Sequence[int]) -> dict[str, int]:
-        site, sizes, first = self.site, {}, bounds[self.site.hosts.rank]
+        context, sizes, first = self.context, {}, bounds[self.context.hosts.rank]
         for code, name in enumerate(SPLITS):
             count = sum(
-                int(np.count_nonzero(codes[part] == code)) for part in site.slices(len(codes))
+                int(np.count_nonzero(codes[part] == code)) for part in context.slices(len(codes))
             )
-            file = _Rows(self, name, np.dtype(np.int64), (), cuts := site.hosts.bounds(count))
-            for part in site.slices(len(codes)):
+            file = _Rows(self, name, np.dtype(np.int64), (), cuts := context.hosts.bounds(count))
+            for part in context.slices(len(codes)):
                 file.append(first + part.start + np.flatnonzero(codes[part] == code))
             file.close()
             sizes[name] = cuts[-1]
@@ -94,7 +94,7 @@ class _Rows:
         shape: tuple[int, ...],
         bounds: Sequence[int],
     ) -> None:
-        first, last = bounds[folder.site.hosts.rank : folder.site.hosts.rank + 2]
+        first, last = bounds[folder.context.hosts.rank : folder.context.hosts.rank + 2]
         self._path, self._dtype = folder.path(f"{name}.npy"), dtype
         self._mine = slice(0, last - first) if folder.apart else slice(first, last)
         header = npy_header(dtype, (last - first if folder.apart else bounds[-1], *shape))

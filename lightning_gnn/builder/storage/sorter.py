@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from lightning_gnn.builder.context import Site
+from lightning_gnn.builder.context import BuildContext
 from lightning_gnn.builder.storage.scratch import Spill
 from lightning_gnn.kernels.cpu import records as kernels
 from lightning_gnn.kernels.cpu.csc import index_dtype
@@ -30,26 +30,29 @@ class Sorter:
     They are spilled in buckets of neighbouring keys, which are then sorted a few at a time.
     """
 
-    def __init__(self, site: Site, kinds: Kinds, bounds: Sequence[int]) -> None:
-        self._site, self._bounds = site, np.array(bounds)
+    def __init__(self, context: BuildContext, kinds: Kinds, bounds: Sequence[int]) -> None:
+        self._context, self._bounds = context, np.array(bounds)
         kinds = {"key": (index_dtype(bounds[-1]), ()), **kinds}
         self._dtype = np.dtype([(name, *kind) for name, kind in kinds.items()])
-        self._first, self._last = bounds[site.hosts.rank], bounds[site.hosts.rank + 1]
+        self._first, self._last = bounds[context.hosts.rank], bounds[context.hosts.rank + 1]
         self._shift = (max(self._last - self._first - 1, 0) // _BUCKETS).bit_length()
         self._buckets = -(-(self._last - self._first) >> self._shift)
-        self._data, self._runs = Spill(site.scratch, np.uint8), Spill(site.scratch, np.int64)
+        self._data, self._runs = Spill(context.scratch, np.uint8), Spill(context.scratch, np.int64)
         self._sizes = np.zeros(self._buckets, np.int64)
         self.count = 0  # on this machine
 
     @property
     def row_bytes(self) -> int:
         """What one record may take while it is sent: all machines can send to one."""
-        return self._dtype.itemsize * self._site.hosts.size
+        return self._dtype.itemsize * self._context.hosts.size
 
     def fill(self, make: Callable[[T], Fields], items: Iterable[T]) -> None:
         """Collective. `make` runs on several threads."""
-        hosts, none = self._site.hosts, (np.empty(0, self._dtype), np.zeros(len(self._bounds), int))
-        prepared = self._site.ahead(lambda item: self._prepare(make(item)), items)
+        hosts, none = (
+            self._context.hosts,
+            (np.empty(0, self._dtype), np.zeros(len(self._bounds), int)),
+        )
+        prepared = self._context.ahead(lambda item: self._prepare(make(item)), items)
         for part in hosts.rounds(prepared):
             records, starts = part or none
             if hosts.size > 1:
@@ -71,7 +74,7 @@ class Sorter:
                 fields[name][order < 0] = blank
             return Run(first, last, fields)
 
-        return self._site.ahead(place, self._spans(np.full(self._buckets, 1 << self._shift)))
+        return self._context.ahead(place, self._spans(np.full(self._buckets, 1 << self._shift)))
 
     def sorted(self) -> Iterator[Run]:
         """By key, then by the field "other", then by "rank"."""
@@ -85,7 +88,7 @@ class Sorter:
             kernels.sort_pairs(*by.values(), starts, work)
             return Run(first, last, self._take(records, work[0], self._names))
 
-        return self._site.ahead(sort, self._spans(self._sizes))
+        return self._context.ahead(sort, self._spans(self._sizes))
 
     @property
     def _names(self) -> tuple[str, ...]:
@@ -95,10 +98,10 @@ class Sorter:
         records = np.empty(len(fields["key"]), self._dtype)
         for name in self._names:
             records[name] = fields[name]
-        if self._site.hosts.size == 1:
+        if self._context.hosts.size == 1:
             return self._by_bucket(records)
         owners = np.searchsorted(self._bounds[1:], records["key"], "right").astype(np.int32)
-        return _distribute(records, owners, self._site.hosts.size)
+        return _distribute(records, owners, self._context.hosts.size)
 
     def _by_bucket(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         codes = ((records["key"] - self._first) >> self._shift).astype(np.int32, copy=False)
@@ -108,7 +111,7 @@ class Sorter:
         """Ranges of buckets that fit a chunk, unless one alone does not."""
         self._stored = self._data.read().reshape(self.count, self._dtype.itemsize)
         self._starts = self._runs.read().reshape(-1, self._buckets + 1)
-        most, start, total = self._site.options.chunk_bytes // self._dtype.itemsize, 0, 0
+        most, start, total = self._context.options.chunk_bytes // self._dtype.itemsize, 0, 0
         for bucket, size in enumerate(np.maximum(sizes, 1 << self._shift).tolist()):
             if total + size > most and bucket > start:
                 yield start, bucket
@@ -136,8 +139,8 @@ class Sorter:
 
     def _array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """A hub's bucket can exceed any budget."""
-        if np.prod(shape) * dtype.itemsize > 2 * self._site.options.chunk_bytes:
-            return self._site.scratch.zeros(shape, dtype)
+        if np.prod(shape) * dtype.itemsize > 2 * self._context.options.chunk_bytes:
+            return self._context.scratch.zeros(shape, dtype)
         return np.zeros(shape, dtype)
 
 

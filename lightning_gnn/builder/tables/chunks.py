@@ -22,21 +22,21 @@ class Chunk:
     size: int
 
 
-class _Fault(NamedTuple):
+class _RowError(NamedTuple):
     table_row: int
     kind: tuple[str, str, str]  # the column, the problem and the fix
     rows: int
     example: str
 
 
-class Faults:
+class RowErrors:
     """Counts bad cells through a whole table, so that one error gives the count and an example.
 
     Threads may add to it.
     """
 
     def __init__(self) -> None:
-        self.found: list[_Fault] = []
+        self.found: list[_RowError] = []
 
     def add(self, chunk: Chunk, column: str, bad: Any, problem: str, fix: str) -> None:
         """Note the rows of `chunk` that the boolean array `bad` marks."""
@@ -46,7 +46,7 @@ class Faults:
         value = repr(cell.as_py()) if cell.is_valid else "empty"
         value = value if len(value) <= 60 else value[:60] + "..."
         example = f"data row {chunk.file_row + rows[0] + 1} of {chunk.file} ({value})"
-        self.found.append(_Fault(chunk.table_row, (column, problem, fix), len(rows), example))
+        self.found.append(_RowError(chunk.table_row, (column, problem, fix), len(rows), example))
 
     def check(self, place: str) -> None:
         """Raise for the first kind of fault in the table."""

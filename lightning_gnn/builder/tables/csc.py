@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from lightning_gnn.builder.context import Site
+from lightning_gnn.builder.context import BuildContext
 from lightning_gnn.builder.storage.output import Folder
 from lightning_gnn.builder.storage.scratch import Spill
 from lightning_gnn.builder.storage.sorter import Fields, Kinds, Sorter
@@ -25,11 +25,13 @@ class Written:
     bounds: list[int]  # of each machine's edges
     splits: dict[str, int]
 
-    def flipped(self, site: Site, kinds: Kinds, bounds: Sequence[int], rank: str | None) -> Sorter:
+    def flipped(
+        self, context: BuildContext, kinds: Kinds, bounds: Sequence[int], rank: str | None
+    ) -> Sorter:
         """The edges by source. Ties go by the array `rank`, or else by position."""
-        first, indices = self.bounds[site.hosts.rank], self.rows["indices"]
+        first, indices = self.bounds[context.hosts.rank], self.rows["indices"]
         ranks = self.rows[rank].dtype if rank else self.indptr.dtype
-        sorter = pair_sorter(site, kinds, bounds, len(self.indptr) - 1, ranks)
+        sorter = pair_sorter(context, kinds, bounds, len(self.indptr) - 1, ranks)
 
         def records(part: slice) -> Fields:
             positions = np.arange(first + part.start, first + part.stop)
@@ -37,14 +39,16 @@ class Written:
             ends = {"key": indices[part], "other": destinations(self.indptr, positions)}
             return fields | ends | {"rank": self.rows[rank][part] if rank else positions}
 
-        sorter.fill(records, site.slices(len(indices), 2 * sorter.row_bytes))
+        sorter.fill(records, context.slices(len(indices), 2 * sorter.row_bytes))
         return sorter
 
 
 def pair_sorter(
-    site: Site, kinds: Kinds, bounds: Sequence[int], others: int, ranks: np.dtype
+    context: BuildContext, kinds: Kinds, bounds: Sequence[int], others: int, ranks: np.dtype
 ) -> Sorter:
-    return Sorter(site, {"other": (index_dtype(others), ()), "rank": (ranks, ()), **kinds}, bounds)
+    return Sorter(
+        context, {"other": (index_dtype(others), ()), "rank": (ranks, ()), **kinds}, bounds
+    )
 
 
 def write_csc(
@@ -58,12 +62,15 @@ def write_csc(
     """`sizes` counts the others and the keys. `names` are those of the arrays of the others'
     degrees and of the ranks, which `finish` may change first.
     """
-    site, bounds = folder.site, folder.site.hosts.bounds(sorter.count)
+    context, bounds = folder.context, folder.context.hosts.bounds(sorter.count)
     offset = index_dtype(bounds[-1])
-    indptr, degree = site.scratch.zeros(sizes[1] + 1, offset), site.scratch.zeros(sizes[0], offset)
+    indptr, degree = (
+        context.scratch.zeros(sizes[1] + 1, offset),
+        context.scratch.zeros(sizes[0], offset),
+    )
 
     def parts() -> Iterator[Fields]:
-        with site.bar("Sorting edges", sorter.count) as bar:
+        with context.bar("Sorting edges", sorter.count) as bar:
             for run in sorter.sorted():
                 count_ids(run.fields["key"], indptr[1:])
                 count_ids(run.fields["other"], degree)
@@ -72,8 +79,8 @@ def write_csc(
                 bar.update(len(fields["key"]))
 
     rows, splits = folder.write({"indices": (index_dtype(sizes[0]), ()), **kinds}, parts(), bounds)
-    folder.save("indptr", _accumulated(site, indptr))
-    folder.save(names[0], site.hosts.sum(degree))
+    folder.save("indptr", _accumulated(context, indptr))
+    folder.save(names[0], context.hosts.sum(degree))
     return Written(indptr, rows, bounds, splits)
 
 
@@ -84,27 +91,27 @@ def write_lists(
     bounds: Sequence[int],
     distinct: bool = True,
 ) -> int:
-    """As `Lists`, from each item's owners and ids. Returns the number of pairs."""
-    site = folder.site
-    sorter = pair_sorter(site, {}, bounds, 2**62, INT64)
+    """As `CSR`, from each item's owners and ids. Returns the number of pairs."""
+    context = folder.context
+    sorter = pair_sorter(context, {}, bounds, 2**62, INT64)
     sorter.fill(lambda item: dict(zip(("key", "other"), pairs(item)), rank=np.zeros(())), items)
-    indptr, kept = site.scratch.zeros(bounds[-1] + 1, INT64), Spill(site.scratch, INT64)
+    indptr, kept = context.scratch.zeros(bounds[-1] + 1, INT64), Spill(context.scratch, INT64)
     for run in sorter.sorted():
         owners, ids = run.fields["key"], run.fields["other"]
         new = np.ones(len(ids), bool)
         new[1:] = (np.diff(owners) != 0) | (np.diff(ids) != 0) | (not distinct)
         count_ids(owners[new], indptr[1:])
         kept.append(ids[new])
-    cuts, indices = site.hosts.bounds(kept.count), kept.read()
-    parts = ({"indices": indices[part]} for part in site.slices(len(indices)))
+    cuts, indices = context.hosts.bounds(kept.count), kept.read()
+    parts = ({"indices": indices[part]} for part in context.slices(len(indices)))
     folder.write({"indices": (INT64, ())}, parts, cuts)
-    folder.save("indptr", _accumulated(site, indptr))
+    folder.save("indptr", _accumulated(context, indptr))
     return cuts[-1]
 
 
-def _accumulated(site: Site, counts: np.ndarray) -> np.ndarray:
+def _accumulated(context: BuildContext, counts: np.ndarray) -> np.ndarray:
     """In parts, as NumPy would copy an input that is also the output."""
-    site.hosts.sum(counts)
-    for part in site.slices(len(counts)):
+    context.hosts.sum(counts)
+    for part in context.slices(len(counts)):
         counts[part] = np.cumsum(counts[part]) + (counts[part.start - 1] if part.start else 0)
     return counts

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightning_gnn.builder.context import Site
+from lightning_gnn.builder.context import BuildContext
 from lightning_gnn.builder.spec.fields import EdgeSpec
 from lightning_gnn.builder.storage.output import Folder
 from lightning_gnn.builder.storage.sorter import Fields, Sorter
@@ -28,17 +28,17 @@ class EdgeBuilder:
     """
 
     def __init__(
-        self, name: str, spec: EdgeSpec, nodes: Mapping[str, NodeBuilder], site: Site
+        self, name: str, spec: EdgeSpec, nodes: Mapping[str, NodeBuilder], context: BuildContext
     ) -> None:
-        self.spec, self._site = spec, site
+        self.spec, self._context = spec, context
         self.src, self.dst = nodes[spec.src.type], nodes[spec.dst.type]
         ends = [(spec.src.column, self.src.ids), (spec.dst.column, self.dst.ids)]
-        self.table = Table(f"edges.{name}", spec, ends, site)
+        self.table = Table(f"edges.{name}", spec, ends, context)
         self.relations: list[Relation] = [(spec.src.type, name, spec.dst.type)]
         if spec.reverse:
             self.relations.append((spec.dst.type, spec.reverse, spec.src.type))
         self.label_edges = {
-            kind: EdgeBuilder(f"{name}.{kind}", table, nodes, site)
+            kind: EdgeBuilder(f"{name}.{kind}", table, nodes, context)
             for kind, table in spec.label_edges.items()
         }
         self._dropped: list[int] = []
@@ -48,7 +48,7 @@ class EdgeBuilder:
         self.table.survey()
         for end, builder in ((self.spec.src, self.src), (self.spec.dst, self.dst)):
             if self.spec.unknown == "create" or not (builder.spec.has_rows or labels):
-                chunks = self.table.chunks("Numbering", [end.column], 64 * self._site.hosts.size)
+                chunks = self.table.chunks("Numbering", [end.column], 64 * self._context.hosts.size)
                 builder.add(chunks, end.column)
         for table in self.label_edges.values():
             table.survey(labels=True)
@@ -59,12 +59,12 @@ class EdgeBuilder:
         spec, table, name = self.spec, self.table, self.relations[0][1]
         num_rows, sizes = table.spool.num_rows, (self.src.ids.count, self.dst.ids.count)
         sorter = pair_sorter(
-            self._site, table.kinds, self.dst.bounds, sizes[0], index_dtype(2 * num_rows)
+            self._context, table.kinds, self.dst.bounds, sizes[0], index_dtype(2 * num_rows)
         )
         row_bytes = sorter.row_bytes * (2 + 2 * spec.undirected)
         sorter.fill(self._records, table.chunks("Joining", table.columns, row_bytes))
         self._finish_join()
-        count = self._site.hosts.bounds(sorter.count)[-1]
+        count = self._context.hosts.bounds(sorter.count)[-1]
         kinds = {"rows": (index_dtype(max(count, num_rows)), ()), **table.kinds}
 
         def finish(fields: Fields) -> Fields:
@@ -74,7 +74,7 @@ class EdgeBuilder:
         layout = (("out-degree", "rows"), finish)
         written = [write_csc(folders[self.relations[0]], sorter, kinds, sizes, *layout)]
         if spec.reverse:
-            sorter = written[0].flipped(self._site, table.kinds, self.src.bounds, "rows")
+            sorter = written[0].flipped(self._context, table.kinds, self.src.bounds, "rows")
             written.append(
                 write_csc(folders[self.relations[1]], sorter, kinds, sizes[::-1], *layout)
             )
@@ -125,7 +125,7 @@ class EdgeBuilder:
             if self.spec.unknown == "error" and not kept.all():
                 problem = f"an unknown endpoint, which is no node of type {end.type!r}"
                 fix = "Add those nodes, or set `unknown: drop` or `unknown: create`."
-                self.table.faults.add(chunk, end.column, found < 0, problem, fix)
+                self.table.row_errors.add(chunk, end.column, found < 0, problem, fix)
             elif self._example is None and not kept.all() and found.min() < 0:
                 self._example = chunk.columns[end.column][int(found.argmin())].as_py()
         return numbers, kept
@@ -133,7 +133,7 @@ class EdgeBuilder:
     def _finish_join(self) -> None:
         self.table.check()
         self.table.spool.discard()
-        if dropped := self._site.hosts.bounds(sum(self._dropped))[-1]:
+        if dropped := self._context.hosts.bounds(sum(self._dropped))[-1]:
             example = "" if self._example is None else f", such as {self._example!r:.60}"
             message = "%s: dropped %d edge(s) with an unknown endpoint%s."
             log.warning(message, self.spec.place, dropped, example)
@@ -143,25 +143,25 @@ class EdgeBuilder:
             (src, dst), kept = self._join(chunk)
             return src[kept], dst[kept]
 
-        chunks = self.table.chunks("Joining", self.table.columns, 64 * self._site.hosts.size)
+        chunks = self.table.chunks("Joining", self.table.columns, 64 * self._context.hosts.size)
         count = write_lists(folder, pairs, chunks, self.src.bounds, distinct)
         self._finish_join()
         return count
 
     def _write_transposed(self, folder: Folder, csc: Written, source: NodeBuilder) -> None:
         """With its own copy of the attributes, so that they lie with the source's owner."""
-        site, offset = self._site, (csc.indptr.dtype, ())
+        context, offset = self._context, (csc.indptr.dtype, ())
         kinds = {name: kind for name, kind in self.table.kinds.items() if name != "split"}
-        sorter = csc.flipped(site, kinds, source.bounds, None)
+        sorter = csc.flipped(context, kinds, source.bounds, None)
         sizes = (len(csc.indptr) - 1, source.ids.count)
         out = write_csc(
             folder, sorter, {"ids": offset, **kinds}, sizes, ("out_degree", "ids"), dict
         )
-        ids, first = out.rows["ids"], out.bounds[site.hosts.rank]
-        sorter = Sorter(site, {"positions": offset}, csc.bounds)
+        ids, first = out.rows["ids"], out.bounds[context.hosts.rank]
+        sorter = Sorter(context, {"positions": offset}, csc.bounds)
         sorter.fill(
             lambda part: {"key": ids[part], "positions": first + np.arange(part.start, part.stop)},
-            site.slices(len(ids), 4 * sorter.row_bytes),
+            context.slices(len(ids), 4 * sorter.row_bytes),
         )
         folder.write({"positions": offset}, (run.fields for run in sorter.placed({})), csc.bounds)
 

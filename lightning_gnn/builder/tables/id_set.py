@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_gnn.builder.context import Site
-from lightning_gnn.builder.tables.chunks import Chunk, Faults, is_text, mask
+from lightning_gnn.builder.context import BuildContext
+from lightning_gnn.builder.tables.chunks import Chunk, RowErrors, is_text, mask
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.ids import stable_hash, text_buffers
 from lightning_gnn.kernels.cpu import id_table
@@ -22,8 +22,8 @@ _NO_TEXT = (np.empty(0, np.int64), np.empty(0, np.uint8))
 class IdSet:
     """Holds int64 if that holds every id, else uint64, else text."""
 
-    def __init__(self, site: Site, kind: Any = None) -> None:
-        self._site, self.kind, self.count = site, kind or pa.int64(), 0
+    def __init__(self, context: BuildContext, kind: Any = None) -> None:
+        self._context, self.kind, self.count = context, kind or pa.int64(), 0
         self._slots, self._keys = np.zeros(2, np.int64), np.empty(0, np.int64)
         self._text = (np.zeros(1, np.int64), _NO_TEXT[1]) if self.kind == _TEXT else _NO_TEXT
 
@@ -61,13 +61,13 @@ class IdSet:
     @cached_property
     def hashes(self) -> np.ndarray:
         """By number, with one more for -1 to select."""
-        hashes = self._site.scratch.zeros(self.count + 1, np.uint64)
+        hashes = self._context.scratch.zeros(self.count + 1, np.uint64)
         for part, ids in self.parts():
             hashes[part] = stable_hash(ids)
         return hashes
 
     def sort(self) -> None:
-        zeros = self._site.scratch.zeros
+        zeros = self._context.scratch.zeros
         if self.kind == _TEXT:
             pairs = (zeros((self.count, 2), np.int64) for _ in range(2))
             self.reorder(id_table.sort_text(self._text, *pairs))
@@ -82,11 +82,11 @@ class IdSet:
         self._refill(self.kind, (self.take(order[part]) for part in self._slices()))
 
     def _slices(self) -> Iterator[slice]:
-        return self._site.slices(self.count, 64 + len(self._text[1]) // max(self.count, 1))
+        return self._context.slices(self.count, 64 + len(self._text[1]) // max(self.count, 1))
 
     def _refill(self, kind: Any, parts: Iterator[Any]) -> None:
         self._slots = _NO_TEXT[0]  # frees its memory for the new one
-        new = IdSet(self._site, kind)
+        new = IdSet(self._context, kind)
         new._reserve(self.count, int(self._text[0][self.count]) if self.kind == _TEXT else 0)
         for ids in parts:
             new.add(ids)
@@ -120,21 +120,21 @@ class IdSet:
             self._text = self._grown(offsets, count + 1), self._grown(data, size)
         if 3 * count > len(self._slots):  # over two thirds full
             self._slots = _NO_TEXT[0]
-            self._slots = self._site.scratch.zeros(1 << (3 * count).bit_length(), np.int64)
+            self._slots = self._context.scratch.zeros(1 << (3 * count).bit_length(), np.int64)
             id_table.rehash(self._slots, self._keys[: self.count])
 
     def _grown(self, array: np.ndarray, size: int) -> np.ndarray:
         if size <= len(array):
             return array
-        grown = self._site.scratch.zeros(max(size, 2 * len(array)), array.dtype)
+        grown = self._context.scratch.zeros(max(size, 2 * len(array)), array.dtype)
         grown[: len(array)] = array
         return grown
 
 
-def check_ids(chunk: Chunk, column: str, faults: Faults) -> None:
+def check_ids(chunk: Chunk, column: str, row_errors: RowErrors) -> None:
     array = chunk.columns[column]
     empty = mask(array.is_null(nan_is_null=True))
-    faults.add(chunk, column, empty, "a null id", "Fill them in or remove those rows.")
+    row_errors.add(chunk, column, empty, "a null id", "Fill them in or remove those rows.")
     if not empty.any() and not is_text(array.type) and not pa.types.is_integer(array.type):
         raise InputError(
             f"{chunk.file}: the id column {column!r} has the type {array.type}, for example "

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from lightning_gnn.builder.context import Site
+from lightning_gnn.builder.context import BuildContext
 from lightning_gnn.builder.spec.fields import NodeSpec
 from lightning_gnn.builder.storage.output import Folder
 from lightning_gnn.builder.storage.sorter import Fields, Sorter
@@ -34,26 +34,26 @@ class NodeBuilder:
 
     partitions: list[int]
 
-    def __init__(self, key: str, spec: NodeSpec, site: Site) -> None:
-        self.spec, self.ids, self._site = spec, IdSet(site), site
+    def __init__(self, key: str, spec: NodeSpec, context: BuildContext) -> None:
+        self.spec, self.ids, self._context = spec, IdSet(context), context
         others = [column for column in (spec.graph, spec.partition) if column]
-        self.table = Table(key, spec, [(spec.id, self.ids)], site, others)
+        self.table = Table(key, spec, [(spec.id, self.ids)], context, others)
         self.graph_of: np.ndarray | None = None
 
     @property
     def bounds(self) -> list[int]:
         """Of the ids that each machine owns: an equal share of the partitions."""
-        count, size = len(self.partitions) - 1, self._site.hosts.size
+        count, size = len(self.partitions) - 1, self._context.hosts.size
         return [self.partitions[count * rank // size] for rank in range(size + 1)]
 
     def survey(self) -> None:
-        table, hosts, column = self.table, self._site.hosts, self.spec.id
+        table, hosts, column = self.table, self._context.hosts, self.spec.id
         table.survey([self.spec.graph] if self.spec.graph else [])
         for chunk in hosts.rounds(table.chunks("Numbering", [column], 64 * hosts.size)):
             for rank, ids in enumerate(hosts.gather(chunk and _compact(chunk.columns[column]))):
                 new = None if ids is None else self.ids.add(ids)
                 if chunk and new is not None and rank == hosts.rank:
-                    table.faults.add(
+                    table.row_errors.add(
                         chunk, column, ~new, "a duplicate id", "Keep one row for each."
                     )
         table.check()
@@ -65,8 +65,8 @@ class NodeBuilder:
             ids = chunk.columns[column]
             return ids.filter(self.ids.find(ids) < 0)
 
-        for new in self._site.hosts.rounds(map(unknown, chunks)):
-            for ids in self._site.hosts.gather(new):
+        for new in self._context.hosts.rounds(map(unknown, chunks)):
+            for ids in self._context.hosts.gather(new):
                 if ids is not None and len(ids):
                     self.ids.add(ids)
 
@@ -83,7 +83,7 @@ class NodeBuilder:
             log.warning(message, self.spec.place, strays[:4])
 
     def write(self, folder: Folder) -> TypeSchema:
-        table, sorter = self.table, Sorter(self._site, self.table.kinds, self.bounds)
+        table, sorter = self.table, Sorter(self._context, self.table.kinds, self.bounds)
         if folder.writes_copies:
             with pq.ParquetWriter(
                 folder.path("ids.parquet"), pa.schema({"id": self.ids.kind})
@@ -109,11 +109,11 @@ class NodeBuilder:
     def write_members(self, folder: Folder, graphs: "NodeBuilder") -> None:
         """On one machine only. Also finds `graph_of`."""
         table, column = self.table, str(self.spec.graph)
-        self.graph_of = graph_of = self._site.scratch.zeros(self.ids.count, np.int64)
+        self.graph_of = graph_of = self._context.scratch.zeros(self.ids.count, np.int64)
         for chunk in table.chunks("Grouping", [self.spec.id, column]):
             graph_of[table.find(chunk)[0]] = found = graphs.ids.find(chunk.columns[column])
             fix = f"Add them to {graphs.spec.place}."
-            table.faults.add(chunk, column, found < 0, "an unknown graph", fix)
+            table.row_errors.add(chunk, column, found < 0, "an unknown graph", fix)
         table.check()
         if missing := self.ids.count - table.spool.num_rows:
             raise InputError(
@@ -124,7 +124,7 @@ class NodeBuilder:
         def pairs(part: slice) -> tuple[np.ndarray, np.ndarray]:
             return graph_of[part], np.arange(part.start, part.stop)
 
-        write_lists(folder, pairs, self._site.slices(len(graph_of)), graphs.bounds)
+        write_lists(folder, pairs, self._context.slices(len(graph_of)), graphs.bounds)
 
 
 def _compact(ids: Any) -> Any:

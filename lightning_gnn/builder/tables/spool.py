@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from lightning_gnn.builder.context import Site
+from lightning_gnn.builder.context import BuildContext
 from lightning_gnn.builder.options import Reading
 from lightning_gnn.builder.readers.arrays import map_array
 from lightning_gnn.builder.readers.dispatch import read_file
-from lightning_gnn.builder.readers.request import Request
+from lightning_gnn.builder.readers.request import ReadRequest
 from lightning_gnn.builder.spec.fields import ROW_NUMBER, TableSpec
 from lightning_gnn.builder.tables.chunks import Chunk, from_numpy, is_list, is_text
 from lightning_gnn.builder.tables.id_set import narrow
@@ -31,10 +31,15 @@ class Spool:
     """`load_all` must fill it first. Columns that are only `ids` become integers if they can."""
 
     def __init__(
-        self, spec: TableSpec, columns: Sequence[str], ids: set[str], reading: Reading, site: Site
+        self,
+        spec: TableSpec,
+        columns: Sequence[str],
+        ids: set[str],
+        reading: Reading,
+        context: BuildContext,
     ) -> None:
         self.spec, self.reading, self.num_rows = spec, reading, 0
-        self._site, self._ids = site, ids
+        self._context, self._ids = context, ids
         self._columns = tuple(c for c in dict.fromkeys(columns) if c and c not in spec.arrays)
         self._arrays = {name: map_array(file.path, file) for name, file in spec.arrays.items()}
         self._decoded: dict[int, _Decoded] = {}
@@ -44,10 +49,10 @@ class Spool:
             raise InputError(f"{spec.place} takes no column from its `files`. Remove that key.")
 
     def decode(self, number: int, bar: Any, stop: threading.Event) -> None:
-        file, size = self.spec.files[number], self._site.options.chunk_bytes
-        with tempfile.NamedTemporaryFile(dir=self._site.scratch.folder, delete=False) as out:
+        file, size = self.spec.files[number], self._context.options.chunk_bytes
+        with tempfile.NamedTemporaryFile(dir=self._context.scratch.folder, delete=False) as out:
             decoded = _Decoded(Path(out.name), [], set())
-            for columns in read_file(Request(self.spec, file, self._columns, size)):
+            for columns in read_file(ReadRequest(self.spec, file, self._columns, size)):
                 if stop.is_set():
                     return
                 for name in self._ids & columns.keys():
@@ -64,7 +69,7 @@ class Spool:
         """Collective. Number the rows through all files."""
         mine = {n: (sum(rows for _, rows in d.parts), d.lists) for n, d in self._decoded.items()}
         files = {
-            n: found for theirs in self._site.hosts.gather(mine) for n, found in theirs.items()
+            n: found for theirs in self._context.hosts.gather(mine) for n, found in theirs.items()
         }
         self._firsts = [0, *np.cumsum([files[n][0] for n in sorted(files)]).tolist()]
         self._lists = {name for _, lists in files.values() for name in lists}
@@ -83,7 +88,7 @@ class Spool:
         """`row_bytes` is what the caller will make of each row."""
         arrays = {name: self._arrays[name] for name in columns if name in self._arrays}
         row_bytes = max(row_bytes, 16, sum(array[:1].nbytes for array in arrays.values()))
-        most = max(2 * self._site.options.chunk_bytes // row_bytes, 1)
+        most = max(2 * self._context.options.chunk_bytes // row_bytes, 1)
         most = min(most, self.reading.batch_size or most)
         for part in self._parts([name for name in columns if name in self._columns]):
             for start in range(0, part.size, most):
@@ -100,7 +105,7 @@ class Spool:
 
     def _parts(self, columns: list[str]) -> Iterator[Chunk]:
         if not self.spec.files:
-            rank, size = self._site.hosts.rank, self._site.hosts.size
+            rank, size = self._context.hosts.rank, self._context.hosts.size
             first, last = (self.num_rows * r // size for r in (rank, rank + 1))
             yield Chunk("the arrays", first, first, {}, last - first)
         for number, decoded in sorted(self._decoded.items()):
@@ -120,19 +125,19 @@ class Spool:
         return pa.LargeListArray.from_arrays(offsets, array.drop_null(), mask=array.is_null())
 
 
-def load_all(groups: Sequence[Sequence[Spool]], site: Site) -> None:
+def load_all(groups: Sequence[Sequence[Spool]], context: BuildContext) -> None:
     """Collective. Each group, of node or of edge tables, has its own threads."""
     stop, jobs = threading.Event(), []
     pools = [ThreadPoolExecutor(group[0].reading.threads) for group in groups]
     try:
-        with site.bar("Reading") as bar:
+        with context.bar("Reading") as bar:
             for group, pool in zip(groups, pools):
                 for spool in group:
                     mine = [
-                        n for n, f in enumerate(spool.spec.files) if f.reader == site.hosts.rank
+                        n for n, f in enumerate(spool.spec.files) if f.reader == context.hosts.rank
                     ]
                     jobs += [pool.submit(spool.decode, number, bar, stop) for number in mine]
-                    for job in () if site.options.parallel else jobs:
+                    for job in () if context.options.parallel else jobs:
                         job.result()
             for job in jobs:
                 job.result()

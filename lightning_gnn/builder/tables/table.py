@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_gnn.builder.context import Site
+from lightning_gnn.builder.context import BuildContext
 from lightning_gnn.builder.encoders.base import Encoder, WeightEncoder
 from lightning_gnn.builder.encoders.features import FeatureEncoder
 from lightning_gnn.builder.encoders.labels import LabelEncoder
-from lightning_gnn.builder.encoders.recipes import Passes
+from lightning_gnn.builder.encoders.recipes import ColumnPasses
 from lightning_gnn.builder.encoders.splits import SplitEncoder, by_splitter, last_keys
 from lightning_gnn.builder.encoders.times import TimeEncoder
 from lightning_gnn.builder.spec.fields import EdgeSpec, TableSpec
 from lightning_gnn.builder.storage.sorter import Fields, Kinds
-from lightning_gnn.builder.tables.chunks import Chunk, Faults
+from lightning_gnn.builder.tables.chunks import Chunk, RowErrors
 from lightning_gnn.builder.tables.id_set import IdSet, check_ids
 from lightning_gnn.builder.tables.spool import Spool
 from lightning_gnn.graph.schema import TypeSchema
@@ -37,32 +37,32 @@ class Table:
         key: str,
         spec: TableSpec,
         ends: Sequence[tuple[str, IdSet]],
-        site: Site,
+        context: BuildContext,
         others: Sequence[str] = (),
     ) -> None:
-        self.key, self.spec, self.faults = key, spec, Faults()
-        self._ends, self._site, options = ends, site, site.options
+        self.key, self.spec, self.row_errors = key, spec, RowErrors()
+        self._ends, self._context, options = ends, context, context.options
         like = (options.like or {}).get(key, {})
         self._splitter = options.splitters.get(key.partition(".")[2] or key)
         self._encoders: dict[str, Any] = {
-            f"feature-{i}": FeatureEncoder(name, spec, self.faults, like)
+            f"feature-{i}": FeatureEncoder(name, spec, self.row_errors, like)
             for i, name in enumerate(spec.features)
         }
         if spec.label:
-            self._encoders["label"] = LabelEncoder(spec, self.faults, like)
+            self._encoders["label"] = LabelEncoder(spec, self.row_errors, like)
         if spec.time:
-            self._encoders["time"] = TimeEncoder(spec.time, spec.time_format, self.faults)
+            self._encoders["time"] = TimeEncoder(spec.time, spec.time_format, self.row_errors)
         if spec.weight:
-            self._encoders["weight"] = WeightEncoder((spec.weight,), self.faults)
+            self._encoders["weight"] = WeightEncoder((spec.weight,), self.row_errors)
         if isinstance(spec.split, str) and not self._splitter:
-            self._encoders["split"] = SplitEncoder((spec.split,), self.faults)
+            self._encoders["split"] = SplitEncoder((spec.split,), self.row_errors)
         self._lasts: np.ndarray | None = None
         self.id_columns = [column for column, _ in ends]
         rest = [*others, *self._columns_of(*self._encoders)]
         rest += self._splitter.columns if self._splitter else []
         self.columns = list(dict.fromkeys([*self.id_columns, *rest]))
         reading = options.edge_reading if isinstance(spec, EdgeSpec) else options.node_reading
-        self.spool = Spool(spec, self.columns, set(self.id_columns) - set(rest), reading, site)
+        self.spool = Spool(spec, self.columns, set(self.id_columns) - set(rest), reading, context)
 
     @property
     def has_split(self) -> bool:
@@ -95,8 +95,8 @@ class Table:
         return TypeSchema(count, features, label, splits)
 
     def chunks(self, doing: str, columns: Sequence[str], row_bytes: int = 0) -> Iterator[Chunk]:
-        with self._site.bar(
-            f"{doing} {self.key}", self.spool.num_rows // self._site.hosts.size
+        with self._context.bar(
+            f"{doing} {self.key}", self.spool.num_rows // self._context.hosts.size
         ) as bar:
             for chunk in self.spool.chunks(columns, row_bytes):
                 yield chunk
@@ -104,21 +104,21 @@ class Table:
 
     def check(self) -> None:
         """Collective. Raise if any machine has found a fault."""
-        everyone = Faults()
+        everyone = RowErrors()
         everyone.found = [
-            f for theirs in self._site.hosts.gather(self.faults.found) for f in theirs
+            f for theirs in self._context.hosts.gather(self.row_errors.found) for f in theirs
         ]
         everyone.check(self.spec.place)
 
     def survey(self, more_ids: Sequence[str] = ()) -> None:
         for chunk in self.chunks("Checking", self.columns):
             for column in dict.fromkeys([*self.id_columns, *more_ids]):
-                check_ids(chunk, column, self.faults)
+                check_ids(chunk, column, self.row_errors)
             for encoder in self._encoders.values():
                 encoder.observe(chunk)
         self.check()
-        for rank, theirs in enumerate(self._site.hosts.gather(self._encoders)):
-            for name in theirs if rank != self._site.hosts.rank else ():
+        for rank, theirs in enumerate(self._context.hosts.gather(self._encoders)):
+            for name in theirs if rank != self._context.hosts.rank else ():
                 self._encoders[name].absorb(theirs[name])
         for encoder in self._encoders.values():
             encoder.finish(self.spec.place)
@@ -128,13 +128,13 @@ class Table:
         if isinstance(rule, SplitRule) and not rule.is_local and not self._splitter:
             parts = (self._keys(rule, c, self.find(c)) for c in self._for_splits([]))
             self._lasts = last_keys(
-                self.spec.place, rule, (k[kept] for k, kept in parts), self._site
+                self.spec.place, rule, (k[kept] for k, kept in parts), self._context
             )
-        training = None if self._site.options.inference else self.training
+        training = None if self._context.options.inference else self.training
         for encoder in self._encoders.values():
             if isinstance(encoder, FeatureEncoder):
                 encoder.learn(
-                    self.spec.place, Passes(self.spool.chunks, training, self._site.hosts)
+                    self.spec.place, ColumnPasses(self.spool.chunks, training, self._context.hosts)
                 )
 
     def find(self, chunk: Chunk) -> list[np.ndarray]:

@@ -10,14 +10,23 @@ from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.buckets import bucket_by_owner
 from lightning_gnn.kernels.cpu.compact import compact
 from lightning_gnn.kernels.cpu.gather import gather_rows
-from lightning_gnn.kernels.cpu.neighbors import DrawnArrays, sample_neighbors
-from lightning_gnn.kernels.cpu.priority_sampling import race_neighbors
-from lightning_gnn.kernels.interface import OPEN, Counted, Drawn, Ids, Kernels, Race, Screen, Sized
+from lightning_gnn.kernels.cpu.neighbors import SampledArrays, sample_neighbors
+from lightning_gnn.kernels.cpu.priority_sampling import sample_by_priority
+from lightning_gnn.kernels.interface import (
+    NO_MASK,
+    EdgeMask,
+    Ids,
+    Kernels,
+    PendingSample,
+    PriorityKeys,
+    SampledEdges,
+    Sized,
+)
 
 
-def counted(arrays: DrawnArrays) -> Counted:
-    drawn = Drawn(*map(torch.from_numpy, arrays))
-    return Counted(len(drawn.positions), lambda _: drawn)
+def as_pending(arrays: SampledArrays) -> PendingSample:
+    drawn = SampledEdges(*map(torch.from_numpy, arrays))
+    return PendingSample(len(drawn.positions), lambda _: drawn)
 
 
 class CpuKernels(Kernels):
@@ -32,24 +41,26 @@ class CpuKernels(Kernels):
         fanout: int,
         replace: bool,
         key: np.uint64,
-        screen: Screen = OPEN,
-    ) -> Counted:
+        edge_mask: EdgeMask = NO_MASK,
+    ) -> PendingSample:
         nodes = frontier.exact.numpy()
-        return counted(
-            sample_neighbors(indptr, indices, nodes, fanout, replace, key, self._pool, screen)
+        return as_pending(
+            sample_neighbors(indptr, indices, nodes, fanout, replace, key, self._pool, edge_mask)
         )
 
-    def race_neighbors(
+    def sample_by_priority(
         self,
         indptr: np.ndarray,
         indices: np.ndarray,
         frontier: Ids,
         fanout: int,
-        race: Race,
-        screen: Screen = OPEN,
-    ) -> Counted:
+        priorities: PriorityKeys,
+        edge_mask: EdgeMask = NO_MASK,
+    ) -> PendingSample:
         nodes = frontier.exact.numpy()
-        return counted(race_neighbors(indptr, indices, nodes, fanout, race, self._pool, screen))
+        return as_pending(
+            sample_by_priority(indptr, indices, nodes, fanout, priorities, self._pool, edge_mask)
+        )
 
     def compact(self, parts: Sequence[Tensor], num_nodes: int) -> tuple[Ids, list[Tensor]]:
         unique, local = compact([part.numpy() for part in parts], num_nodes, self._pool)

@@ -10,15 +10,15 @@ from lightning_gnn.kernels.cpu.bits import last_not_above, rank, select
 from lightning_gnn.kernels.cpu.jit import kernel, prefetch, prefetch_far
 from lightning_gnn.kernels.cpu.pairs import count_below
 from lightning_gnn.kernels.cpu.rng import GOLDEN, below, mix
-from lightning_gnn.kernels.interface import OPEN, Screen
+from lightning_gnn.kernels.interface import NO_MASK, EdgeMask
 
 _MAX_EDGES = 2**31 - 1
 _NODES_AHEAD = 48
 _EDGES_AHEAD = 512
 
 
-class DrawnArrays(NamedTuple):
-    """As `kernels.interface.Drawn`."""
+class SampledArrays(NamedTuple):
+    """As `kernels.interface.SampledEdges`."""
 
     indptr: np.ndarray
     positions: np.ndarray
@@ -43,10 +43,10 @@ def sample_neighbors(
     replace: bool,
     key: np.uint64,
     pool: BufferPool,
-    screen: Screen = OPEN,
-) -> DrawnArrays:
+    edge_mask: EdgeMask = NO_MASK,
+) -> SampledArrays:
     """Draw `fanout` in-edges (-1: all) of each frontier node, as a function of `key` and its id."""
-    spans = measure(indptr, len(indices), frontier, screen, pool)
+    spans = measure(indptr, len(indices), frontier, edge_mask, pool)
     offsets, total = lay_out(spans.degrees, fanout, replace, pool)
     positions, neighbors = pool.array(total, indptr.dtype), pool.array(total, indices.dtype)
     if total:
@@ -60,23 +60,23 @@ def sample_neighbors(
             taken,
             positions,
             neighbors,
-            screen.is_open,
+            edge_mask.allows_all,
         )
-        if not screen.is_open:
-            gaps = screen.hidden - np.arange(len(screen.hidden))
-            _locate(indices, spans, offsets, screen.kept, gaps, positions, neighbors)
-    return DrawnArrays(offsets, positions, neighbors, spans.degrees)
+        if not edge_mask.allows_all:
+            gaps = edge_mask.hidden - np.arange(len(edge_mask.hidden))
+            _locate(indices, spans, offsets, edge_mask.kept, gaps, positions, neighbors)
+    return SampledArrays(offsets, positions, neighbors, spans.degrees)
 
 
 def measure(
-    indptr: np.ndarray, num_edges: int, frontier: np.ndarray, screen: Screen, pool: BufferPool
+    indptr: np.ndarray, num_edges: int, frontier: np.ndarray, edge_mask: EdgeMask, pool: BufferPool
 ) -> Spans:
     starts, degrees = (pool.array(len(frontier), np.int64) for _ in range(2))
     _measure(indptr, num_edges, frontier, starts, degrees)
-    if screen.is_open:
+    if edge_mask.allows_all:
         return Spans(starts, degrees, starts, degrees)
     spans = Spans(starts, degrees, *(pool.array(len(frontier), np.int64) for _ in range(2)))
-    _narrow(spans, *screen)
+    _narrow(spans, *edge_mask)
     return spans
 
 
@@ -91,11 +91,11 @@ def lay_out(
 
 
 def count_drawn(
-    indptr: np.ndarray, frontier: np.ndarray, fanout: int, replace: bool, screen: Screen
+    indptr: np.ndarray, frontier: np.ndarray, fanout: int, replace: bool, edge_mask: EdgeMask
 ) -> int:
     """The number of edges that `sample_neighbors` would draw."""
     pool = BufferPool()
-    spans = measure(indptr, int(indptr[-1]), frontier, screen, pool)
+    spans = measure(indptr, int(indptr[-1]), frontier, edge_mask, pool)
     return lay_out(spans.degrees, fanout, replace, pool)[1]
 
 

@@ -5,11 +5,18 @@ import numpy as np
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.bits import has, rank
 from lightning_gnn.kernels.cpu.jit import inlined, kernel, pasted, prefetch_far
-from lightning_gnn.kernels.cpu.neighbors import DrawnArrays, Spans, lay_out, measure
+from lightning_gnn.kernels.cpu.neighbors import SampledArrays, Spans, lay_out, measure
 from lightning_gnn.kernels.cpu.pairs import count_below
 from lightning_gnn.kernels.cpu.rng import GOLDEN, mix
 from lightning_gnn.kernels.cpu.topk import MAX_KEY, highest_of_lowest, keep_lowest, shortlist
-from lightning_gnn.kernels.interface import BY_EDGE, BY_SOURCE, BY_TIME, Cutoffs, Race, Screen
+from lightning_gnn.kernels.interface import (
+    BY_EDGE,
+    BY_SOURCE,
+    BY_TIME,
+    Cutoffs,
+    EdgeMask,
+    PriorityKeys,
+)
 
 # log2 from 1 to 2, times 2^40. Integers, so that every device computes the same keys.
 LOGS = np.round(np.log2(1 + np.arange(1025) / 1024) * 2.0**40).astype(np.int64)
@@ -17,27 +24,30 @@ _NONE = np.empty(0, np.int64)
 NO_CUTOFFS = Cutoffs(_NONE, _NONE, False)
 
 
-def race_neighbors(
+def sample_by_priority(
     indptr: np.ndarray,
     indices: np.ndarray,
     frontier: np.ndarray,
     fanout: int,
-    race: Race,
+    priorities: PriorityKeys,
     pool: BufferPool,
-    screen: Screen,
+    edge_mask: EdgeMask,
     cutoffs: Cutoffs = NO_CUTOFFS,
     replace: bool = False,
-) -> DrawnArrays:
+) -> SampledArrays:
     """Each node's winners, in the order of their positions. `degrees` counts those that ran."""
-    spans, replace = measure(indptr, len(indices), frontier, screen, pool), replace and fanout > 0
+    spans, replace = (
+        measure(indptr, len(indices), frontier, edge_mask, pool),
+        replace and fanout > 0,
+    )
     offsets, most = lay_out(spans.degrees, fanout, replace, pool)
-    out = DrawnArrays(
+    out = SampledArrays(
         offsets,
         pool.array(most, indptr.dtype),
         pool.array(most, indices.dtype),
         pool.array(len(frontier), np.int64),
     )
-    _run(indices, frontier, spans, screen, race, cutoffs, fanout, replace, out)
+    _run(indices, frontier, spans, edge_mask, priorities, cutoffs, fanout, replace, out)
     total = offsets[-1]
     return out._replace(positions=out.positions[:total], neighbors=out.neighbors[:total])
 
@@ -47,30 +57,30 @@ def _run(
     indices: np.ndarray,
     frontier: np.ndarray,
     spans: Spans,
-    screen: Screen,
-    race: Race,
+    edge_mask: EdgeMask,
+    priorities: PriorityKeys,
     cutoffs: Cutoffs,
     fanout: int,
     replace: bool,
-    out: DrawnArrays,
+    out: SampledArrays,
 ) -> None:
     u, last, done = np.uint64, len(frontier) - 1, 0
     widest = 64 + (spans.stored.max() if last >= 0 else 0)
     runners, keys, spare = np.zeros((3, widest), np.int64)
     places = np.empty(max(widest, fanout if replace else 0), np.int64)
     weights = np.ones(widest)
-    weighted = len(race.weights) > 0
-    screened = len(screen.kept) + len(screen.hidden) + len(cutoffs.times) > 0
+    weighted = len(priorities.weights) > 0
+    screened = len(edge_mask.kept) + len(edge_mask.hidden) + len(cutoffs.times) > 0
     for i in range(len(frontier)):
-        _look_ahead(indices, race.weights, cutoffs, spans, min(i + 3, last))
+        _look_ahead(indices, priorities.weights, cutoffs, spans, min(i + 3, last))
         start, count = spans.starts[i], spans.stored[i]
         # Unless some are out, the runners are the positions from `start`, and need no list.
-        listed = screened or (weighted and _count_zeros(race.weights, start, count) > 0)
+        listed = screened or (weighted and _count_zeros(priorities.weights, start, count) > 0)
         if listed:
-            count = _enter(indices, spans, screen, race.weights, cutoffs, i, runners)
+            count = _enter(indices, spans, edge_mask, priorities.weights, cutoffs, i, runners)
         if weighted:
-            _collect(race.weights, listed, runners, start, count, weights)
-        state = mix(race.key + GOLDEN * u(frontier[i]))
+            _collect(priorities.weights, listed, runners, start, count, weights)
+        state = mix(priorities.key + GOLDEN * u(frontier[i]))
         if len(cutoffs.limits):
             state = mix(state + GOLDEN * u(cutoffs.limits[i]))
         won = count if fanout < 0 else fanout * (count > 0) if replace else min(count, fanout)
@@ -80,13 +90,13 @@ def _run(
             for j in range(u(won)):
                 places[j] = j
         else:
-            if race.by == BY_SOURCE:
+            if priorities.by == BY_SOURCE:
                 _collect(indices, listed, runners, start, count, keys)
-                _by_source(race, count, keys)
+                _by_source(priorities, count, keys)
                 for j in range(count if weighted else 0):
                     position = runners[u(j)] if listed else start + j
                     keys[u(j)] ^= _shuffle_copy(indices, start, position, state)
-            elif race.by == BY_EDGE:
+            elif priorities.by == BY_EDGE:
                 for j in range(_padded(count)):
                     keys[j] = mix(state + GOLDEN * (j + u(1))) >> u(1)
             else:
@@ -97,13 +107,13 @@ def _run(
             if weighted:
                 share = wanted / _weigh(keys, weights, count)
                 limit = np.float64(share / np.log(2) * 2.0**40).view(np.int64)
-            elif race.by == BY_TIME:
+            elif priorities.by == BY_TIME:
                 limit = highest_of_lowest(keys, count, won, spare)
             elif wanted < count:
                 limit = np.int64(wanted / count * 2.0**62) * 2 | (1 << 41) - 1
             found = shortlist(keys, count, limit, won, places)
             # Only now, for speed: no change of these bits takes a key across the limit.
-            for j in range(u(found if race.by == BY_SOURCE and not weighted else 0)):
+            for j in range(u(found if priorities.by == BY_SOURCE and not weighted else 0)):
                 position = runners[u(places[j])] if listed else start + places[j]
                 keys[j] ^= _shuffle_copy(indices, start, position, state)
             keep_lowest(keys, found, won, spare, places)
@@ -144,7 +154,7 @@ def _time(indices: np.ndarray, cutoffs: Cutoffs, position: int) -> int:
 def _enter(
     indices: np.ndarray,
     spans: Spans,
-    screen: Screen,
+    edge_mask: EdgeMask,
     weights: np.ndarray,
     cutoffs: Cutoffs,
     i: int,
@@ -152,19 +162,21 @@ def _enter(
 ) -> int:
     """List the positions of node i's edges that may be drawn. Each filter is a branch-free pass."""
     u, start, count = np.uint64, spans.starts[i], 0
-    if len(screen.kept):
+    if len(edge_mask.kept):
         for position in range(start, start + spans.stored[i]):
             runners[u(count)] = position
-            count += has(screen.kept, position)
+            count += has(edge_mask.kept, position)
     else:
         count = spans.stored[i]
         for j in range(u(count)):
             runners[j] = start + np.int64(j)
     if count > spans.degrees[i]:
-        first, entered, count = rank(screen.kept, start), count, 0
+        first, entered, count = rank(edge_mask.kept, start), count, 0
         next_hidden = first - spans.ranks[i]
         for k in range(entered):
-            hidden = next_hidden < len(screen.hidden) and screen.hidden[next_hidden] == first + k
+            hidden = (
+                next_hidden < len(edge_mask.hidden) and edge_mask.hidden[next_hidden] == first + k
+            )
             runners[count] = runners[k]
             count, next_hidden = count + (not hidden), next_hidden + hidden
     if len(weights):
@@ -213,14 +225,14 @@ def _shuffle_copy(indices: np.ndarray, start: int, position: int, state: np.uint
 
 
 @pasted
-def _by_source(race: Race, count: int, keys: np.ndarray) -> None:
+def _by_source(priorities: PriorityKeys, count: int, keys: np.ndarray) -> None:
     """From sources to their keys, in place and without a branch, so that it is vectorised."""
-    u, key, phase_key, moved = np.uint64, race.key, race.phase_key, race.moved
+    u, key, phase_key, moved = np.uint64, priorities.key, priorities.phase_key, priorities.moved
     if not moved:
         for j in range(_padded(count)):
             keys[j] = mix(key + GOLDEN * u(keys[j])) >> u(1)
         return
-    change = race.next_key - key
+    change = priorities.next_key - key
     for j in range(_padded(count)):
         node = GOLDEN * u(keys[j])
         has_moved = u((np.int64(mix(phase_key + node) >> u(32)) - moved) >> 63)

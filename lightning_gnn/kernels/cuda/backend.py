@@ -16,13 +16,13 @@ from lightning_gnn.kernels.cuda.jit import BLOCK
 from lightning_gnn.kernels.device import Device
 from lightning_gnn.kernels.interface import (
     BY_SOURCE,
-    OPEN,
-    Counted,
-    Drawn,
+    NO_MASK,
+    EdgeMask,
     Ids,
     Kernels,
-    Race,
-    Screen,
+    PendingSample,
+    PriorityKeys,
+    SampledEdges,
     Sized,
 )
 
@@ -42,8 +42,8 @@ class TritonKernels(Kernels):
         fanout: int,
         replace: bool,
         key: np.uint64,
-        screen: Screen = OPEN,
-    ) -> Counted:
+        edge_mask: EdgeMask = NO_MASK,
+    ) -> PendingSample:
         device, nodes, replace = self._device, frontier.padded, replace and fanout > 0
         bounds, sources, signed_key = (
             self._locate(indptr),
@@ -53,17 +53,17 @@ class TritonKernels(Kernels):
         starts, degrees = (device.empty((len(nodes),), torch.int64) for _ in range(2))
         counts, size = device.empty((len(nodes) + 1,), torch.int64), self._size(frontier)
         # Where a screen lacks a part, its stand-in is never read.
-        kept = self._locate(screen.kept) if len(screen.kept) else counts
-        num_hidden, hidden, gaps = len(screen.hidden), counts, counts
+        kept = self._locate(edge_mask.kept) if len(edge_mask.kept) else counts
+        num_hidden, hidden, gaps = len(edge_mask.hidden), counts, counts
         if num_hidden:
-            both = np.stack([screen.hidden, screen.hidden - np.arange(num_hidden)])
+            both = np.stack([edge_mask.hidden, edge_mask.hidden - np.arange(num_hidden)])
             hidden, gaps = self.from_host(both)
-        mode = {"REPLACE": replace, "MASKED": bool(len(screen.kept))}
+        mode = {"REPLACE": replace, "MASKED": bool(len(edge_mask.kept))}
         arrays = (bounds, nodes, size, starts, degrees, counts, kept, hidden, num_hidden)
         self._each(neighbors.count_edges, len(nodes), *arrays, len(nodes), fanout, **mode)
         ends = counts.cumsum(0) if len(nodes) else counts.zero_()
 
-        def finish(total: int) -> Drawn:
+        def finish(total: int) -> SampledEdges:
             check_block_edges(total, fanout)
             size = len(frontier)
             offsets = ends[: size + 1].int()
@@ -81,30 +81,34 @@ class TritonKernels(Kernels):
             sizes = (num_hidden, size, 1 << size.bit_length() >> 1, total, signed_key)
             everything = (bounds, sources, *arrays, found, kept, gaps, *sizes)
             self._each(neighbors.read_edges, total, *everything, **mode)
-            return Drawn(offsets, positions, found, degrees[:size])
+            return SampledEdges(offsets, positions, found, degrees[:size])
 
         if frontier.on_host is None:
-            return Counted(ends[-1:], finish)
+            return PendingSample(ends[-1:], finish)
         # The host has the seeds and the offsets, so the first hop need not wait for the device.
-        return Counted(count_drawn(indptr, frontier.on_host, fanout, replace, screen), finish)
+        return PendingSample(
+            count_drawn(indptr, frontier.on_host, fanout, replace, edge_mask), finish
+        )
 
-    def race_neighbors(
+    def sample_by_priority(
         self,
         indptr: np.ndarray,
         indices: np.ndarray,
         frontier: Ids,
         fanout: int,
-        race: Race,
-        screen: Screen = OPEN,
-    ) -> Counted:
+        priorities: PriorityKeys,
+        edge_mask: EdgeMask = NO_MASK,
+    ) -> PendingSample:
         device, nodes = self._device, frontier.padded
         bounds, sources = self._locate(indptr), self._locate(indices)
         bars, degrees = (device.empty((n * len(nodes),), torch.int64) for n in (2, 1))
         counts = device.empty((len(nodes) + 1,), torch.int64).zero_()
         # Where a part is lacking, its stand-in is never read.
-        weights, kept = (self._locate(a) if len(a) else counts for a in (race.weights, screen.kept))
-        logs = self.from_host(LOGS) if len(race.weights) else counts
-        hidden = self.from_host(screen.hidden) if len(screen.hidden) else counts
+        weights, kept = (
+            self._locate(a) if len(a) else counts for a in (priorities.weights, edge_mask.kept)
+        )
+        logs = self.from_host(LOGS) if len(priorities.weights) else counts
+        hidden = self.from_host(edge_mask.hidden) if len(edge_mask.hidden) else counts
         arrays = (
             bounds,
             sources,
@@ -117,13 +121,16 @@ class TritonKernels(Kernels):
             bars,
             degrees,
         )
-        keys = (int(key.view(np.int64)) for key in (race.key, race.next_key, race.phase_key))
-        numbers = (len(screen.hidden), fanout, *keys, race.moved)
-        mode = {"BY_SOURCE": race.by == BY_SOURCE, "WEIGHTED": bool(len(race.weights))}
+        keys = (
+            int(key.view(np.int64))
+            for key in (priorities.key, priorities.next_key, priorities.phase_key)
+        )
+        numbers = (len(edge_mask.hidden), fanout, *keys, priorities.moved)
+        mode = {"BY_SOURCE": priorities.by == BY_SOURCE, "WEIGHTED": bool(len(priorities.weights))}
         tile = {"SLOTS": next_power_of_2(max(fanout, 1)), "TILE": 128, "num_warps": 1}
 
         def run(size: int, *outputs: Tensor, listing: bool) -> None:
-            options = {"LIST": listing, "MASKED": bool(len(screen.kept)), **mode, **tile}
+            options = {"LIST": listing, "MASKED": bool(len(edge_mask.kept)), **mode, **tile}
             device.launch(
                 priority_sampling.race_edges, (size,), *arrays, *outputs, *numbers, **options
             )
@@ -131,15 +138,15 @@ class TritonKernels(Kernels):
         run(len(nodes), counts, counts, counts, listing=False)
         ends = counts.cumsum(0)
 
-        def finish(total: int) -> Drawn:
+        def finish(total: int) -> SampledEdges:
             check_block_edges(total, fanout)
             positions, found = (device.empty((total,), a.dtype) for a in (bounds, sources))
             run(len(frontier) if total else 0, ends, positions, found, listing=True)
-            return Drawn(
+            return SampledEdges(
                 ends[: len(frontier) + 1].int(), positions, found, degrees[: len(frontier)]
             )
 
-        return Counted(ends[-1:], finish)
+        return PendingSample(ends[-1:], finish)
 
     def compact(self, parts: Sequence[Tensor], num_nodes: int) -> tuple[Ids, list[Tensor]]:
         device, sizes = self._device, [len(part) for part in parts]

@@ -12,7 +12,7 @@ _MAX = tl.constexpr(2**63 - 1)
 @triton.jit
 def _keys(
     graph: tl.tuple,
-    race: tl.tuple,
+    priorities: tl.tuple,
     node: tl.tensor,
     position: tl.tensor,
     stop: tl.tensor,
@@ -23,7 +23,7 @@ def _keys(
 ) -> tl.tensor:
     """The keys of a tile of one node's edges, of which `entered` ran before; -1 if one is out."""
     indices, weights, logs, kept, hidden, num_hidden, begin = graph
-    key, next_key, phase_key, moved = race
+    key, next_key, phase_key, moved = priorities
     live, number = position < stop, position
     if MASKED:
         live &= (tl.load(kept + position // 64 * 2, live, 0) >> (position % 64)) & 1 != 0
@@ -91,7 +91,7 @@ def race_edges(
     node = tl.load(frontier + i, real, 0)
     start = tl.load(indptr + node, real, 0).to(tl.int64)
     stop = tl.load(indptr + node + 1, real, 0).to(tl.int64)
-    graph, race = (
+    graph, priorities = (
         (indices, weights, logs, kept, hidden, num_hidden, start),
         (key, next_key, phase_key, moved),
     )
@@ -104,7 +104,7 @@ def race_edges(
         places = -1 - slot.to(tl.int64)
     while start < stop:
         position = start + tl.arange(0, TILE)
-        keys = _keys(graph, race, node, position, stop, entered, BY_SOURCE, WEIGHTED, MASKED)
+        keys = _keys(graph, priorities, node, position, stop, entered, BY_SOURCE, WEIGHTED, MASKED)
         entered += tl.sum((keys >= 0).to(tl.int64))
         if LIST:
             won = (keys >= 0) & ((keys < bar) | ((keys == bar) & (position <= last)))
