@@ -1,6 +1,6 @@
 """Fast minibatch training of graph neural networks under PyTorch Lightning."""
 
-from lightning_gnn import nn
+from lightning_gnn import nn, released_paths
 from lightning_gnn.builder.dataset import build_dataset
 from lightning_gnn.builder.plugins import Partitioner, Splitter
 from lightning_gnn.datamodule import GraphDataModule
@@ -32,6 +32,8 @@ from lightning_gnn.training.labelled import EdgePredictor, GraphPredictor, NodeP
 from lightning_gnn.training.link import LinkPredictor
 from lightning_gnn.training.ranks import RankMetrics
 from lightning_gnn.training.speed import SpeedMonitor
+
+released_paths.register()
 
 __version__ = "0.1.0"
 __all__ = [

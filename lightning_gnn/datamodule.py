@@ -349,7 +349,14 @@ class GraphDataModule(L.LightningDataModule):
         device = view.device or self.device
         on_host = bool(self.num_workers or any(map(self._stages.before_with, samplers)))
         return self._placer.place(
-            self.graph, self.placement, samplers, device, self.prefetch, view, on_host
+            self.graph,
+            self.placement,
+            samplers,
+            device,
+            num_streams=self.prefetch,
+            processes=view.local_processes,
+            owner=view.world if view.group else None,
+            host_stages=on_host,
         )
 
 

@@ -63,7 +63,7 @@ def _plain(value: Any, depth: int) -> Any:
     if inspect.isfunction(value):
         return _plain([value.__code__, _used_by(value) if depth < 4 else None], depth + 1)
     if hasattr(value, "__dict__") and not inspect.ismodule(value) and not inspect.isclass(value):
-        own = (kind for kind in type(value).__mro__ if kind.__module__ != __name__)
+        own = (kind for kind in type(value).__mro__ if kind not in (Partitioner, Splitter))
         code = [f for kind in own for f in vars(kind).values() if inspect.isfunction(f)]
         return _plain([code, vars(value)], depth + 1) if depth < 3 else type(value).__name__
     return repr(value).partition(" at 0x")[0]

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from lightning_gnn.distributed.world import World
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.lightning_glue.trainer_view import TrainerView
 from lightning_gnn.placement.placement import PlacedGraph, Placement, log, place
 from lightning_gnn.sampling.sampler import Sampler
 
@@ -39,8 +39,10 @@ class PlacementManager:
         config: Placement,
         samplers: Sequence[Sampler],
         device: torch.device,
+        *,
         num_streams: int,
-        view: TrainerView,
+        processes: int,
+        owner: World | None,
         host_stages: bool,
     ) -> PlacedGraph:
         if self._current is None or self._current[0] != device:
@@ -51,8 +53,8 @@ class PlacementManager:
                 samplers,
                 device,
                 num_streams=num_streams,
-                processes=view.local_processes,
-                owner=view.world if view.group else None,
+                processes=processes,
+                owner=owner,
                 host_stages=host_stages,
             )
             self._current, self.summary = (device, placed), placed.summary

@@ -41,7 +41,7 @@ def read(request: ReadRequest) -> Iterator[Columns]:
                 continue
             raise request.error(
                 f"line {line + opened + 1} of {request.file} opens a quote that is not closed at "
-                'end of its cell. Put such a cell in quotes, and write each quote in it as "".'
+                'the end of its cell. Put such a cell in quotes, and write each quote in it as "".'
             )
         yield decimals.convert(_parse(request, header, data, line))
         line, held = line + data.count(b"\n"), b""
