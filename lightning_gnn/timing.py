@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from torch.autograd import profiler
 
+from lightning_gnn.private_apis import profiler_is_running
+
 
 class Span(NamedTuple):
     stage: str
@@ -21,9 +23,8 @@ _UNWATCHED = nullcontext()
 
 
 def stage(name: str) -> AbstractContextManager[None]:
-    # The public test for a profiler answers only for the thread that started it.
-    watched = _recordings or getattr(profiler, "_is_profiler_enabled", True)
-    return _watched(name) if watched else _UNWATCHED
+    """A context that marks a stage. It costs next to nothing unless something is watching."""
+    return _watched(name) if _recordings or profiler_is_running() else _UNWATCHED
 
 
 @contextmanager

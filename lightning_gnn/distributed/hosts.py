@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from lightning_gnn.distributed.messages import swap_bytes
 from lightning_gnn.errors import InputError
+from lightning_gnn.private_apis import group_sum, standalone_gloo_group
 
 T = TypeVar("T")
 # A machine may read for hours while the others wait. One that dies is noticed at once.
@@ -28,7 +28,7 @@ class Hosts:
 
     def __init__(self, rank: int = 0, size: int = 1, store: Any = None) -> None:
         self.rank, self.size = rank, size
-        self._group: Any = dist.ProcessGroupGloo(store, rank, size, PATIENCE) if size > 1 else None
+        self._group = standalone_gloo_group(store, rank, size, PATIENCE) if size > 1 else None
 
     def __enter__(self) -> Hosts:
         return self
@@ -64,8 +64,9 @@ class Hosts:
     def sum(self, numbers: np.ndarray) -> np.ndarray:
         """In place, of a flat array."""
         self.gather(None)
-        for start in range(0, len(numbers) if self.size > 1 else 0, _SUM_AT_ONCE):
-            self._group.allreduce([torch.from_numpy(numbers[start : start + _SUM_AT_ONCE])]).wait()
+        if self.size > 1:
+            for start in range(0, len(numbers), _SUM_AT_ONCE):
+                group_sum(self._group, torch.from_numpy(numbers[start : start + _SUM_AT_ONCE]))
         return numbers
 
     def bounds(self, count: int) -> list[int]:

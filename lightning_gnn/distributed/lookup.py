@@ -1,4 +1,4 @@
-"""Asking the machine that holds a row of a spread dataset."""
+"""Querying the machine that holds a row of a spread dataset."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,38 +10,42 @@ from lightning_gnn.errors import InputError
 
 
 class Lookup:
-    """`machines` has the machine of each rank."""
+    """Collective queries between the ranks of a run. `machines` has the machine of each rank."""
 
     def __init__(self, group: CooperativeGroup, machines: Sequence[int]) -> None:
-        self._group, rank = group, group.world.rank
+        self._group = group
+        rank = group.world.rank
         by_machine = [np.flatnonzero(np.equal(machines, m)) for m in range(max(machines) + 1)]
-        self._answerers = np.array([ranks[rank % len(ranks)] for ranks in by_machine])
-        self._answerers[machines[rank]] = rank
+        # For each machine, the rank on it that answers this rank's queries.
+        self._peers = np.array([ranks[rank % len(ranks)] for ranks in by_machine])
+        self._peers[machines[rank]] = rank
 
-    def ask(
+    def query(
         self,
         topic: int,
         machines: np.ndarray,
-        questions: np.ndarray,
+        queries: np.ndarray,
         answer: Callable[[np.ndarray], np.ndarray],
     ) -> np.ndarray:
-        """Collective. A row for each row of `questions`, from `answer` on its machine."""
-        ranks = self._answerers[machines]
+        """Collective. A row for each row of `queries`, from `answer` on its machine."""
+        ranks = self._peers[machines]
         order = np.argsort(ranks.astype(np.uint16), kind="stable")
         outgoing = np.bincount(ranks, minlength=self._group.world.size).tolist()
-        incoming, process_group = self._counts(topic, outgoing), self._group.group_for_thread()
-        asked = swap_bytes(process_group, questions[order], outgoing, incoming)
-        answers = swap_bytes(process_group, answer(asked), incoming, outgoing)
-        placed = np.empty_like(answers)
-        placed[order] = answers
-        return placed
+        incoming = self._counts(topic, outgoing)
+        process_group = self._group.group_for_thread()
+        received = swap_bytes(process_group, queries[order], outgoing, incoming)
+        answers = swap_bytes(process_group, answer(received), incoming, outgoing)
+        in_order = np.empty_like(answers)
+        in_order[order] = answers
+        return in_order
 
-    def anyone(self, wants: bool) -> bool:
-        """Collective. For a loop of questions, which all ranks must leave together."""
-        return any(self._counts(0, [wants] * self._group.world.size))
+    def any_rank(self, flag: bool) -> bool:
+        """Collective. Whether `flag` is true on any rank, so that all leave a loop together."""
+        return any(self._counts(0, [flag] * self._group.world.size))
 
     def _counts(self, topic: int, outgoing: Sequence[int]) -> list[int]:
-        ones, header = [1] * len(outgoing), np.array([[topic, n] for n in outgoing], np.int64)
+        ones = [1] * len(outgoing)
+        header = np.array([[topic, count] for count in outgoing], np.int64)
         theirs = swap_bytes(self._group.group_for_thread(), header, ones, ones)
         if (theirs[:, 0] != topic).any():
             raise InputError(

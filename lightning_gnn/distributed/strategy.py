@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import lightning as L
-import torch
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
+from lightning_gnn import private_apis
 from lightning_gnn.distributed import weights
 from lightning_gnn.distributed.group import CooperativeGroup, Traffic
 from lightning_gnn.distributed.tables import tables_of
@@ -34,14 +34,14 @@ class CooperativeDDPStrategy(DDPStrategy):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        hooks = ("ddp_comm_state", "ddp_comm_hook", "ddp_comm_wrapper", "model_averaging_period")
-        refused = [name for name in hooks if getattr(self, f"_{name}") is not None]
-        if refused := refused + sorted(set(self._ddp_kwargs) - {"find_unused_parameters"}):
+        given = private_apis.ddp_options_given(self)
+        refused = [name for name in given if name != "find_unused_parameters"]
+        if refused:
             raise InputError(
                 "CooperativeDDPStrategy averages the gradients itself, after the backward pass, so "
                 f"it cannot honour {refused}. Leave them out."
             )
-        self._ddp_kwargs["find_unused_parameters"] = True  # for one rank, which runs plain DDP
+        private_apis.allow_unused_parameters(self)  # for one rank, which runs plain DDP
         self.group: CooperativeGroup | None = None  # while a Trainer runs on several ranks
         self._accumulating = False
 
@@ -56,15 +56,15 @@ class CooperativeDDPStrategy(DDPStrategy):
     def setup_distributed(self) -> None:
         super().setup_distributed()
         if self.world_size > 1:
-            self.group = CooperativeGroup(self._timeout)
+            self.group = CooperativeGroup(private_apis.collective_timeout(self))
 
     def setup(self, trainer: L.Trainer) -> None:
-        if self.group and getattr(trainer, "_val_check_time_interval", None) is not None:
+        if self.group and private_apis.validates_by_time(trainer):
             raise InputError(
                 "A val_check_interval in time would let each rank validate at another step, by "
                 "its own clock. Give it as a number of batches."
             )
-        callbacks: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]
+        callbacks = private_apis.live_callbacks(trainer)
         if self.group and not any(isinstance(callback, _TrafficLog) for callback in callbacks):
             callbacks.insert(0, _TrafficLog())
         super().setup(trainer)
@@ -118,8 +118,7 @@ class CooperativeDDPStrategy(DDPStrategy):
             closure_loss = closure_loss + token.sum().to(closure_loss.dtype)
             if not self._accumulating:
                 # At the end of the pass, as DDP does it, so that `on_after_backward` sees the mean.
-                engine = torch.autograd.Variable._execution_engine
-                closure_loss.register_hook(lambda _: engine.queue_callback(self._synchronise))
+                private_apis.call_after_backward(closure_loss, self._synchronise)
         return super().backward(closure_loss, *args, **kwargs)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:

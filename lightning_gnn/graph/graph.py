@@ -117,8 +117,18 @@ class Graph:
 
     @property
     def part(self) -> Shard | None:
-        """For a spread dataset, which part of it this is."""
-        return self._build.part if self._build else None
+        """For a spread dataset, which part of it this is; otherwise None."""
+        return self._build.shard if self._build else None
+
+    @property
+    def needs_all_ranks(self) -> bool:
+        """Whether reading it is collective, so that it can be read only in a cooperative run."""
+        return self.part is not None
+
+    @property
+    def can_read_from_disk(self) -> bool:
+        """Whether there are files on this machine that hold all rows of its stored features."""
+        return self._build is not None and self.part is None
 
     @property
     def manifest(self) -> dict[str, Any]:
@@ -201,17 +211,21 @@ class Graph:
 
     def labels(self, node_type: str | None = None) -> Tensor | None:
         """Every node's label, encoded as `schema.label` says; None if the type has none."""
-        return self._whole(self._nodes(node_type).label)
+        store = self._nodes(node_type)
+        return None if store.label is None else store.whole(store.label)
 
     def edge_labels(self, relation: str | Relation | None = None) -> Tensor | None:
         """Every edge's label, in the order of edge ids; None if the relation has none."""
-        return self._whole(self._edges(relation).label)
+        store = self._edges(relation)
+        return None if store.label is None else store.whole(store.label)
 
     def split(self, name: str, node_type: str | None = None) -> Tensor:
         """The node ids in "train", "val" or "test"."""
         check_choice("split", name, SPLITS)
-        ids = self._whole(self._nodes(node_type).splits.get(name))
-        return torch.empty(0, dtype=torch.int64) if ids is None else ids
+        store = self._nodes(node_type)
+        if name not in store.splits:
+            return torch.empty(0, dtype=torch.int64)
+        return store.whole(store.splits[name])
 
     def partitions(self, node_type: str | None = None) -> tuple[int, ...]:
         """Bounds: partition p holds the ids from entry p up to entry p + 1."""
@@ -247,7 +261,7 @@ class Graph:
         store = self._edges(relation)
         if store.rows is None:
             return edges
-        return torch.from_numpy(store.part.read(store.rows, edges.numpy())).long()
+        return torch.from_numpy(store.read_rows(store.rows, edges.numpy())).long()
 
     def original_graph_ids(self, ids: Any) -> np.ndarray:
         """The user's ids for those of a collection's small graphs."""
@@ -271,9 +285,6 @@ class Graph:
             raise InputError(f"has_edges takes pairs, not {len(src)} src and {len(dst)} dst ids.")
         store = self._edges(relation)
         return torch.from_numpy(store.has(NO_MASK.kept, src, dst))
-
-    def _whole(self, array: Tensor | None) -> Tensor | None:
-        return torch.from_numpy(self.part.span(array)) if self.part and array is not None else array
 
     def _nodes(self, node_type: str | None) -> NodeStore:
         return self.node_stores[self.schema.node_type(node_type)]

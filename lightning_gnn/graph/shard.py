@@ -20,28 +20,33 @@ from lightning_gnn.kernels.cpu.bits import chunks
 
 
 class LocalReader:
-    """A graph that is all here."""
+    """Reads the arrays of a graph that is all on this machine. A `Shard` does so collectively."""
 
-    def read(self, array: Any, ids: np.ndarray) -> np.ndarray:
-        """`array[ids]` of one of the graph's arrays. Collective on a spread dataset, as are all."""
+    is_local = True
+
+    def read_rows(self, array: Any, ids: np.ndarray) -> np.ndarray:
+        """`array[ids]` of one of the graph's arrays."""
         return np.asarray(array)[ids]
 
-    def span(self, array: Any, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """`array[start:stop]`."""
+    def read_range(self, array: Any, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """`array[start:stop]` of one of the graph's arrays."""
         return np.asarray(array)[start:stop]
 
-    def ask(
-        self, array: Any, places: np.ndarray, questions: np.ndarray, answer: Callable[..., Any]
+    def query(
+        self, array: Any, places: np.ndarray, queries: np.ndarray, answer: Callable[..., Any]
     ) -> np.ndarray:
-        """`answer(questions)`, each row on the machine that holds that place of `array`."""
-        return answer(questions)
+        """`answer(queries)`, with each row run on the machine that holds its place in `array`."""
+        return answer(queries)
 
-    def anyone(self, wants: bool) -> bool:
-        return wants
+    def any_rank(self, flag: bool) -> bool:
+        """Whether `flag` is true on any of the ranks that read together."""
+        return flag
 
 
 class Shard(LocalReader):
-    """It can read other machines' rows while it is connected to a cooperative run."""
+    """One machine's part of a spread dataset. In a cooperative run it reads the others' too."""
+
+    is_local = False
 
     def __init__(self, machine: int, machines: int, folder: Path) -> None:
         self.machine, self.machines, self.folder = machine, machines, folder
@@ -62,29 +67,31 @@ class Shard(LocalReader):
         self.ranks = list(ranks) or self.ranks
         self._lookup = Lookup(group, ranks) if group else None
 
-    def held(self, array: Tensor) -> ShardRows:
-        first, last = self._cuts[array.data_ptr()][1][self.machine :][:2].tolist()
-        return ShardRows(array, first, last, self)
+    def feature_store(self, array: Tensor) -> ShardRows:
+        """A feature's `array`, as a store that refuses to read rows of other machines."""
+        _, cuts = self._cuts[array.data_ptr()]
+        return ShardRows(array, int(cuts[self.machine]), int(cuts[self.machine + 1]), self)
 
-    def read(self, array: Any, ids: np.ndarray) -> np.ndarray:
-        return self.ask(array, ids, ids.astype(np.int64, copy=False), np.asarray(array).__getitem__)
+    def read_rows(self, array: Any, ids: np.ndarray) -> np.ndarray:
+        queries = ids.astype(np.int64, copy=False)
+        return self.query(array, ids, queries, np.asarray(array).__getitem__)
 
-    def span(self, array: Any, start: int = 0, stop: int | None = None) -> np.ndarray:
+    def read_range(self, array: Any, start: int = 0, stop: int | None = None) -> np.ndarray:
         start, stop, _ = slice(start, stop).indices(len(array))
-        parts = (self.read(array, start + part) for part in chunks(stop - start))
+        parts = (self.read_rows(array, start + part) for part in chunks(stop - start))
         return np.concatenate([np.asarray(array)[:0], *parts])
 
-    def ask(
-        self, array: Any, places: np.ndarray, questions: np.ndarray, answer: Callable[..., Any]
+    def query(
+        self, array: Any, places: np.ndarray, queries: np.ndarray, answer: Callable[..., Any]
     ) -> np.ndarray:
         if not len(array):
-            return answer(questions)
+            return answer(queries)
         topic, cuts = self._cuts[np.asarray(array).ctypes.data]
         machines = np.searchsorted(cuts[1:-1], places, "right")
-        return self._connected().ask(topic, machines, questions, answer)
+        return self._connected().query(topic, machines, queries, answer)
 
-    def anyone(self, wants: bool) -> bool:
-        return self._connected().anyone(wants)
+    def any_rank(self, flag: bool) -> bool:
+        return self._connected().any_rank(flag)
 
     def _connected(self) -> Lookup:
         if not self._lookup:
@@ -98,9 +105,11 @@ class Shard(LocalReader):
 class ShardRows(FeatureStore):
     """A feature of which this machine has the rows [first, last). It refuses to read others."""
 
-    def __init__(self, whole: Tensor, first: int, last: int, part: Shard) -> None:
+    def __init__(self, whole: Tensor, first: int, last: int, shard: Shard) -> None:
         super().__init__(whole.shape, whole.dtype)
-        self.whole, self._first, self._last, self._part = whole, first, last, part
+        self.whole = whole
+        self._first, self._last = first, last
+        self._shard = shard
 
     def read(self, ids: Tensor) -> Tensor | Pending:
         return self.start(ids)
@@ -109,15 +118,15 @@ class ShardRows(FeatureStore):
         ids = index.cpu().numpy()
         if len(ids) and (ids.min() < self._first or ids.max() >= self._last):
             raise InputError(
-                f"{self._part}, and has only the rows {self._first:,} to {self._last - 1:,} of "
+                f"{self._shard}, and has only the rows {self._first:,} to {self._last - 1:,} of "
                 "this feature. Read `batch.features`, and pass rows on with `block.inputs`."
             )
         return start_read(self.whole, index, allocate)
 
     def fetch(self, ids: np.ndarray) -> Tensor:
-        """Collective. Any rows."""
+        """Collective. Read any rows, whichever machine holds them."""
         bits = self.whole.view(torch.int16) if self.dtype == torch.bfloat16 else self.whole
-        return torch.from_numpy(self._part.read(bits, ids)).view(self.dtype)
+        return torch.from_numpy(self._shard.read_rows(bits, ids)).view(self.dtype)
 
 
 LOCAL_READER = LocalReader()

@@ -73,7 +73,7 @@ class Build:
         fcntl.flock(lock, fcntl.LOCK_SH)
         self.manifest = read_record(folder / MANIFEST)
         self.files: dict[int, Path] = {}  # of the arrays that were loaded, by their address
-        self.part: Shard | None = None  # of a spread dataset, once it is loaded
+        self.shard: Shard | None = None  # of a spread dataset, once it is loaded
 
     @classmethod
     def open(cls, root: Path) -> Build:
@@ -101,8 +101,9 @@ class Build:
         """Map every file, checking sizes and shapes but reading no data."""
         try:
             schema = Schema.from_dict(self.manifest["schema"])
-            if spread := self.manifest.get("spread"):
-                self.part = Shard(spread["machine"], spread["machines"], self.folder)
+            spread = self.manifest.get("spread")
+            if spread:
+                self.shard = Shard(spread["machine"], spread["machines"], self.folder)
             nodes, edges, id_maps = {}, {}, {}
             for i, (name, node) in enumerate(schema.nodes.items()):
                 bounds = tuple(self.manifest["partitions"][name])
@@ -157,7 +158,7 @@ class Build:
 
     def _columns(self, folder: str, schema: TypeSchema) -> dict[str, Any]:
         splits = {s: self._tensor(f"{folder}/{s}", n) for s, n in schema.splits.items()}
-        common = {"built": True, "part": self.part or LOCAL_READER, "splits": splits}
+        common = {"built": True, "reader": self.shard or LOCAL_READER, "splits": splits}
         return self._attributes(folder, schema, folder) | common
 
     def _attributes(self, folder: str, schema: TypeSchema, scales: str) -> dict[str, Any]:
@@ -166,9 +167,8 @@ class Build:
             rows = self._tensor(f"{folder}/feature-{i}", schema.count)
             rows = rows.view(torch.bfloat16) if feature.dtype == "bfloat16" else rows
             scale = self._optional(f"{scales}/feature-{i}-scale", 2)
-            features[name] = Column(
-                self.part.held(rows) if self.part and len(rows) else rows, scale=scale
-            )
+            storage = self.shard.feature_store(rows) if self.shard and len(rows) else rows
+            features[name] = Column(storage, scale=scale)
         return {
             "features": Frame(features, schema.count),
             "label": self._optional(f"{folder}/label", schema.count),
@@ -190,11 +190,14 @@ class Build:
         return torch.from_numpy(self._array(name, rows))
 
     def _array(self, name: str, rows: int) -> np.ndarray:
-        if self.part and (cuts := self.manifest["spread"]["rows"].get(f"{name}.npy")):
-            first, last = cuts[self.part.machine], cuts[self.part.machine + 1]
-            mine = self._stored(name, last - first if cuts[-1] == rows else rows)
-            return self.part.place(f"{name}.npy", mine, cuts)
-        return self._stored(name, rows)
+        if self.shard is None:
+            return self._stored(name, rows)
+        cuts = self.manifest["spread"]["rows"].get(f"{name}.npy")
+        if not cuts:  # every machine has all of this array
+            return self._stored(name, rows)
+        first, last = cuts[self.shard.machine], cuts[self.shard.machine + 1]
+        mine = self._stored(name, last - first if cuts[-1] == rows else rows)
+        return self.shard.place(f"{name}.npy", mine, cuts)
 
     def _stored(self, name: str, rows: int) -> np.ndarray:
         data: Any = self._map(f"{name}.npy")

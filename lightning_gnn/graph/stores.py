@@ -16,7 +16,7 @@ from lightning_gnn.features.column import Column
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph.csr import CSR
 from lightning_gnn.graph.ids import IdMap
-from lightning_gnn.graph.shard import LOCAL_READER, LocalReader
+from lightning_gnn.graph.shard import LOCAL_READER, LocalReader, ShardRows
 from lightning_gnn.kernels.cpu.bits import chunks, members_among
 from lightning_gnn.kernels.cpu.csc import fill_csc, index_dtype
 from lightning_gnn.kernels.cpu.pairs import are_edges, destinations, expand, joined, pair_ranges
@@ -24,24 +24,52 @@ from lightning_gnn.kernels.cpu.pairs import are_edges, destinations, expand, joi
 
 @dataclass(kw_only=True)
 class Store:
-    """Contiguous CPU tensors with one row per id."""
+    """Contiguous CPU tensors with one row per id.
+
+    On a spread dataset another machine may hold a row, so read the arrays through the methods.
+    All that read are then collective.
+    """
 
     features: Frame = field(default_factory=Frame)  # never read whole: `select` or `to` first
     splits: dict[str, Tensor] = field(default_factory=dict)  # int64 ids, by split
     label: Tensor | None = None
     time: Tensor | None = None
     built: bool = False  # then half precision is only how features are stored
-    part: LocalReader = LOCAL_READER  # reads rows that another machine may hold
+    reader: LocalReader = LOCAL_READER
+
+    def read_rows(self, array: Tensor | np.ndarray, ids: np.ndarray) -> np.ndarray:
+        """`array[ids]` of one of this store's arrays."""
+        return self.reader.read_rows(array, ids)
+
+    def read_range(
+        self, array: Tensor | np.ndarray, start: int = 0, stop: int | None = None
+    ) -> np.ndarray:
+        """`array[start:stop]` of one of this store's arrays."""
+        return self.reader.read_range(array, start, stop)
 
     def take(self, array: Tensor, ids: Tensor | np.ndarray) -> Tensor:
-        """Rows of its labels or times. Collective on a spread dataset."""
-        if type(self.part) is LocalReader:
+        """`read_rows` for tensors, such as the labels or the times."""
+        if self.reader.is_local:
             return Column(array, torch.as_tensor(ids)).read()
-        return torch.from_numpy(self.part.read(array, np.asarray(ids)))
+        return torch.from_numpy(self.read_rows(array, np.asarray(ids)))
 
     def whole(self, array: Tensor) -> Tensor:
-        """The same for all rows."""
-        return array if type(self.part) is LocalReader else torch.from_numpy(self.part.span(array))
+        """All rows of one of this store's tensors."""
+        return array if self.reader.is_local else torch.from_numpy(self.read_range(array))
+
+    def read_features(self, ids: Tensor, float_dtype: torch.dtype | None) -> Frame:
+        """The features of `ids` as batches get them, with every column read."""
+        frame = self.inputs(float_dtype).at(ids)
+        for name, column in frame.columns.items():
+            if isinstance(column.storage, ShardRows):
+                rows = column.storage.fetch(ids.numpy())
+                frame[name] = Column(rows, dtype=column.dtype, scale=column.scale)
+            frame.column(name).read()
+        return frame
+
+    def any_rank(self, flag: bool) -> bool:
+        """Whether `flag` is true on any rank that reads along. It keeps loops of reads in step."""
+        return self.reader.any_rank(flag)
 
     def inputs(self, float_dtype: torch.dtype | None) -> Frame:
         """The features as batches get them."""
@@ -115,53 +143,63 @@ class EdgeStore(Store):
         return values.numpy() if plain else values.numpy()[np.asarray(self.ids)]
 
     def sources(self, positions: np.ndarray) -> np.ndarray:
-        """From here on, the methods are collective on a spread dataset."""
-        return self.part.read(self.indices, positions)
+        """The source of the edge at each position."""
+        return self.read_rows(self.indices, positions)
 
     def ends(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Sources and destinations, as int64."""
         return self.sources(positions).astype(np.int64), destinations(self.indptr, positions)
 
     def ids_at(self, positions: np.ndarray) -> np.ndarray:
-        return (
-            positions if self.ids is None else self.part.read(self.ids, positions).astype(np.int64)
-        )
+        """The id of the edge at each position."""
+        if self.ids is None:
+            return positions
+        return self.read_rows(self.ids, positions).astype(np.int64)
 
     def positions_of(self, ids: np.ndarray) -> np.ndarray:
-        return ids if self.ids is None else self.part.read(self._positions, ids).astype(np.int64)
+        """The position of the edge with each id."""
+        if self.ids is None:
+            return ids
+        return self.read_rows(self._positions, ids).astype(np.int64)
 
-    def lists(self, name: str) -> CSR:
-        """A whole label table."""
+    def read_label_edges(self, name: str) -> CSR:
+        """A whole table of label edges, such as "positives"."""
         indptr, indices = self.label_edges[name]
-        return CSR(indptr, self.part.span(indices))
+        return CSR(indptr, self.read_range(indices))
 
     def find(self, src: np.ndarray, dst: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The positions of all edges from a `src` to its `dst`, and how many each pair has."""
-        firsts, counts = self._ask(
-            src, dst, partial(pair_ranges, self.indptr, self.indices)
-        ).T.copy()
+        ranges = self._query_pairs(src, dst, partial(pair_ranges, self.indptr, self.indices))
+        firsts, counts = ranges.T.copy()
         return expand(firsts, counts), counts
 
     def has(self, kept: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
         """Whether each pair is an edge. `kept` is as in `EdgeMask`."""
-        return self._ask(src, dst, partial(are_edges, self.indptr, self.indices, kept))
+        return self._query_pairs(src, dst, partial(are_edges, self.indptr, self.indices, kept))
 
     def joined(self, kept: np.ndarray, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
         """All (i, j) for which an edge leads from `src[i]` to `dst[j]`, as [2, count]."""
-        if type(self.part) is LocalReader:
+        if self.reader.is_local:
             return joined(self.indptr, self.indices, kept, src, dst)
+        # Fetch the kept in-edges of `dst` as a small CSC, and search in that.
         firsts = self.indptr[dst].astype(np.int64)
-        positions = expand(firsts, counts := self.indptr[dst + 1] - firsts)
-        counted = members_among(kept, positions)
-        indptr = np.concatenate([[0], np.cumsum(counted)])[np.concatenate([[0], np.cumsum(counts)])]
-        sources = self.sources(positions[counted]).astype(np.int64)
+        counts = self.indptr[dst + 1] - firsts
+        positions = expand(firsts, counts)
+        is_kept = members_among(kept, positions)
+        kept_before = np.concatenate([[0], np.cumsum(is_kept)])
+        indptr = kept_before[np.concatenate([[0], np.cumsum(counts)])]
+        sources = self.sources(positions[is_kept]).astype(np.int64)
         return joined(indptr, sources, kept[:0], src, np.arange(len(dst)))
 
-    def _ask(self, src: np.ndarray, dst: np.ndarray, answer: Callable[..., Any]) -> np.ndarray:
-        if type(self.part) is LocalReader:
+    def _query_pairs(
+        self, src: np.ndarray, dst: np.ndarray, answer: Callable[..., Any]
+    ) -> np.ndarray:
+        """`answer(src, dst)`, with each pair run on the machine that has its in-edges."""
+        if self.reader.is_local:
             return answer(src, dst)
         pairs = np.stack([src, dst], 1).astype(np.int64)
-        return self.part.ask(self.indices, self.indptr[dst], pairs, lambda p: answer(*p.T.copy()))
+        places = self.indptr[dst]
+        return self.reader.query(self.indices, places, pairs, lambda rows: answer(*rows.T.copy()))
 
     @cached_property
     def _positions(self) -> np.ndarray:

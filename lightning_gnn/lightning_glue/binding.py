@@ -7,6 +7,7 @@ from torch import nn
 
 from lightning_gnn.graph.compatibility import SchemaBound
 from lightning_gnn.graph.graph import Graph
+from lightning_gnn.private_apis import live_callbacks
 
 
 class TrainerBound:
@@ -25,7 +26,7 @@ class ModuleBinder(L.Callback):
     def __init__(self, trainer: L.Trainer, graph: Graph) -> None:
         self._graph = graph
         self._done: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        callbacks: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]
+        callbacks = live_callbacks(trainer)
         callbacks[:] = [self, *(each for each in callbacks if not isinstance(each, ModuleBinder))]
 
     def bind(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:

@@ -1,7 +1,5 @@
 """What a loader needs to know of the Trainer, and what holds without one."""
 
-from typing import Any
-
 import lightning as L
 import torch
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
@@ -9,6 +7,7 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning_gnn.distributed.group import CooperativeGroup
 from lightning_gnn.distributed.strategy import CooperativeDDPStrategy
 from lightning_gnn.distributed.world import World
+from lightning_gnn.private_apis import batches_processed, end_restart_at_epoch_boundary
 
 _TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 
@@ -49,24 +48,12 @@ class TrainerView:
         """In this epoch of a fit, also one that was interrupted."""
         if not self._trainer or self._trainer.state.fn != TrainerFn.FITTING:
             return None
-        progress: Any = self._trainer.fit_loop.epoch_loop.batch_progress.current
-        return progress.processed
+        return batches_processed(self._trainer)
 
     def end_restart(self) -> None:
-        """Have the epoch that follows a checkpoint's own counted as a new one.
-
-        Lightning takes it for one that has begun, if resumed from an epoch's last batch, or from
-        its end under `max_steps`. It skips hooks or epochs, and later checkpoints replay batches.
-        """
-        if not self.running or not (loop := self.running.fit_loop).epoch_loop.restarting:
-            return
-        epochs: Any = loop.epoch_progress.total
-        if epochs.processed == epochs.ready:
-            if loop.restarted_on_epoch_end:
-                loop.epoch_progress.increment_completed()
-            loop.reset_restart_stage()
-            # Only from a batch's end does a restart clear the count of batches by itself.
-            loop.epoch_loop.restarting = loop.epoch_loop.restarted_on_train_batch_end
+        """Have the epoch that follows a checkpoint's own counted as a new one."""
+        if self.running:
+            end_restart_at_epoch_boundary(self.running)
 
     @property
     def lazy_features(self) -> set[str]:

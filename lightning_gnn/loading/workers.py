@@ -18,11 +18,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba.core.compiler_lock import global_compiler_lock
 from torch import Tensor
 
 from lightning_gnn.features.column import Column
 from lightning_gnn.features.store import WORKER_NAME
+from lightning_gnn.private_apis import numba_compiler_lock
 
 # The parent's ends of all pipes. A child closes them, or it would keep its elders from ever
 # seeing their parent's end.
@@ -44,7 +44,7 @@ class Workers:
             _ends.add(ours)
             arguments, name = (theirs, work, self._shared), f"{WORKER_NAME}-{number}"
             process = context.Process(target=_serve, args=arguments, name=name, daemon=True)
-            with global_compiler_lock, theirs:  # another thread may be loading a kernel
+            with numba_compiler_lock(), theirs:  # another thread may be loading a kernel
                 process.start()
             self._workers.append((process, ours, threading.Lock()))
 

@@ -13,6 +13,7 @@ from lightning_gnn.features.column import Column
 from lightning_gnn.kernels.cpu.aggregate import Edges, spread_to_sources, sum_sources
 from lightning_gnn.kernels.device import Device
 from lightning_gnn.nn.dense import activations, as_array, is_native
+from lightning_gnn.private_apis import is_direct_view
 from lightning_gnn.sampling.adjacency import Adjacency
 
 # A column that is still lazy is summed straight from its store, and never gathered.
@@ -108,9 +109,7 @@ def _factor(values: Tensor | None, dtype: torch.dtype) -> np.ndarray:
 
 def _is_prefix(part: Tensor, whole: Tensor) -> bool:
     same_memory = part.data_ptr() == whole.data_ptr() and part.stride() == whole.stride()
-    edges = part.grad_fn.next_functions if part.grad_fn else ()
-    sliced = whole.grad_fn is not None and edges == ((whole.grad_fn, whole.output_nr),)
-    return sliced and same_memory and part._base is not None and part.shape[1:] == whole.shape[1:]
+    return same_memory and part.shape[1:] == whole.shape[1:] and is_direct_view(part, whole)
 
 
 class _TritonAggregate(torch.autograd.Function):

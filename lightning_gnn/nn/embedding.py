@@ -12,9 +12,10 @@ from lightning_gnn.errors import InputError, check_int
 from lightning_gnn.graph.compatibility import SchemaBound
 from lightning_gnn.graph.ids import IdMap
 from lightning_gnn.graph.schema import Schema
+from lightning_gnn.private_apis import AdaptsLoadedState
 
 
-class NodeEmbedding(SchemaBound):
+class NodeEmbedding(AdaptsLoadedState, SchemaBound):
     """A learned row for each node of one type. Call it on `batch.input_ids`.
 
     Its state holds the nodes' original ids. On another build, each row moves to its node's new
@@ -46,18 +47,19 @@ class NodeEmbedding(SchemaBound):
         return torch.tensor(self._ids.parquet if self._ids else [], dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
-        """`_load_from_state_dict` has used it, as the weights cannot be placed without it."""
+        """Do nothing: `adapt_state` has used the ids already, to place the weights."""
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        weight, parquet = state.get(f"{prefix}weight"), state.get(f"{prefix}_extra_state")
-        if weight is not None and parquet is not None:
-            saved = IdMap(len(weight), parquet.cpu().numpy())
-            if self._ids is None:
-                self._ids = saved
-                self._replace_weight(self.weight.new_empty(saved.count, self.weight.shape[1]))
-            elif saved.digest != self._ids.digest:
-                state[f"{prefix}weight"] = self._remap(weight, saved, self._ids)
-        super()._load_from_state_dict(state, prefix, *args)
+    def adapt_state(self, state: dict[str, Any], prefix: str) -> None:
+        weight = state.get(f"{prefix}weight")
+        parquet = state.get(f"{prefix}_extra_state")
+        if weight is None or parquet is None:
+            return
+        saved = IdMap(len(weight), parquet.cpu().numpy())
+        if self._ids is None:
+            self._ids = saved
+            self._replace_weight(self.weight.new_empty(saved.count, self.weight.shape[1]))
+        elif saved.digest != self._ids.digest:
+            state[f"{prefix}weight"] = self._remap(weight, saved, self._ids)
 
     def _replace_weight(self, rows: Tensor) -> None:
         # The same Parameter, which an optimiser may hold already, and never an inference tensor.

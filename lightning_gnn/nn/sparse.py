@@ -23,6 +23,7 @@ from lightning_gnn.kernels.eager import eager
 from lightning_gnn.lightning_glue.binding import TrainerBound
 from lightning_gnn.lightning_glue.trainer_view import TrainerView
 from lightning_gnn.nn.embedding import find_rows
+from lightning_gnn.private_apis import ManagesOwnTensors, assert_on_device, live_callbacks
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 _MOMENTS = ("exp_avg", "exp_avg_sq", "steps")
@@ -34,7 +35,7 @@ _UNDRIVEN = (
 _VALUES_AT_ONCE = 1 << 22
 
 
-class SparseEmbedding(ShardedTable, SchemaBound, TrainerBound):
+class SparseEmbedding(ManagesOwnTensors, ShardedTable, SchemaBound, TrainerBound):
     """A learned row for each node of one type, as `NodeEmbedding`, whose step costs only as much
     as the rows that it touches.
 
@@ -133,7 +134,7 @@ class SparseEmbedding(ShardedTable, SchemaBound, TrainerBound):
         self.spread(view.world, owned, self._count, trainer.strategy.root_device)
         self._waiting.clear()
         self._driven = True
-        callbacks: list[L.Callback] = trainer.callbacks  # type: ignore[attr-defined]
+        callbacks = live_callbacks(trainer)
         if not any(isinstance(callback, _Stepper) for callback in callbacks):
             callbacks.append(_Stepper())
 
@@ -154,7 +155,7 @@ class SparseEmbedding(ShardedTable, SchemaBound, TrainerBound):
         places = torch.searchsorted(self.owned, ids)
         found = self.owned[places.clamp(max=len(self.owned) - 1)] if len(self.owned) else ids - 1
         if not ids.is_cpu:
-            torch._assert_async((found == ids).all())  # an `if` would make the host wait
+            assert_on_device((found == ids).all())  # an `if` would make the host wait
         elif not found.equal(ids):
             raise InputError(
                 "In cooperative mode, call a SparseEmbedding on `batch.input_ids` only."
@@ -187,23 +188,21 @@ class SparseEmbedding(ShardedTable, SchemaBound, TrainerBound):
             self.rows[name] = rows.to(device, dtype if rows.is_floating_point() else None)
         self.owned = None if self.owned is None else self.owned.to(device)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SparseEmbedding":
-        self._like = fn(self._like)
+    def convert_tensors(self, convert: Callable[[Tensor], Tensor]) -> None:
+        self._like = convert(self._like)
         if self._like.is_cpu:  # to a GPU they go at their first use, by when they may be fewer
             self._settle()
-        return self
 
-    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    def save_tensors(self, state: dict[str, Any], prefix: str) -> None:
         state |= {prefix + name: rows for name, rows in self.materialize().items()}
-        ids: Any = self._ids.parquet if self._ids else []
-        state[f"{prefix}_extra_state"] = torch.tensor(ids, dtype=torch.uint8)
+        parquet = self._ids.parquet if self._ids else np.empty(0, np.uint8)
+        state[f"{prefix}_extra_state"] = torch.tensor(parquet, dtype=torch.uint8)
         if self.owned is not None:
             state[f"{prefix}owned"] = self.owned
 
-    def _load_from_state_dict(
-        self, state: dict[str, Any], prefix: str, _: Any, __: bool, *lists: list[str]
+    def load_tensors(
+        self, state: dict[str, Any], prefix: str, missing: list[str], errors: list[str]
     ) -> None:
-        missing, _unexpected, errors = lists
         self._refuse_part(f"{prefix}owned" in state)
         rows = {
             name: state[prefix + name] for name in ("weight", *_MOMENTS) if prefix + name in state

@@ -24,7 +24,7 @@ def place_on_host(
             f"features={where!r} needs tensors, and a feature is in a FeatureStore. Leave it at "
             "auto, with `cache_bytes` for the most-read rows."
         )
-    if where == "disk" and (not graph.path or graph.part):
+    if where == "disk" and not graph.can_read_from_disk:
         raise InputError(
             'features="disk" needs a whole built dataset. For a file of your own, give a '
             "`DiskStore` to `Graph.from_tensors`."

@@ -119,7 +119,8 @@ def place(
             log.info("lightning_gnn: %s", placed.summary)
         return placed
     limits = [sampler.gpu_problem() for sampler in samplers]
-    limits += ["A spread dataset is sampled on the host"] * bool(graph.part)
+    if graph.needs_all_ranks:
+        limits.append("A spread dataset is sampled on the host")
     limits += ["Workers and transforms before fetching take batches on the host"] * host_stages
     # Ordinary tensors, even if a sanity check's inference mode is the first to ask for them.
     with torch.inference_mode(False), device.use(None):

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_gnn.features.column import Column, Move
 from lightning_gnn.kernels.device import Device
+from lightning_gnn.private_apis import edit_count
 
 
 @dataclass(frozen=True)
@@ -56,15 +56,15 @@ class Adjacency:
         """Sources over destinations. The tensor remembers its origin, for `of_edge_index`."""
         # Inference tensors do not count their edits.
         with torch.inference_mode(False):
-            edge_index: Any = torch.stack([self.indices.long(), self.destinations()])
-        edge_index._adjacency = (self, edge_index._version)
+            edge_index = torch.stack([self.indices.long(), self.destinations()])
+        edge_index._adjacency = (self, edit_count(edge_index))  # type: ignore[attr-defined]
         return edge_index
 
     @classmethod
     def of_edge_index(cls, edge_index: Tensor, num_src: int, num_dst: int) -> Adjacency:
         """The adjacency that an unedited `edge_index` was made from, or else a new one."""
         origin = getattr(edge_index, "_adjacency", None)
-        if origin and origin[1] == edge_index._version:
+        if origin and origin[1] == edit_count(edge_index):
             return origin[0]
         src, dst = edge_index
         counts = torch.bincount(dst, minlength=num_dst)

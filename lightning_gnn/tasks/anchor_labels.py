@@ -41,7 +41,9 @@ def label_edges(
 ) -> AnchorLabels:
     """From the relation's label tables, or else from a `fraction` of its edges."""
     edges, name = graph.edge_stores[relation], relation[0]
-    tables = {kind: edges.lists(kind) for kind in LABEL_EDGES if kind in edges.label_edges}
+    tables = {
+        kind: edges.read_label_edges(kind) for kind in LABEL_EDGES if kind in edges.label_edges
+    }
     count, none = graph.num_nodes(name), np.empty(0, np.int64)
     positives = tables["positives"] if fraction is None else _choose(graph, relation, fraction)
     eligible = np.diff(positives.indptr) > 0

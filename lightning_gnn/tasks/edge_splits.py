@@ -212,13 +212,15 @@ def pair_hash_parts(graph: Graph, relation: Relation) -> Iterator[tuple[np.ndarr
     store, size = graph.edge_stores[relation], graph.num_edges(relation)
     by_node = [graph.schema.id_maps[name].hashes for name in relation[::2]]
     for start in range(0, size, CHUNK):
-        sources = store.part.span(store.indices, start, start + CHUNK)
+        sources = store.read_range(store.indices, start, start + CHUNK)
         yield pair_hashes(store.indptr, sources, *by_node, start)
 
 
 def _stored_parts(store: EdgeStore, split: str) -> Iterator[np.ndarray]:
-    ids = store.splits.get(split, ())
-    return (store.part.span(ids, start, start + CHUNK) for start in range(0, len(ids), CHUNK))
+    if split in store.splits:
+        ids = store.splits[split]
+        for start in range(0, len(ids), CHUNK):
+            yield store.read_range(ids, start, start + CHUNK)
 
 
 def _drop(chosen: Chosen, edges: BitSet, relation: Relation, split: str | None, why: str) -> Chosen:

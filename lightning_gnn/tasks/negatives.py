@@ -115,8 +115,10 @@ class RandomNegatives(NegativeSampler):
         def draw(positives: Positives) -> tuple[np.ndarray, np.ndarray]:
             src, keys = positives.src.numpy(), positives.keys.numpy().view(np.uint64)
             if not self.shared:
-                asking = (is_free, store.part.anyone)
-                return _flat(draw_negatives(*asking, src, keys, self.count, totals, num_dst))
+                dst = draw_negatives(
+                    is_free, store.any_rank, src, keys, self.count, totals, num_dst
+                )
+                return _flat(dst)
             pool = pick_many(np.uint64(positives.shared_key), self.count, totals, num_dst)
             dst = np.where(loops | (pool != src[:, None]), pool, -1)
             dst[tuple(store.joined(kept, src, pool))] = -1
@@ -126,8 +128,8 @@ class RandomNegatives(NegativeSampler):
             steps = GOLDEN * np.arange(1, self.count + 1, dtype=np.uint64)
             keys = mix_all((positives.keys.numpy().view(np.uint64)[:, None] + steps).ravel())
             src = (keys % np.uint64(seeds.graph.num_nodes(relation[0]))).astype(np.int64)
-            asking = (is_free, store.part.anyone)
-            found, dst = _flat(draw_negatives(*asking, src, mix_all(keys), 1, totals, num_dst))
+            drawn = draw_negatives(is_free, store.any_rank, src, mix_all(keys), 1, totals, num_dst)
+            found, dst = _flat(drawn)
             return found // max(self.count, 1), dst, src[found]
 
         return draw_pairs if self.by == "pairs" else draw
@@ -172,7 +174,7 @@ class GivenNegatives(NegativeSampler):
                     f"{place} are missing. Give `GivenNegatives({split}=...)`, or a `negatives` "
                     "table in the spec."
                 )
-            src, dst = store.lists("negatives").pairs()
+            src, dst = store.read_label_edges("negatives").pairs()
             hashes = [graph.schema.id_maps[name].hashes for name in relation[::2]]
             turns = mix_all(hashes[0][src] + hashes[1][dst]) % np.uint64(len(tabled))
             mine = turns == tabled.index(split)
@@ -203,14 +205,14 @@ class Pool:
         firsts, lasts = ((positives._seeds + i) * size // self.num_seeds for i in (0, 1))
         places = expand(firsts, lasts - firsts)
         seed = np.repeat(np.arange(len(firsts)), lasts - firsts)
-        dst = self.store.part.read(self.pairs.indices, places)
+        dst = self.store.read_rows(self.pairs.indices, places)
         return seed, dst, destinations(self.pairs.indptr, places)
 
 
 def _by_source(store: EdgeStore, pairs: CSR) -> DrawNegatives:
     def draw(positives: Positives) -> tuple[np.ndarray, np.ndarray]:
         seed, places = pairs.places(positives.src.numpy())
-        return seed, store.part.read(pairs.indices, places)
+        return seed, store.read_rows(pairs.indices, places)
 
     return draw
 

@@ -107,7 +107,9 @@ def overlap(
 
 
 def stored_split(store: Store, split: str) -> np.ndarray:
-    return store.part.span(store.splits[split]) if split in store.splits else np.empty(0, np.int64)
+    if split not in store.splits:
+        return np.empty(0, np.int64)
+    return store.read_range(store.splits[split])
 
 
 def labelled_only(

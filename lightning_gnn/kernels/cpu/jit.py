@@ -10,6 +10,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from lightning_gnn.private_apis import njit_without_refcounts
+
 LINE = 64  # bytes of a cache line
 _BYTES = ir.IntType(8).as_pointer()
 _INT = ir.IntType(32)
@@ -29,7 +31,7 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 def inlined(function: Callable[..., Any]) -> Any:
     """For kernels' inner loops. It may not allocate, and so counts no references to its arrays."""
-    return numba.njit(function, nogil=True, error_model="numpy", forceinline=True, _nrt=False)
+    return njit_without_refcounts(function, nogil=True, error_model="numpy", forceinline=True)
 
 
 def pasted(function: Callable[..., Any]) -> Any:
