@@ -1,15 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
+# The versions to install. Empty for the newest.
+CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: run test test-gpu lint setup benchmark
+.PHONY: run test pytest test-gpu lint docs setup benchmark
 
 run: $(READY)
 	$(BIN)/lightning-gnn fit $(ARGS)
 
+test: lint pytest
+
 # Without the GPU, so that the tests on Triton's interpreter run everywhere.
-test: lint
+pytest: $(READY)
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 # With the Python at hand, since a GPU machine has its own torch. It needs neither Hydra nor pyarrow.
@@ -22,12 +26,15 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 
+docs: $(READY)
+	$(BIN)/sphinx-build -W --keep-going -q docs build/docs
+
 benchmark: $(READY)
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
 setup: $(READY)
 
-$(READY): pyproject.toml constraints.txt
+$(READY): pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet $(addprefix --constraint ,$(CONSTRAINTS)) --editable '.[dev]'
 	touch $@
