@@ -27,6 +27,24 @@ from lightning_gnn.tasks.graph import GraphTask
 from lightning_gnn.tasks.link import LinkTask
 from lightning_gnn.tasks.negatives import GivenNegatives, NegativeSampler, RandomNegatives
 from lightning_gnn.tasks.node import NodeTask
+from lightning_gnn.sampling.adjacency import Adjacency
+from lightning_gnn.tasks.seeds import Candidates
+from lightning_gnn.tasks.seeds import Seeds
+from lightning_gnn.tasks.exclusion import EdgeExcluder
+from lightning_gnn.sampling.sampler import Hop
+from lightning_gnn.graph.schema import LabelSchema
+from lightning_gnn.sampling.message_graph import MessageGraph
+from lightning_gnn.sampling.neighbors import Neighbors
+from lightning_gnn.sampling.node_set import NodeSet
+from lightning_gnn.tasks.node_seeds import NodeSeeds
+from lightning_gnn.sampling.ppr import PPRSampler
+from lightning_gnn.tasks.negatives import Positives
+from lightning_gnn.sampling.context import SamplingContext
+from lightning_gnn.tasks.seed_set import SeedSet
+from lightning_gnn.tasks.seed_set import Step
+from lightning_gnn.sampling.shadow import ShadowSampler
+from lightning_gnn.sampling.subgraph import Subgraph
+from lightning_gnn.tasks.task import Task
 from lightning_gnn.training.anchor import AnchorPredictor
 from lightning_gnn.training.labelled import EdgePredictor, GraphPredictor, NodePredictor
 from lightning_gnn.training.link import LinkPredictor
@@ -37,6 +55,24 @@ released_paths.register()
 
 __version__ = "0.1.0"
 __all__ = [
+    "Adjacency",
+    "Candidates",
+    "Seeds",
+    "EdgeExcluder",
+    "Hop",
+    "LabelSchema",
+    "MessageGraph",
+    "Neighbors",
+    "NodeSet",
+    "NodeSeeds",
+    "PPRSampler",
+    "Positives",
+    "SamplingContext",
+    "SeedSet",
+    "Step",
+    "ShadowSampler",
+    "Subgraph",
+    "Task",
     "AnchorPredictor",
     "AnchorTask",
     "Batch",

@@ -20,20 +20,22 @@ from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import SPLITS, Schema
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.lightning_glue.binding import ModuleBinder
-from lightning_gnn.lightning_glue.datasets import meet
+from lightning_gnn.lightning_glue.datasets import disconnect, meet
 from lightning_gnn.lightning_glue.provenance import check_record, record
 from lightning_gnn.lightning_glue.trainer_view import TrainerView
 from lightning_gnn.loading.cursor import Cursor
 from lightning_gnn.loading.loader import Loader, OpenIterators, TrainLoader
-from lightning_gnn.loading.pipeline import LoaderPlan, Runtime
+from lightning_gnn.loading.settings import LoaderPlan, Runtime
 from lightning_gnn.loading.splits import SplitCache
 from lightning_gnn.loading.stages import Transform, Transforms, as_transforms
 from lightning_gnn.placement.manager import PlacementManager
-from lightning_gnn.placement.placement import PlacedGraph, Placement
+from lightning_gnn.placement.placed import PlacedGraph
+from lightning_gnn.placement.placement import Placement
 from lightning_gnn.sampling.neighbor import NeighborSampler
 from lightning_gnn.sampling.sampler import Sampler
 from lightning_gnn.tasks.node import NodeTask
-from lightning_gnn.tasks.task import SeedSet, Task
+from lightning_gnn.tasks.seed_set import SeedSet
+from lightning_gnn.tasks.task import Task
 
 _STAGE_SPLITS = {
     "fit": ("train", "val"),
@@ -66,6 +68,11 @@ class GraphDataModule(L.LightningDataModule):
         placement: Where the graph lives during a run.
         device: Where batches go without a Trainer, which otherwise decides.
         **build_options: For `build_dataset`, such as `root`, `memory_limit` and `spread`.
+
+    Example:
+        >>> data = lg.GraphDataModule(graph, lg.NodeTask(), lg.NeighborSampler([5, 5]), batch_size=8)
+        >>> next(iter(data.train_dataloader())).batch_size
+        8
     """
 
     def __init__(
@@ -94,47 +101,41 @@ class GraphDataModule(L.LightningDataModule):
     ) -> None:
         super().__init__()
         self.task = _check_type("task", task or NodeTask(), Task, "NodeTask()")
-        sampler = NeighborSampler([15, 10]) if sampler is None else sampler
+        if sampler is None:
+            sampler = NeighborSampler([15, 10])
         self.sampler = _check_type("sampler", sampler, Sampler, "NeighborSampler([15, 10])")
         self.eval_sampler = _check_type("eval_sampler", eval_sampler or sampler, Sampler, "sampler")
-        if not hasattr(self.sampler, "num_hops") or not hasattr(self.eval_sampler, "num_hops"):
-            raise InputError("A Sampler's `__init__` must call `super().__init__(num_hops)`.")
-        if bool(self.sampler.temporal) != bool(self.eval_sampler.temporal):
-            raise InputError("Make both sampler and eval_sampler temporal, or neither.")
-        if self.eval_sampler.num_hops != self.sampler.num_hops:
-            raise InputError(
-                f"eval_sampler has {self.eval_sampler.num_hops} fan-out(s), and sampler has "
-                f"{self.sampler.num_hops}. Give both one for each layer of the model."
-            )
+        _check_samplers(self.sampler, self.eval_sampler)
         self.batch_size = check_int("batch_size", batch_size, 1)
         self.eval_batch_size = _optional_int("eval_batch_size", eval_batch_size)
         self.seed = check_int("seed", seed, 0)
         check_choice("shuffle", shuffle, (True, False))
         check_choice("drop_last", drop_last, (True, False))
-        self.shuffle, self.drop_last = bool(shuffle), bool(drop_last)
+        self.shuffle = bool(shuffle)
+        self.drop_last = bool(drop_last)
         check_choice("overlap", overlap, (True, False))
         self.num_workers = check_int("num_workers", num_workers, 0)
         self.prefetch = max(check_int("prefetch", prefetch, 0), self.num_workers) if overlap else 0
         before = as_transforms("before_fetch", before_fetch)
-        self._stages = Transforms(before, as_transforms("after_fetch", after_fetch))
+        self.transforms = Transforms(before, as_transforms("after_fetch", after_fetch))
         self.placement = _check_type(
             "placement", placement or Placement(), Placement, "Placement()"
         )
         self.device = torch.device(device)
         self.num_threads = _optional_int("num_threads", num_threads)
-        self._node_features, self._edge_features = node_features, edge_features
+        self._node_features = node_features
+        self._edge_features = edge_features
         self._source = source
-        known = [
-            name
-            for f in (GraphDataModule, build_dataset)
-            for name in inspect.signature(f).parameters
-        ]
+        known = [*inspect.signature(GraphDataModule).parameters]
+        known += inspect.signature(build_dataset).parameters
         check_keys("GraphDataModule", build_options, [name for name in known if name != "spec"])
         self._build_options = build_options
         self._graph: Graph | None = None
         self._failure: str | None = None
-        self._cursor, self._passes, self._pool = Cursor(), OpenIterators(), BufferPool()
-        self._placer = PlacementManager(self._passes.close)
+        self._cursor = Cursor()
+        self._iterators = OpenIterators()
+        self._pool = BufferPool()
+        self._placement_manager = PlacementManager(self._iterators.close)
         if not isinstance(source, str | os.PathLike | Mapping) and not build_options.get("spread"):
             self.prepare_data()  # nothing to build, so every option can be checked now
 
@@ -161,20 +162,27 @@ class GraphDataModule(L.LightningDataModule):
     @property
     def placement_summary(self) -> str:
         """Where sampling runs and the arrays live, in the current or last run, or else now."""
-        return self._placer.summary or self._place().summary
+        return self._placement_manager.summary or self._place().summary
 
     @property
     def cache_hit_rate(self) -> float | None:
         """This rank's share of feature rows from the GPU cache, in the current or last run."""
-        return self._placer.hit_rate
+        return self._placement_manager.hit_rate
 
     @property
     def cpu_cache_hit_rate(self) -> float | None:
         """The same for the cache that `Placement(cpu_cache_bytes=...)` makes."""
-        return self._placer.cpu_hit_rate
+        return self._placement_manager.cpu_hit_rate
 
     def num_seeds(self, split: str) -> int:
-        """Over all ranks, in "train", "val", "test" or "predict"."""
+        """Count a split's seeds.
+
+        Args:
+            split: "train", "val", "test" or "predict".
+
+        Returns:
+            Their number over all ranks.
+        """
         check_choice("split", split, (*SPLITS, "predict"))
         self.prepare_data()
         return len(self._splits[split])
@@ -186,30 +194,25 @@ class GraphDataModule(L.LightningDataModule):
         except InputError as error:
             if not trainer or trainer.world_size == 1:
                 raise
-            self._give_up(error)
+            self.fail_in_setup(error)
 
-    def _give_up(self, error: InputError) -> None:
+    def fail_in_setup(self, error: InputError) -> None:
         """Make the next `setup` raise on every rank, as this one cannot open its dataset."""
         self._failure = str(error)
 
     def setup(self, stage: str | None = None) -> None:
         """Under a Trainer with several ranks, this is collective."""
         splits = _STAGE_SPLITS.get(getattr(stage, "value", stage) or "", ())
-        trainer = TrainerView(self.trainer).running
-        if TrainerView(self.trainer).group and (self.num_workers or self.sampler.temporal):
-            option = "num_workers" if self.num_workers else "temporal sampling"
-            raise InputError(f'Cooperative mode does not support {option}. Use strategy="ddp".')
+        view = TrainerView(self.trainer)
+        trainer = view.running
+        if view.group:
+            problem = self.cooperation_problem()
+            if problem:
+                raise InputError(f'Cooperative mode does not support {problem}. Use strategy="ddp".')
         if not self._failure:
             self.prepare_data()
         if trainer:
-            failure, self._failure = self._failure, None
-            meet(failure or self.graph, view := TrainerView(trainer))
-            view.world.check_agreement(self._settings())
-            if self.graph.part:
-                self.num_seeds("test")  # now, as nothing can be read after the run
-            view.world.check_agreement(
-                {f"the {s} seeds": self._split(s).digest() for s in splits if view.world.size > 1}
-            )
+            self._agree_with_ranks(view, splits)
         for split in splits:
             self._split(split)
         if not trainer:
@@ -220,19 +223,30 @@ class GraphDataModule(L.LightningDataModule):
             trainer.lightning_module.double()
         ModuleBinder(trainer, self.graph).bind(trainer, trainer.lightning_module)
 
+    def cooperation_problem(self) -> str | None:
+        """The setting that cooperative mode would refuse, or None."""
+        if self.num_workers:
+            return "num_workers"
+        if self.sampler.temporal:
+            return "temporal sampling"
+        for sampler in (self.sampler, self.eval_sampler):
+            if not sampler.supports_cooperation:
+                return f"{type(sampler).__name__}, whose `supports_cooperation` is false"
+        return None
+
     def train_dataloader(self) -> TrainLoader:
         plan = LoaderPlan(
             self.graph,
             self._split("train"),
             self.sampler,
-            self._stages,
+            self.transforms,
             self.batch_size,
             self.seed,
             training=True,
             shuffle=self.shuffle and not getattr(self.trainer, "overfit_batches", 0),
             drop_last=self.drop_last,
         )
-        return TrainLoader(plan, self._runtime, self._passes, self._cursor)
+        return TrainLoader(plan, self._runtime, self._iterators, self._cursor)
 
     def val_dataloader(self) -> Loader:
         return self._eval_loader("val")
@@ -245,18 +259,19 @@ class GraphDataModule(L.LightningDataModule):
 
     def teardown(self, stage: str | None = None) -> None:
         """End all passes and their threads, free the buffers and the device, and unpin."""
-        self._passes.close()
-        self._placer.release()
-        if self._graph and self._graph.part:
-            self._graph.part.connect(None)
+        self._iterators.close()
+        self._placement_manager.release()
+        if self._graph:
+            disconnect(self._graph)
         self._pool.clear()
         self._cursor.forget_resume()
 
     def on_exception(self, exception: BaseException) -> None:
-        if group := TrainerView(self.trainer).group:
+        group = TrainerView(self.trainer).group
+        if group:
             group.executor.fail(exception)  # or closing would wait for ranks that may never answer
         # Not `teardown`, which waits for the device, where a collective may never end.
-        self._passes.close()
+        self._iterators.close()
         self._cursor.forget_resume()
 
     def state_dict(self) -> dict[str, Any]:
@@ -271,18 +286,31 @@ class GraphDataModule(L.LightningDataModule):
         if trainer is None or trainer.state.fn == TrainerFn.FITTING:
             self._cursor.load_state_dict(state_dict["cursor"])
 
-    def _with_task(self, task: Task) -> "GraphDataModule":
+    def with_task(self, task: Task) -> "GraphDataModule":
+        """A copy for another task, which shares the graph and its placement."""
+        splits = SplitCache(task, self.graph, bool(self.sampler.temporal))
         other = copy.copy(self)
-        other.task, other._splits = task, SplitCache(task, self.graph, bool(self.sampler.temporal))
-        other._graph, other._fetchers = self.graph, self._fetchers
+        other.task = task
+        other._splits = splits
         return other
 
-    def _loader_for(
+    def loader_for(
         self, seeds: SeedSet, sampler: Sampler, group: CooperativeGroup | None
     ) -> Loader:
-        """One of `seeds` for each rank and step. The sampler is told the step."""
-        plan = LoaderPlan(self.graph, seeds, sampler, self._stages, 1, self.seed, training=True)
-        return Loader(plan, lambda: replace(self._runtime(), group=group), self._passes)
+        """One position of `seeds` for each rank and step. The sampler is told the step."""
+        plan = LoaderPlan(self.graph, seeds, sampler, self.transforms, 1, self.seed, training=True)
+        return Loader(plan, lambda: replace(self._runtime(), group=group), self._iterators)
+
+    def _agree_with_ranks(self, view: TrainerView, splits: Sequence[str]) -> None:
+        """Collective. Raise on all ranks unless they have the same dataset, settings and seeds."""
+        failure, self._failure = self._failure, None
+        meet(failure or self.graph, view)
+        view.world.check_agreement(self._settings())
+        if self.graph.needs_all_ranks:
+            self.num_seeds("test")  # now, as nothing can be read after the run
+        if view.world.size > 1:
+            digests = {f"the {split} seeds": self._split(split).digest() for split in splits}
+            view.world.check_agreement(digests)
 
     def _eval_loader(self, split: str) -> Loader:
         size = self.eval_batch_size or self.batch_size
@@ -290,12 +318,12 @@ class GraphDataModule(L.LightningDataModule):
             self.graph,
             self._split(split),
             self.eval_sampler,
-            self._stages,
+            self.transforms,
             size,
             self.seed,
             training=False,
         )
-        return Loader(plan, self._runtime, self._passes)
+        return Loader(plan, self._runtime, self._iterators)
 
     def _split(self, split: str) -> SeedSet:
         self.prepare_data()
@@ -325,7 +353,8 @@ class GraphDataModule(L.LightningDataModule):
         }
 
     def _runtime(self) -> Runtime:
-        view, (nodes, edges) = TrainerView(self.trainer), self._fetchers
+        view = TrainerView(self.trainer)
+        nodes, edges = self._fetchers
         threads = self.num_threads or min(self.prefetch, os.cpu_count() or 1)
         return Runtime(
             world=view.world,
@@ -341,14 +370,14 @@ class GraphDataModule(L.LightningDataModule):
             running=view.running is not None,
             on_set_epoch=view.end_restart,
             group=view.group,
-            lazy=frozenset(view.lazy_features if self._node_features is None else ()),
+            lazy=frozenset(view.lazy_features) if self._node_features is None else frozenset(),
         )
 
     def _place(self) -> PlacedGraph:
         view, samplers = TrainerView(self.trainer), (self.sampler, self.eval_sampler)
         device = view.device or self.device
-        on_host = bool(self.num_workers or any(map(self._stages.before_with, samplers)))
-        return self._placer.place(
+        on_host = bool(self.num_workers or any(map(self.transforms.before_with, samplers)))
+        return self._placement_manager.place(
             self.graph,
             self.placement,
             samplers,
@@ -357,6 +386,18 @@ class GraphDataModule(L.LightningDataModule):
             processes=view.local_processes,
             owner=view.world if view.group else None,
             host_stages=on_host,
+        )
+
+
+def _check_samplers(sampler: Sampler, eval_sampler: Sampler) -> None:
+    if not hasattr(sampler, "num_hops") or not hasattr(eval_sampler, "num_hops"):
+        raise InputError("A Sampler's `__init__` must call `super().__init__(num_hops)`.")
+    if bool(sampler.temporal) != bool(eval_sampler.temporal):
+        raise InputError("Make both sampler and eval_sampler temporal, or neither.")
+    if sampler.is_hopwise and eval_sampler.is_hopwise and sampler.num_hops != eval_sampler.num_hops:
+        raise InputError(
+            f"eval_sampler has {eval_sampler.num_hops} fan-out(s), and sampler has "
+            f"{sampler.num_hops}. Give both one for each layer of the model."
         )
 
 

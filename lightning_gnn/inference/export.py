@@ -24,6 +24,7 @@ MARKER = "_SUCCESS"
 _OURS = ".lightning_gnn"  # only in a folder that has it is anything replaced
 _PARTS = f"part-{'[0-9]' * 5}.parquet"
 _GROUP_BYTES = 1 << 25
+_TABLE_OVERHEAD = 1000  # bytes, so that many tiny tables are flushed too
 
 
 class Export:
@@ -33,21 +34,24 @@ class Export:
     """
 
     def __init__(self, folder: Path, tables: Sequence[str], world: World) -> None:
-        self._folder, self._world = folder, world
+        self._folder = folder
+        self._world = world
         self.drafts = folder / f".draft-{world.broadcast(uuid.uuid4().hex)}-{world.rank}"
-        self._parts = {
-            name: _PartFile(self.drafts / str(i), _subfolder(name) * (len(tables) > 1), world.rank)
-            for i, name in enumerate(tables)
-        }
-        for problem in filter(None, world.gather(self._claim())):
+        self._parts = {}
+        for number, name in enumerate(tables):
+            subfolder = _subfolder(name) if len(tables) > 1 else ""
+            self._parts[name] = _PartFile(self.drafts / str(number), subfolder, world.rank)
+        problems = [problem for problem in world.gather(self._claim()) if problem]
+        if problems:
             self.close()
-            raise InputError(problem)
+            raise InputError(problems[0])
 
     def write(self, table: str, columns: Mapping[str, Any]) -> None:
         self._parts[table].add(pa.table({k: _arrow(values) for k, values in columns.items()}))
 
     def finish(self) -> None:
-        folder, parts = self._folder, {k: v for k, v in self._parts.items() if v.finish()}
+        folder = self._folder
+        parts = {name: part for name, part in self._parts.items() if part.finish()}
         everyone = self._world.gather({name: (p.name, p.rows) for name, p in parts.items()})
         # The ranks may share the folder, so all finish each step before any takes the next.
         (folder / MARKER).unlink(missing_ok=True)
@@ -60,14 +64,16 @@ class Export:
                 path.parent.rmdir()
         self._world.gather(None)
         for part in parts.values():
-            (path := folder / part.name).parent.mkdir(exist_ok=True)
+            path = folder / part.name
+            path.parent.mkdir(exist_ok=True)
             sync(part.draft.replace(path).parent)
         self._world.gather(None)
         rows: Counter[str] = Counter()
         for theirs in everyone:
             rows.update({name: count for name, (_, count) in theirs.items()})
         files = sorted(file for theirs in everyone for file, _ in theirs.values())
-        (draft := self.drafts / MARKER).write_text(json.dumps({"rows": rows, "files": files}))
+        draft = self.drafts / MARKER
+        draft.write_text(json.dumps({"rows": rows, "files": files}))
         sync(draft)
         sync(draft.replace(folder / MARKER).parent)
         self._world.gather(None)
@@ -90,13 +96,17 @@ class Export:
 
 class _PartFile:
     def __init__(self, draft: Path, subfolder: str, rank: int) -> None:
-        self.draft, self.name, self.rows = draft, f"{subfolder}part-{rank:05}.parquet", 0
+        self.draft = draft
+        self.name = f"{subfolder}part-{rank:05}.parquet"
+        self.rows = 0
         self._waiting: list[Any] = []
-        self._bytes, self._writer = 0, None
+        self._bytes = 0
+        self._writer: Any = None
 
     def add(self, table: Any) -> None:
         self._waiting.append(table)
-        self.rows, self._bytes = self.rows + len(table), self._bytes + table.nbytes + 1000
+        self.rows += len(table)
+        self._bytes += table.nbytes + _TABLE_OVERHEAD
         if self._bytes > _GROUP_BYTES:
             self._flush()
 
@@ -110,7 +120,9 @@ class _PartFile:
 
     def _flush(self) -> None:
         if self._waiting:
-            table, self._waiting, self._bytes = pa.concat_tables(self._waiting), [], 0
+            table = pa.concat_tables(self._waiting)
+            self._waiting = []
+            self._bytes = 0
             # Learned floats neither repeat nor compress.
             plain = {"use_dictionary": ["prediction"], "compression": "none"}
             writer = self._writer or pq.ParquetWriter(os.fspath(self.draft), table.schema, **plain)

@@ -14,17 +14,19 @@ from lightning_gnn.errors import InputError
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.tasks.pairs import PairTask
+from lightning_gnn.tasks.task import Task
 
 _CHUNK_BYTES = 1 << 27  # large, as each chunk's lookup hashes all ids of the type
 
 
-def pair_task(graph: Graph, relation: Relation, pairs: Any) -> PairTask:
+def pair_task(trained_on: Task, graph: Graph, relation: Relation, pairs: Any) -> PairTask:
     is_file = isinstance(pairs, str | os.PathLike)
     if not is_file and not (isinstance(pairs, tuple) and len(pairs) == 2):
         raise InputError(f"pairs must be a file or `(sources, destinations)`, not {pairs!r:.80}.")
     place = str(pairs) if is_file else "pairs"
     found: list[list[np.ndarray]] = [[np.empty(0, np.int64)] for _ in range(2)]
-    for part in _read(os.path.expanduser(pairs)) if is_file else [pairs]:
+    parts = _read(os.path.expanduser(pairs)) if is_file else [pairs]
+    for part in parts:
         for ids, column, name, original in zip(found, ("src", "dst"), relation[::2], part):
             try:
                 ids.append(graph.internal_ids(original, name).numpy())
@@ -33,12 +35,13 @@ def pair_task(graph: Graph, relation: Relation, pairs: Any) -> PairTask:
     src, dst = map(np.concatenate, found)
     if not 0 < len(src) == len(dst):
         raise InputError(f"{place} has {len(src):,} src and {len(dst):,} dst ids. Give pairs.")
-    return PairTask(relation, src, dst)
+    return PairTask(trained_on, relation, src, dst)
 
 
 def _read(path: str) -> Iterator[list[np.ndarray]]:
     table = TableSpec(place="pairs, which takes a table with the header src,dst and no options")
     for columns in read_file(ReadRequest(table, File(path), ("src", "dst"), _CHUNK_BYTES)):
-        for name in (name for name, ids in columns.items() if ids.null_count):
-            raise InputError(f"{path}: column {name!r} has empty cells. Remove those rows.")
+        for name, ids in columns.items():
+            if ids.null_count:
+                raise InputError(f"{path}: column {name!r} has empty cells. Remove those rows.")
         yield [columns[name].to_numpy(zero_copy_only=False) for name in ("src", "dst")]

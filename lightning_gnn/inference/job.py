@@ -16,6 +16,7 @@ from lightning_gnn.errors import InputError
 from lightning_gnn.lightning_glue.trainer_view import TrainerView
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.nn.dense import activations
+from lightning_gnn.private_apis import attach_trainer, attached_trainer
 
 if TYPE_CHECKING:
     from lightning_gnn.inference.export import Export
@@ -32,12 +33,18 @@ class ExportModule(L.LightningModule):
             raise InputError(f"model must be a torch module, not {model!r:.80}.")
         if not isinstance(path, str | os.PathLike) or "://" in str(path):
             raise InputError(f"path must be a folder on this machine, not {path!r:.80}.")
-        self.model, self._path, self._tables = model, Path(path), tables
+        self.model = model
+        self._path = Path(path)
+        self._tables = tables
+
+    @property
+    def data(self) -> GraphDataModule:
+        """The running Trainer's, which under `spawn` is a copy of the one that `run` was given."""
+        return self.trainer.datamodule  # type: ignore[attr-defined]
 
     def run(self, data: GraphDataModule, trainer: L.Trainer | None) -> Path:
-        if trainer is None and (
-            World.current().size > 1 or os.environ.get("WORLD_SIZE", "1") != "1"
-        ):
+        is_one_of_several = World.current().size > 1 or os.environ.get("WORLD_SIZE", "1") != "1"
+        if trainer is None and is_one_of_several:
             raise InputError("This is one of several ranks. Give their Trainer as `trainer=`.")
         if trainer is None:  # not `barebones`, which logs ten lines about itself
             trainer = L.Trainer(
@@ -46,7 +53,7 @@ class ExportModule(L.LightningModule):
         if not isinstance(trainer, L.Trainer):
             raise InputError(f"trainer must be a Trainer, not {trainer!r:.80}.")
         if trainer.limit_predict_batches != 1 or isinstance(trainer.limit_predict_batches, int):
-            raise InputError("Every row is due. Leave out limit_predict_batches and fast_dev_run.")
+            raise InputError("An export writes every row. Leave out limit_predict_batches and fast_dev_run.")
         try:
             with _borrowed(self.model, data, trainer), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "predict returned None")
@@ -86,19 +93,22 @@ class ExportModule(L.LightningModule):
 @contextmanager
 def _borrowed(model: nn.Module, data: GraphDataModule, trainer: Any) -> Iterator[None]:
     """Lightning ties these three to each other. Afterwards each has its old ties and mode again."""
-    owners = {m: m._trainer for m in model.modules() if isinstance(m, L.LightningModule)}
+    owners = {m: attached_trainer(m) for m in model.modules() if isinstance(m, L.LightningModule)}
     if any(TrainerView(each).running for each in (*owners.values(), data.trainer, trainer)):
         raise InputError(
             "A Trainer is running. Export after it has finished, or from a checkpoint."
         )
     modes = {module: module.training for module in model.modules()}
-    before = trainer.lightning_module, getattr(trainer, "datamodule", None), data.trainer
+    trainers_module = trainer.lightning_module
+    trainers_data = getattr(trainer, "datamodule", None)
+    datas_trainer = data.trainer
     try:
         yield
     finally:
         for module, mode in modes.items():
             module.training = mode
         for module, owner in owners.items():
-            module._trainer = owner
-        trainer.strategy.connect(before[0])
-        trainer.datamodule, data.trainer = before[1:]
+            attach_trainer(module, owner)
+        trainer.strategy.connect(trainers_module)
+        trainer.datamodule = trainers_data
+        data.trainer = datas_trainer

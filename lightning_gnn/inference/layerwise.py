@@ -1,41 +1,37 @@
 """`embed`: every node's exact embedding, a layer at a time."""
 
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import lightning as L
-import numpy as np
-import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from lightning_gnn.builder.storage.scratch import Scratch, Spill
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.distributed.group import CooperativeGroup
 from lightning_gnn.errors import InputError, parse_bytes
-from lightning_gnn.features.column import Column
+from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.ownership import owned_ids
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.inference.job import ExportModule
-from lightning_gnn.inference.sweep import LayerSweep
+from lightning_gnn.inference.spilled_rows import SpilledRows
+from lightning_gnn.inference.sweep import ChunkSampler, ChunkSeeds, NodeChunk
 from lightning_gnn.lightning_glue.trainer_view import TrainerView
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.nn.dense import activations
-from lightning_gnn.nn.stack import GNN
+from lightning_gnn.nn.layerwise import Layer, Layerwise
 from lightning_gnn.placement.placement import Placement
 from lightning_gnn.sampling.block import Block
-from lightning_gnn.sampling.neighbor import NeighborSampler, skipped_relations
+from lightning_gnn.sampling.neighbor import NeighborSampler
+from lightning_gnn.sampling.typed_rows import typed
+from lightning_gnn.tasks.node_seeds import NodeSeeds
+from lightning_gnn.tasks.seed_set import SeedSet
 from lightning_gnn.tasks.task import Task
-from lightning_gnn.training.base import Predictor, typed
 
-Layer = Callable[[Block, Any], Any]
 _COPIES = 6  # of a row for each edge, that a layer and the exchange may hold between them
 _LEAST_WIDTH = 1024  # bytes of a row, as a layer's output may be wider than its input
 
@@ -54,7 +50,8 @@ def embed(
     """Write each node's `id` and `embedding` as Parquet, as a pass over the whole graph gives them.
 
     Args:
-        model: A ready module or a `GNN`; or your own module, with `layers`.
+        model: A ready module or a `GNN`; or your own module, with a method `layerwise` that
+            returns a `lightning_gnn.nn.Layerwise`, or with `layers`.
         data: A GraphDataModule, a Graph, or the path of a built dataset.
         path: The folder to write. It also holds the rows between layers for a while.
         layers: For each layer of `model`, a function from a block and `h` to the next `h`.
@@ -62,29 +59,76 @@ def embed(
         node_types: Those to write. Defaults to all.
         memory_limit: For one chunk's rows, on each rank.
         trainer: Decides the devices, ranks and precision. Defaults to one device.
+
+    Returns:
+        The folder, as an absolute path.
+
+    Example:
+        >>> folder = lg.embed(lg.NodePredictor(data.schema), data, "embeddings")
+        >>> (folder / "_SUCCESS").exists()
+        True
     """
-    data = data if isinstance(data, GraphDataModule) else GraphDataModule(data, _NoTask())
-    wanted: Any = data.schema.node_types if node_types is None else node_types
-    wanted = wanted if isinstance(wanted, list | tuple) and wanted else [str(wanted)]
-    names = sorted(set(map(data.schema.node_type, wanted)))
-    job = _Embed(model, path, names, layers, inputs, parse_bytes("memory_limit", memory_limit))
-    job.skipped = skipped_relations(data.eval_sampler, data.schema)[::-1]
-    mapped = Placement("mapped", "mapped")  # a sweep reads each part of the graph once
-    whole = _OneStep(data.graph, _NoTask(), NeighborSampler([]), node_features=(), placement=mapped)
-    whole._stages = data._stages
-    return job.run(whole, trainer)
+    if not isinstance(data, GraphDataModule):
+        data = GraphDataModule(data, _NoTask())
+    schema = data.schema
+    if node_types is None:
+        node_types = schema.node_types
+    elif not isinstance(node_types, list | tuple) or not node_types:
+        node_types = [str(node_types)]
+    module = _EmbedModule(
+        model,
+        path,
+        node_types=sorted({schema.node_type(name) for name in node_types}),
+        memory=parse_bytes("memory_limit", memory_limit),
+        skipped=data.eval_sampler.skipped_relations(schema)[::-1],
+        layers=layers,
+        inputs=inputs,
+    )
+    whole_graph = _OneStep(
+        data.graph,
+        _NoTask(),
+        NeighborSampler([]),
+        node_features=(),
+        before_fetch=data.transforms.before,
+        after_fetch=data.transforms.after,
+        placement=Placement("mapped", "mapped"),  # a sweep reads each part of the graph once
+    )
+    return module.run(whole_graph, trainer)
+
+
+def _take_apart(
+    model: nn.Module, layers: Sequence[Layer] | None, inputs: Callable[[Batch], Any] | None
+) -> Layerwise:
+    method = getattr(model, "layerwise", None)
+    if layers is None and callable(method):
+        if inputs is not None:
+            raise InputError(
+                f"{type(model).__name__} makes its own inputs. Leave out `inputs`, or give `layers`."
+            )
+        parts = method()
+    else:
+        parts = Layerwise(layers or (), inputs)
+    is_usable = isinstance(parts, Layerwise) and isinstance(parts.layers, Sequence)
+    if not is_usable or not parts.layers or not all(map(callable, parts.layers)):
+        raise InputError(
+            f"To embed with {type(model).__name__}, give its `layers`: a list of functions "
+            "such as `lambda block, h: conv(block.inputs(h), block.edge_index).relu()`. Or give "
+            "the class a method `layerwise(self)` that returns `lg.nn.Layerwise(layers)`, or "
+            "`self.gnn.layerwise()`."
+        )
+    return parts
 
 
 class _NoTask(Task):
-    def targets(self, graph: Any) -> list[Any]:
+    def targets(self, graph: Graph) -> list[Any]:
         return []
 
-    def bind(self, graph: Any, temporal: bool = False) -> Any:
-        return lambda _: ()
+    def seeds(self, graph: Graph, split: str) -> SeedSet:
+        return NodeSeeds(graph, {})
 
 
 class _OneStep(GraphDataModule):
-    """Lightning sees one step, within which the job runs loaders of its own."""
+    """Lightning sees one step, within which the module runs loaders of its own."""
 
     def setup(self, stage: str | None = None) -> None:
         super().setup(None)
@@ -93,139 +137,116 @@ class _OneStep(GraphDataModule):
         return range(1)
 
 
-class _Rows:
-    """One type's rows between two layers, in a file, for this rank's `owned` ids."""
-
-    def __init__(self, folder: Path, owned: np.ndarray, like: Tensor) -> None:
-        self._spill, self._owned = Spill(Scratch(folder, 0), np.uint8), owned
-        self._like = like[:0].cpu().clone()
-        self.row_bytes = math.prod(like.shape[1:]) * like.element_size()
-
-    def append(self, rows: Tensor) -> None:
-        if rows.numel():
-            self._spill.append(rows.cpu().contiguous().view(-1).view(torch.uint8).numpy())
-
-    def finish(self, count: int) -> None:
-        self._all, self._is_whole = self._like, len(self._owned) == count
-        if self._spill.count:
-            values = torch.from_numpy(self._spill.read()).view(self._like.dtype)
-            self._all = values.view(len(self._owned), *self._like.shape[1:])
-
-    def at(self, ids: Tensor) -> Column:
-        places = ids.cpu()
-        if not self._is_whole:
-            places = torch.from_numpy(np.searchsorted(self._owned, places.numpy()))
-        return Column(self._all, places, device=ids.device)
-
-
-class _Embed(ExportModule):
-    skipped: list[set[Relation]]  # by layer, those that the sampler has given no fan-out
+class _EmbedModule(ExportModule):
+    """`skipped` has, for each layer, the relations that the sampler gave no fan-out."""
 
     def __init__(
         self,
         model: nn.Module,
         path: Any,
-        names: list[str],
+        node_types: list[str],
+        memory: int,
+        skipped: list[set[Relation]],
         layers: Sequence[Layer] | None,
         inputs: Callable[[Batch], Any] | None,
-        memory: int,
     ) -> None:
-        super().__init__(model, path, names)
-        self._names, self._memory, self._is_ours = names, memory, layers is None
-        gnn = model.gnn if isinstance(model, Predictor) else model
-        if layers is None and isinstance(gnn, GNN):
-            if inputs is not None:
-                raise InputError(
-                    "A GNN makes its own inputs. Leave out `inputs`, or give `layers`."
-                )
-            inputs = gnn._input_rows
-            layers = [partial(gnn._layer, i) for i in range(max(gnn.num_layers, 1))]
-        if not isinstance(layers, Sequence) or not layers or not all(map(callable, layers)):
-            raise InputError(
-                f"To embed with {type(model).__name__}, give its `layers`: a list of functions "
-                "such as `lambda block, h: conv(block.inputs(h), block.edge_index).relu()`."
-            )
-        self._layers, self._inputs = list(layers), inputs or attrgetter("x")
+        super().__init__(model, path, node_types)
+        self._node_types = node_types
+        self._memory = memory
+        self._parts = _take_apart(model, layers, inputs)
+        self._num_layers = len(self._parts.layers)
+        self._skipped = skipped if len(skipped) == self._num_layers else [set()] * self._num_layers
 
     def predict_step(self, *_: Any) -> None:
-        data: Any = self.trainer.datamodule  # type: ignore[attr-defined]
-        graph, view = data.graph, TrainerView(self.trainer)
+        graph, view = self.data.graph, TrainerView(self.trainer)
         self._owned = {t: owned_ids(graph, t, view.world).numpy() for t in graph.schema.nodes}
-        with _group(view) as group:
-            rows: dict[str, _Rows] | None = None
-            for number in range(len(self._layers) - 1):
-                rows = self._spilled(data, self._sweep(data, group, number, rows))
-            for batch, h in self._sweep(data, group, len(self._layers) - 1, rows):
+        with _cooperating(view) as group:
+            rows: dict[str, SpilledRows] | None = None
+            for number in range(self._num_layers - 1):
+                rows = self._spill(self._sweep(number, rows, group))
+            for batch, h in self._sweep(self._num_layers - 1, rows, group):
                 self._write(batch, h)
 
     def _sweep(
-        self,
-        data: GraphDataModule,
-        group: CooperativeGroup | None,
-        number: int,
-        rows: dict[str, _Rows] | None,
+        self, number: int, rows: dict[str, SpilledRows] | None, group: CooperativeGroup | None
     ) -> Iterator[tuple[Batch, dict[str, Tensor]]]:
-        """Collective. A layer's output for this rank's nodes, in their order."""
-        schema, world = data.schema, TrainerView(self.trainer).world
-        last = number == len(self._layers) - 1
-        owned = {t: ids for t, ids in self._owned.items() if not last or t in self._names}
-        widths = [each.row_bytes for each in rows.values()] if rows else []
-        widths = widths or [4 * schema.feature_size(name) for name in schema.nodes]
-        budget = max(self._memory // (_COPIES * max(*widths, _LEAST_WIDTH)), 2)
-        skipped = self.skipped[number] if len(self.skipped) == len(self._layers) else set()
-        relations = [relation for relation in schema.relations if relation not in skipped]
-        sweep = LayerSweep(data.graph, owned, relations, budget, self._is_ours, world)
-        batches = data._loader_for(sweep, sweep, group)
-        shown = self.trainer.is_global_zero and self.trainer.progress_bar_callback
+        """Collective. A layer's output for this rank's nodes, in their order.
+
+        `rows` are its input, or None for the first layer.
+        """
+        schema, world = self.data.schema, TrainerView(self.trainer).world
+        owned = self._owned
+        if number == self._num_layers - 1:
+            owned = {name: ids for name, ids in owned.items() if name in self._node_types}
+        relations = [r for r in schema.relations if r not in self._skipped[number]]
+        budget = self._budget(rows)
+        seeds = ChunkSeeds(self.data.graph, owned, relations, budget, self._parts.streaming, world)
+        loader = self.data.loader_for(seeds, ChunkSampler(seeds.chunks, relations), group)
+
+        is_shown = self.trainer.is_global_zero and self.trainer.progress_bar_callback
+        batches = tqdm(loader, f"Layer {number + 1}", disable=not is_shown)
         carried: dict[Relation, dict[str, Tensor]] = {}
-        for chunk, batch in zip(
-            sweep.chunks, tqdm(batches, f"Layer {number + 1}", disable=not shown)
-        ):
-            batch = self.on_after_batch_transfer(
-                self.on_before_batch_transfer(batch).to(self.device)
-            )
+        for chunk, batch in zip(seeds.chunks, batches):
+            batch = self.on_before_batch_transfer(batch).to(self.device)
+            batch = self.on_after_batch_transfer(batch)
             (block,) = batch.blocks
-            for relation, edges in block.edges.items() if chunk.pieces > 1 else ():
-                carry = carried[relation] = carried[relation] if chunk.piece else {}
-                block.edges[relation] = replace(
-                    edges, adjacency=replace(edges.adjacency, carry=carry)
-                )
-            h = self._inputs(batch) if rows is None else self._read(batch, rows)
-            h = typed(batch.outputs(self._layers[number](block, h)), schema.nodes)
+            if chunk.pieces > 1:
+                _carry_over(block, chunk, carried)
+            h = self._parts.layers[number](block, self._inputs(batch, rows))
+            h = typed(batch.outputs(h), schema.nodes)
             if chunk.piece == chunk.pieces - 1:
                 yield batch, h
         activations.clear()
 
-    def _read(self, batch: Batch, rows: dict[str, _Rows]) -> Any:
-        h = {name: each.at(batch.sources[name].ids) for name, each in rows.items()}
-        if self._is_ours:
-            return h
-        return batch.graph.schema.unwrap({t: v.read(activations.tensor) for t, v in h.items()})
+    def _budget(self, rows: dict[str, SpilledRows] | None) -> int:
+        """The nodes and edges of one chunk."""
+        schema = self.data.schema
+        if rows:
+            widths = [each.row_bytes for each in rows.values()]
+        else:
+            widths = [4 * schema.feature_size(name) for name in schema.nodes]
+        return max(self._memory // (_COPIES * max(*widths, _LEAST_WIDTH)), 2)
 
-    def _spilled(
-        self, data: GraphDataModule, parts: Iterator[tuple[Batch, dict[str, Tensor]]]
-    ) -> dict[str, _Rows]:
-        rows: dict[str, _Rows] = {}
+    def _inputs(self, batch: Batch, rows: dict[str, SpilledRows] | None) -> Any:
+        if rows is None:
+            return self._parts.inputs(batch) if self._parts.inputs else batch.x
+        columns = {name: each.at(batch.sources[name].ids) for name, each in rows.items()}
+        if self._parts.streaming:
+            return columns
+        tensors = {name: column.read(activations.tensor) for name, column in columns.items()}
+        return batch.graph.schema.unwrap(tensors)
+
+    def _spill(self, parts: Iterator[tuple[Batch, dict[str, Tensor]]]) -> dict[str, SpilledRows]:
+        rows: dict[str, SpilledRows] = {}
         for _, h in parts:
             for name, values in h.items():
                 if name not in rows:
-                    rows[name] = _Rows(self.export.drafts, self._owned[name], values)
+                    count = self.data.graph.num_nodes(name)
+                    rows[name] = SpilledRows(self.export.drafts, self._owned[name], count, values)
                 rows[name].append(values)
-        for name, each in rows.items():
-            each.finish(data.graph.num_nodes(name))
+        for each in rows.values():
+            each.finish()
         return rows
 
     def _write(self, batch: Batch, h: Mapping[str, Tensor]) -> None:
-        for name, ids in batch._seeds.ids.items():
+        for name, ids in batch.typed.ids.items():
             if name not in h:
                 raise InputError(f"The last layer gave no {name!r} rows. Set `node_types={[*h]}`.")
-            ready = self._is_ours and isinstance(self.model, Predictor)
-            rows = self.model._embedding(h[name]) if ready else h[name]  # type: ignore[operator]
+            rows = self._parts.finish(h[name]) if self._parts.finish else h[name]
             self.export.write(name, {"id": batch.graph.original_ids(ids, name), "embedding": rows})
 
 
+def _carry_over(block: Block, chunk: NodeChunk, carried: dict[Relation, dict[str, Tensor]]) -> None:
+    """Give the layers what they have summed over the earlier pieces of a hub's edges."""
+    for relation, edges in block.edges.items():
+        if chunk.piece == 0:
+            carried[relation] = {}
+        adjacency = replace(edges.adjacency, carry=carried[relation])
+        block.edges[relation] = replace(edges, adjacency=adjacency)
+
+
 @contextmanager
-def _group(view: TrainerView) -> Iterator[CooperativeGroup | None]:
+def _cooperating(view: TrainerView) -> Iterator[CooperativeGroup | None]:
     """Ranks cooperate under any strategy, so that each keeps only its own nodes' rows."""
     if view.group or view.world.size == 1:
         yield view.group

@@ -9,16 +9,13 @@ import torch
 from lightning_gnn.distributed.world import World
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
-from lightning_gnn.kernels.cpu.backend import as_pending
 from lightning_gnn.kernels.cpu.bits import chunks
-from lightning_gnn.kernels.cpu.neighbors import SampledArrays, check_block_edges
-from lightning_gnn.kernels.cpu.pairs import expand
-from lightning_gnn.kernels.interface import PendingSample
-from lightning_gnn.sampling.message_graph import MessageGraph
-from lightning_gnn.sampling.request import Draw, HopRequest
+from lightning_gnn.sampling.context import SamplingContext
+from lightning_gnn.sampling.neighbors import Neighbors
+from lightning_gnn.sampling.node_set import NodeSet
 from lightning_gnn.sampling.sampler import Sampler
+from lightning_gnn.tasks.seed_set import SeedSet, Step
 from lightning_gnn.tasks.seeds import Seeds
-from lightning_gnn.tasks.task import SeedSet, Step
 
 
 class NodeChunk(NamedTuple):
@@ -31,11 +28,14 @@ class NodeChunk(NamedTuple):
     pieces: int = 1
 
 
-class LayerSweep(Sampler, SeedSet):
-    """As seeds for batches of one, it gives each rank its chunks; as their sampler, the edges.
+class ChunkSeeds(SeedSet):
+    """For batches of one position for each rank, which stands for that rank's next chunk.
 
-    `owned` has this rank's ids of the types to compute. Collective to make.
+    `owned` has this rank's ids of the types to compute. A chunk has at most `budget` nodes and
+    edges of `relations`, unless it is a hub and not `split_hubs`. Collective to make.
     """
+
+    has_one_seed_per_position = False
 
     def __init__(
         self,
@@ -46,54 +46,62 @@ class LayerSweep(Sampler, SeedSet):
         split_hubs: bool,
         world: World,
     ) -> None:
-        super().__init__(1)
-        self.messages, self._graph, self._owned = MessageGraph(graph), graph.flow, owned
-        self._relations, self._budget, self._split_hubs = relations, budget, split_hubs
-        self.chunks = [chunk for name in owned for chunk in self._cut(name)]
-        steps, self._ranks = max(1, *world.gather(len(self.chunks))), world.size
+        self._owned = owned
+        self._ranks = world.size
+        self.chunks: list[NodeChunk] = []
+        for name, ids in owned.items():
+            offsets = [graph.flow.edge_stores[r].indptr for r in relations if r[2] == name]
+            self.chunks += _cut(name, ids, offsets, budget, split_hubs)
+        # Every rank takes as many steps, so those with fewer chunks end on empty ones.
+        steps = max(1, *world.gather(len(self.chunks)))
         self.chunks += [NodeChunk(next(iter(owned)), 0, 0)] * (steps - len(self.chunks))
 
     def __len__(self) -> int:
         return len(self.chunks) * self._ranks
 
     def take(self, step: Step) -> Seeds:
-        name, start, stop, *_ = self.chunks[step.position.step]
-        ids = {name: torch.from_numpy(self._owned[name][start:stop])}
-        none = torch.from_numpy(np.empty(0, np.int64))
-        return Seeds(ids, {}, dict.fromkeys(self._graph.schema.nodes, none) | ids)
+        chunk = self.chunks[step.number]
+        ids = self._owned[chunk.node_type][chunk.start : chunk.stop]
+        return Seeds({chunk.node_type: torch.from_numpy(ids)})
 
-    def digest(self) -> str:
-        return str(self.chunks)
 
-    def bind(self, graph: Graph) -> Draw:
-        return self._edges
+class ChunkSampler(Sampler):
+    """Takes all edges of `relations` into a step's chunk, or that step's piece of them."""
 
-    def _edges(self, request: HopRequest) -> PendingSample:
-        chunk, nodes = self.chunks[request.position.step], request.frontier.exact.numpy()
-        starts = request.store.indptr[nodes].astype(np.int64)
-        degrees = request.store.indptr[nodes + 1] - starts
-        taken = degrees * (request.relation in self._relations)
-        first, last = (taken * piece // chunk.pieces for piece in (chunk.piece, chunk.piece + 1))
-        offsets = np.concatenate([[0], np.cumsum(last - first)])
-        check_block_edges(offsets[-1], -1)
-        positions = expand(starts + first, last - first)
-        neighbors = request.store.indices[positions]
-        return as_pending(SampledArrays(offsets.astype(np.int32), positions, neighbors, degrees))
+    def __init__(self, chunks: list[NodeChunk], relations: Collection[Relation]) -> None:
+        super().__init__(num_hops=1)
+        self._chunks = chunks
+        self._relations = relations
 
-    def _cut(self, name: str) -> Iterator[NodeChunk]:
-        """A node costs as much as one of its edges."""
-        offsets = [self._graph.edge_stores[r].indptr for r in self._relations if r[2] == name]
-        for places in chunks(len(self._owned[name])):
-            ids, first, start = self._owned[name][places], int(places[0]), 0
-            costs = sum((each[ids + 1] - each[ids] for each in offsets), np.ones_like(ids))
-            ends = np.concatenate([[0], np.cumsum(costs)])
-            while start < len(ids):
-                stop = int(np.searchsorted(ends, ends[start] + self._budget, "right")) - 1
-                stop = max(stop, start + 1)
-                pieces = (
-                    -int(-(ends[stop] - ends[start]) // self._budget) if self._split_hubs else 1
-                )
-                yield from (
-                    NodeChunk(name, first + start, first + stop, i, pieces) for i in range(pieces)
-                )
-                start = stop
+    def sample_hop(
+        self, hop: int, nodes: NodeSet, relation: Relation, context: SamplingContext
+    ) -> Neighbors:
+        if relation not in self._relations:
+            return context.neighbors(nodes, relation, fanout=0)
+        chunk = self._chunks[context.step]
+        if chunk.pieces == 1:
+            return context.neighbors(nodes, relation)
+        degrees = context.degrees(nodes, relation)
+        start = degrees * chunk.piece // chunk.pieces
+        stop = degrees * (chunk.piece + 1) // chunk.pieces
+        return context.neighbors_in_range(nodes, relation, start, stop)
+
+
+def _cut(
+    name: str, owned: np.ndarray, offsets: list[np.ndarray], budget: int, split_hubs: bool
+) -> Iterator[NodeChunk]:
+    for places in chunks(len(owned)):
+        ids, first = owned[places], int(places[0])
+        costs = np.ones_like(ids)  # a node costs as much as one of its edges
+        for indptr in offsets:
+            costs += indptr[ids + 1] - indptr[ids]
+        totals = np.concatenate([[0], np.cumsum(costs)])
+        start = 0
+        while start < len(ids):
+            stop = int(np.searchsorted(totals, totals[start] + budget, "right")) - 1
+            stop = max(stop, start + 1)
+            cost = int(totals[stop] - totals[start])
+            pieces = (cost + budget - 1) // budget if split_hubs else 1
+            for piece in range(pieces):
+                yield NodeChunk(name, first + start, first + stop, piece, pieces)
+            start = stop

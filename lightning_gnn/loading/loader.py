@@ -14,9 +14,9 @@ from typing import Any
 from lightning_gnn.errors import InputError
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.loading.cursor import Cursor
-from lightning_gnn.loading.pipeline import LoaderPlan, Pipeline, Runtime
-from lightning_gnn.loading.prefetch import Prefetcher
-from lightning_gnn.tasks.task import SeedSet
+from lightning_gnn.loading.pipeline import Pipeline
+from lightning_gnn.loading.settings import LoaderPlan, Runtime
+from lightning_gnn.tasks.seed_set import SeedSet
 from lightning_gnn.timing import stage
 
 
@@ -41,11 +41,11 @@ class Loader:
     """
 
     def __init__(
-        self, plan: LoaderPlan, runtime: Callable[[], Runtime], passes: OpenIterators
+        self, plan: LoaderPlan, runtime: Callable[[], Runtime], iterators: OpenIterators
     ) -> None:
         self.plan = plan
         self.runtime = runtime
-        self._passes = passes
+        self._iterators = iterators
 
     def __len__(self) -> int:
         """The same on every rank."""
@@ -53,12 +53,12 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         iterator = LoaderIterator(self)
-        self._passes.open.add(iterator)
+        self._iterators.open.add(iterator)
         return iterator
 
     def over(self, seeds: SeedSet) -> Loader:
         """An evaluation loader with the same settings, for other seeds."""
-        return Loader(replace(self.plan, seeds=seeds), self.runtime, self._passes)
+        return Loader(replace(self.plan, seeds=seeds), self.runtime, self._iterators)
 
     def begin(self, runtime: Runtime) -> Cursor:
         """The position of a pass that starts now, which the pass then advances."""
@@ -74,11 +74,12 @@ class TrainLoader(Loader):
         self,
         plan: LoaderPlan,
         runtime: Callable[[], Runtime],
-        passes: OpenIterators,
+        iterators: OpenIterators,
         cursor: Cursor,
     ) -> None:
-        super().__init__(plan, runtime, passes)
-        self._cursor, self._digest = cursor, plan.seeds.digest()
+        super().__init__(plan, runtime, iterators)
+        self._cursor = cursor
+        self._digest = plan.seeds.digest()
 
     @property
     def sampler(self) -> TrainLoader:
@@ -86,7 +87,8 @@ class TrainLoader(Loader):
         return self
 
     def __len__(self) -> int:
-        if steps := super().__len__():
+        steps = super().__len__()
+        if steps:
             return steps
         raise InputError(
             f"drop_last=True would drop all {len(self.plan.seeds):,} training seeds, which are "
@@ -124,26 +126,27 @@ class LoaderIterator(Iterator[Batch]):
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
-        self._prefetcher: Prefetcher[Callable[[], Batch]] | None = None
-        self._pipeline: Pipeline | None = None
+        self._batches: Iterator[Batch] | None = None
+        self._close_pipeline: Callable[[], object] | None = None
         self._closed = False
-        self._step = self._num_steps = 0
+        self._step = 0
+        self._num_steps = 0
 
     def __next__(self) -> Batch:
         if self._closed:
             raise StopIteration
         start = time.perf_counter()
         try:
-            prefetcher = self._prefetcher or self._start()
-            if self._step >= self._num_steps:
-                raise StopIteration
+            if self._batches is None:
+                self._batches = self._start()
             with stage("wait"):
-                batch = prefetcher.take()()
+                batch = next(self._batches)
         except BaseException:
             self.close()
             raise
-        batch._waited = time.perf_counter() - start
-        self._cursor.step = self._step = self._step + 1
+        batch.seconds_waited = time.perf_counter() - start
+        self._step += 1
+        self._cursor.step = self._step
         if self._step == self._num_steps:
             self.close()  # Lightning stops by count, and never asks again
         return batch
@@ -151,18 +154,16 @@ class LoaderIterator(Iterator[Batch]):
     def close(self) -> None:
         """End the pass and its threads. Safe to repeat."""
         self._closed = True
-        if self._pipeline:
-            self._pipeline.close()  # first, so that no thread goes on waiting for a worker
-        if self._prefetcher:
-            self._prefetcher.close()
+        if self._close_pipeline:
+            self._close_pipeline()
+        self._batches = None
 
-    def _start(self) -> Prefetcher[Callable[[], Batch]]:
+    def _start(self) -> Iterator[Batch]:
         plan, runtime = self._loader.plan, self._loader.runtime()
         self._cursor = self._loader.begin(runtime)
         self._step = self._cursor.step
         self._num_steps = plan.num_steps(runtime.world)
-        self._pipeline = pipeline = Pipeline(plan, runtime, self._cursor.epoch)
-        weakref.finalize(self, pipeline.close)  # for a pass that is dropped
-        jobs = map(pipeline.job, range(self._step, self._num_steps))
-        self._prefetcher = Prefetcher(jobs, runtime.prefetch, runtime.threads)
-        return self._prefetcher
+        pipeline = Pipeline(plan, runtime, self._cursor.epoch)
+        # No thread refers to this iterator, so dropping it ends them too.
+        self._close_pipeline = weakref.finalize(self, pipeline.close)
+        return pipeline.batches(range(self._step, self._num_steps))

@@ -1,90 +1,135 @@
 """A batch as PyG's loaders give it."""
 
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_gnn.features.column import Column
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.graph.schema import Relation
-from lightning_gnn.sampling.loop import Subgraph
-from lightning_gnn.tasks.seeds import GRAPHS, Seeds
+from lightning_gnn.sampling.block import Edges
+from lightning_gnn.sampling.structure import BatchStructure
+from lightning_gnn.tasks.seeds import Seeds
 
 _PYG_NAMES = {"x": "edge_attr"}
 
 
-def merge_blocks(graph: Graph, subgraph: Subgraph, seeds: Seeds, global_batch_size: int) -> Any:
+class _Layout(NamedTuple):
+    """One node type's rows in the merged graph.
+
+    Blocks share their local numbering, as each one's nodes are a prefix of the next one's. But in
+    the merged graph, a repeated seed takes a row for each time.
+    """
+
+    local_ids: Tensor  # of each merged row
+    first_rows: Tensor  # of each local id
+    bounds: list[int]  # hop h expands the merged rows from bounds[h] to bounds[h + 1]
+
+
+def merge_blocks(
+    graph: Graph, structure: BatchStructure, seeds: Seeds, global_batch_size: int
+) -> Any:
     """Each node keeps the edges of the hop that first expanded it, since PyG expands it once."""
     try:
         from torch_geometric.data import Data, HeteroData
     except ImportError as error:
         raise ImportError("to_pyg() needs PyG: pip install torch-geometric") from error
 
-    homogeneous = graph.schema.is_homogeneous
-    data = Data() if homogeneous else HeteroData()
-    hops = subgraph.blocks[::-1]
-    # Blocks share their local numbering, as each one's nodes are a prefix of the next one's.
-    # A repeated seed takes a row for each time, so `rows` lists the local id of each merged row.
-    rows, first_row, bounds = {}, {}, {}
-    for name, nodes in subgraph.inputs.items():
-        local = torch.arange(len(nodes.ids), device=nodes.ids.device)
-        distinct = subgraph.output_counts[name]
-        repeats = subgraph.output_rows.get(name)
-        rows[name] = local if repeats is None else torch.cat([repeats, local[distinct:]])
-        merged = torch.arange(len(rows[name]), device=local.device)
-        first_row[name] = local.scatter_reduce(0, rows[name], merged, "amin", include_self=False)
-        extra = len(rows[name]) - len(local)
-        bounds[name] = [0, distinct + extra, *(len(b.sources[name].ids) + extra for b in hops)]
+    data = Data() if graph.schema.is_homogeneous else HeteroData()
 
-        store = data if homogeneous else data[name]
-        for key, values in nodes.features.items():
-            store[key] = values if repeats is None else values[rows[name]]
-        store.n_id, store.num_nodes = nodes.ids[rows[name]], len(rows[name])
-        store.num_sampled_nodes = [b - a for a, b in zip(bounds[name], bounds[name][1:])]
-        if (label := graph.labels(name)) is not None:
-            store.y = Column(label, store.n_id.cpu(), device=local.device).read()
-        if name in seeds.ids:
-            store.batch_size, store.global_batch_size = len(seeds.ids[name]), global_batch_size
-        if name in seeds.graph_index:
-            store.batch = seeds.graph_index[name]
-    if GRAPHS in seeds.ids:
-        data.y, data.global_batch_size = seeds.labels.get(GRAPHS), global_batch_size
-        data.num_graphs = len(seeds.ids[GRAPHS])
+    def store_of(key: Any) -> Any:
+        return data if graph.schema.is_homogeneous else data[key]
 
+    layouts = {name: _layout(structure, name) for name in structure.inputs}
+    for name, layout in layouts.items():
+        _add_nodes(store_of(name), graph, structure, name, layout)
     for relation in graph.schema.relations:
-        src_type, _, dst_type = relation
-        parts = [
-            _hop(subgraph, relation, hop, rows[dst_type], *bounds[dst_type][hop : hop + 2])
-            for hop in range(len(hops))
-        ]
-        store = data if homogeneous else data[relation]
-        store.num_sampled_edges = [len(part["e_id"]) for part in parts]
-        store.e_id = rows[dst_type].new_empty(0)
-        store.edge_index = rows[dst_type].new_empty(2, 0)
-        for key in parts[0] if parts else ():
-            store[key] = torch.cat([part[key] for part in parts], dim=int(key == "edge_index"))
-        store.edge_index[0] = first_row[src_type][store.edge_index[0]]
-    for relation, pairs in seeds.pairs.items():
-        store = data if homogeneous else data[relation]
-        store.edge_label_index, store.edge_label, store.pair_seed = pairs
+        hops = [block.edges[relation] for block in reversed(structure.blocks)]
+        store = store_of(relation)
+        counts = _add_edges(store, hops, layouts[relation[0]], layouts[relation[2]])
+        if not structure.is_induced:  # whose every layer needs all edges, so none may be trimmed
+            store.num_sampled_edges = counts
+
+    fields = seeds.fields
+    if "graph_index" in fields:
+        for name, graph_index in fields["graph_index"].items():
+            store_of(name).batch = graph_index
+        data.num_graphs = len(seeds)
+    for relation, rows in fields.get("pairs", {}).items():
+        store = store_of(relation)
+        store.edge_label_index = rows
+        store.edge_label = fields.get("pair_labels", {}).get(relation)
+        store.pair_seed = fields.get("pair_seed", {}).get(relation)
+    for target, ids in seeds.ids.items():
+        if target in graph.schema.nodes and not seeds.single_target:
+            store = store_of(target)
+            store.batch_size = len(ids)
+            store.global_batch_size = global_batch_size
+        elif target not in graph.schema.edges:  # the seeds are small graphs, or the user's own
+            data.y = seeds.labels.get(target)
+            data.global_batch_size = global_batch_size
     return data
 
 
-def _hop(
-    subgraph: Subgraph, relation: Relation, hop: int, rows: Tensor, start: int, stop: int
-) -> dict[str, Tensor]:
+def _layout(structure: BatchStructure, name: str) -> _Layout:
+    ids = structure.inputs[name].ids
+    local_ids = torch.arange(len(ids), device=ids.device)
+    first_rows = local_ids
+    num_outputs = structure.output_counts[name]
+    if name in structure.output_rows:
+        local_ids = torch.cat([structure.output_rows[name], local_ids[num_outputs:]])
+        rows = torch.arange(len(local_ids), device=ids.device)
+        first_rows = first_rows.scatter_reduce(0, local_ids, rows, "amin", include_self=False)
+    repeats = len(local_ids) - len(ids)
+    counts = [num_outputs, *(len(b.sources[name].ids) for b in reversed(structure.blocks))]
+    return _Layout(local_ids, first_rows, [0, *(count + repeats for count in counts)])
+
+
+def _add_nodes(
+    store: Any, graph: Graph, structure: BatchStructure, name: str, layout: _Layout
+) -> None:
+    nodes = structure.inputs[name]
+    for key, values in nodes.features.items():
+        store[key] = values[layout.local_ids] if name in structure.output_rows else values
+    store.n_id = nodes.ids[layout.local_ids]
+    store.num_nodes = len(layout.local_ids)
+    if not structure.is_induced:
+        store.num_sampled_nodes = [stop - start for start, stop in pairwise(layout.bounds)]
+    labels = graph.labels(name)
+    if labels is not None:
+        store.y = Column(labels, store.n_id.cpu(), device=nodes.ids.device).read()
+
+
+def _add_edges(store: Any, hops: list[Edges], src: _Layout, dst: _Layout) -> list[int]:
+    """Returns the number of edges of each hop."""
+    parts = [
+        _edges_into(edges, dst.local_ids, start, stop)
+        for edges, (start, stop) in zip(hops, pairwise(dst.bounds))
+    ]
+    store.e_id = dst.local_ids.new_empty(0)
+    store.edge_index = dst.local_ids.new_empty(2, 0)
+    if parts:
+        for key in parts[0]:
+            store[key] = torch.cat([part[key] for part in parts], 1 if key == "edge_index" else 0)
+    store.edge_index[0] = src.first_rows[store.edge_index[0]]
+    return [len(part["e_id"]) for part in parts]
+
+
+def _edges_into(edges: Edges, local_ids: Tensor, start: int, stop: int) -> dict[str, Tensor]:
     """One hop's edges into the merged rows [start, stop). Sources are still local ids."""
-    edges = subgraph.blocks[-1 - hop].edges[relation]
-    indptr, nodes = edges.adjacency.indptr.long(), rows[start:stop]
+    indptr = edges.adjacency.indptr.long()
+    nodes = local_ids[start:stop]
     counts = indptr[nodes + 1] - indptr[nodes]
     dst = torch.repeat_interleave(counts)
     picked = torch.arange(len(dst), device=dst.device) + (indptr[nodes + 1] - counts.cumsum(0))[dst]
-    features = {
+    attributes = {
         _PYG_NAMES.get(name, f"edge_{name}"): values[picked]
         for name, values in edges.features.items()
     }
     for name, column in (("edge_time", edges.times), ("edge_weight", edges.weights)):
-        features |= {} if column is None else {name: column.read()[picked]} | features
-    edge_index = torch.stack([edges.adjacency.indices[picked].long(), dst + start])
-    return {**features, "edge_index": edge_index, "e_id": edges.ids.read()[picked]}
+        if column is not None and name not in attributes:
+            attributes[name] = column.read()[picked]
+    attributes["edge_index"] = torch.stack([edges.adjacency.indices[picked].long(), dst + start])
+    attributes["e_id"] = edges.ids.read()[picked]
+    return attributes

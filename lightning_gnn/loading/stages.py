@@ -24,6 +24,8 @@ Transform = Callable[[Batch], Batch | None]
 
 @dataclass(frozen=True)
 class Transforms:
+    """The user's, before and after fetching."""
+
     before: tuple[Transform, ...]
     after: tuple[Transform, ...]
 
@@ -37,7 +39,19 @@ class Fetch:
     """Stands for the rows of the feature `name` at `ids`, until the fetcher puts them in its place.
 
     Set it as an attribute of a batch before fetching, bare or inside dicts, lists and tuples.
-    It is of the only node type, unless a `node_type` or, for edge ids, a `relation` is named.
+
+    Args:
+        name: The feature.
+        ids: Ids in the graph, of any shape.
+        node_type: Their type, which may be left out where there is only one.
+        relation: In its place, if the ids are those of edges.
+
+    Example:
+        >>> def add_rows(batch):
+        ...     batch.extra = lg.Fetch("x", torch.tensor([3, 1, 4]))
+        >>> data = lg.GraphDataModule(graph, before_fetch=add_rows)
+        >>> next(iter(data.train_dataloader())).extra.shape
+        torch.Size([3, 8])
     """
 
     def __init__(
@@ -50,7 +64,10 @@ class Fetch:
     ) -> None:
         if node_type is not None and relation is not None:
             raise InputError("Fetch takes a node_type or a relation, not both.")
-        self.name, self.ids, self.node_type, self.relation = name, ids, node_type, relation
+        self.name = name
+        self.ids = ids
+        self.node_type = node_type
+        self.relation = relation
 
     def column(self, graph: Graph, float_dtype: torch.dtype | None) -> Column:
         store: Store
@@ -75,10 +92,12 @@ def as_transforms(option: str, given: Any) -> tuple[Transform, ...]:
     return tuple(transforms)
 
 
-def apply(transforms: Iterable[Transform], batch: Batch, fetched: bool = False) -> Batch:
+def apply_transforms(transforms: Iterable[Transform], batch: Batch, fetched: bool = False) -> Batch:
     for transform in transforms:
         result = transform(batch)
-        if not isinstance(batch := batch if result is None else result, Batch):
+        if result is not None:
+            batch = result
+        if not isinstance(batch, Batch):
             raise InputError(
                 f"{transform!r} gave {type(result).__name__}. Return the batch, or None."
             )
@@ -91,7 +110,8 @@ def apply(transforms: Iterable[Transform], batch: Batch, fetched: bool = False) 
 
 def _placeholders(batch: Batch) -> list[Fetch]:
     found: list[Fetch] = []
-    if added := batch.added():
+    added = batch.added()
+    if added:
         apply_to_collection(added, Fetch, found.append, allow_frozen=True)
     return found
 

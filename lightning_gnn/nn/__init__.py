@@ -3,6 +3,7 @@
 from lightning_gnn.nn.embedding import NodeEmbedding
 from lightning_gnn.nn.hetero import HeteroConv
 from lightning_gnn.nn.layers import GATConv, GCNConv, GINConv, SAGEConv
+from lightning_gnn.nn.layerwise import Layerwise
 from lightning_gnn.nn.sparse import SparseEmbedding
 from lightning_gnn.nn.stack import GNN
 
@@ -12,6 +13,7 @@ __all__ = [
     "GCNConv",
     "GINConv",
     "HeteroConv",
+    "Layerwise",
     "NodeEmbedding",
     "SAGEConv",
     "SparseEmbedding",

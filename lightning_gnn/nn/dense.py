@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from lightning_gnn.kernels.buffers import BufferPool
-from lightning_gnn.kernels.cpu import linear
+from lightning_gnn.kernels.cpu import linear as linear_kernels
+from lightning_gnn.private_apis import has_hooks
 
 activations = BufferPool()
 _LARGE = 1 << 18
@@ -24,14 +25,31 @@ def is_native(rows: Tensor) -> bool:
 
 
 class Linear(nn.Linear):
-    relu = False  # whether one follows at once
-
     def forward(self, rows: Tensor) -> Tensor:
-        large = is_native(rows) and len(rows) * max(self.weight.shape) >= _LARGE
-        fitting = rows.dtype == self.weight.dtype and rows.shape[-1] == self.in_features
-        if large and fitting and not torch.is_autocast_enabled("cpu"):
-            return _Linear.apply(rows, self.weight, self.bias, self.relu)
-        return super().forward(rows).relu_() if self.relu else super().forward(rows)
+        if self.has_kernel_for(rows):
+            return _Linear.apply(rows, self.weight, self.bias, False)
+        return super().forward(rows)
+
+    def has_kernel_for(self, rows: Tensor) -> bool:
+        is_large = is_native(rows) and len(rows) * max(self.weight.shape) >= _LARGE
+        fits = rows.dtype == self.weight.dtype and rows.shape[-1] == self.in_features
+        return is_large and fits and not torch.is_autocast_enabled("cpu")
+
+
+def can_fuse(activation: nn.Module) -> bool:
+    """Whether a kernel may stand in for the module: it is a ReLU, and no hook would miss it."""
+    return type(activation) is nn.ReLU and not has_hooks(activation)
+
+
+def project(linear: nn.Module, rows: Tensor, activation: nn.Module | None) -> Tensor:
+    """`activation(linear(rows))`, in one pass over the result where nobody could tell."""
+    if activation is None:
+        return linear(rows)
+    if type(linear) is not Linear or has_hooks(linear) or not can_fuse(activation):
+        return activation(linear(rows))
+    if linear.has_kernel_for(rows):
+        return _Linear.apply(rows, linear.weight, linear.bias, True)
+    return linear(rows).relu_()
 
 
 def relu_(rows: Tensor) -> Tensor:
@@ -48,7 +66,7 @@ class _Linear(torch.autograd.Function):
         out = activations.tensor((len(rows), len(weight)), rows.dtype)
         bias = weight.new_zeros(len(weight)) if bias is None else bias
         given = as_array(rows), as_array(weight), as_array(bias)
-        linear.forward(*given, relu, out.numpy(), torch.get_num_threads())
+        linear_kernels.forward(*given, relu, out.numpy(), torch.get_num_threads())
         ctx.save_for_backward(rows, weight, out if relu else None)
         ctx.set_materialize_grads(False)
         return out
@@ -58,10 +76,17 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return None, None, None, None
-        rows, needs = ctx.saved_tensors[0], ctx.needs_input_grad
+        rows, weight, relu_output = ctx.saved_tensors
+        needs = ctx.needs_input_grad
         for_rows = activations.tensor(rows.shape, rows.dtype) if needs[0] else None
-        given: Any = (t if t is None else as_array(t) for t in (grad, *ctx.saved_tensors, for_rows))
-        for_weight, for_bias = linear.backward(*given, threads=torch.get_num_threads())  # type: ignore[misc]
+        for_weight, for_bias = linear_kernels.backward(
+            as_array(grad),
+            as_array(rows),
+            as_array(weight),
+            None if relu_output is None else as_array(relu_output),
+            None if for_rows is None else as_array(for_rows),
+            threads=torch.get_num_threads(),
+        )
         return (
             for_rows,
             torch.from_numpy(for_weight),

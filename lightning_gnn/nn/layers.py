@@ -1,9 +1,4 @@
-"""Graph convolutions over one relation of a block.
-
-Each is called as `layer(block.inputs(h), edges)`, where `edges` is `block.edge_index` or, to save
-making that, `block.adjacency`. `in_size` is one width, or (source, destination) for a relation
-between two node types.
-"""
+"""Graph convolutions over one relation of a block."""
 
 from typing import Any
 
@@ -14,7 +9,7 @@ from torch import Tensor, nn
 from lightning_gnn.errors import InputError, check_choice, check_int
 from lightning_gnn.kernels.eager import eager
 from lightning_gnn.nn.aggregation import Rows, aggregate, bag_sums, dense
-from lightning_gnn.nn.dense import Linear
+from lightning_gnn.nn.dense import Linear, project
 from lightning_gnn.sampling.adjacency import Adjacency
 
 Size = int | tuple[int, int]
@@ -22,7 +17,20 @@ Pair = tuple[Rows, Rows]
 
 
 class SAGEConv(nn.Module):
-    """GraphSAGE: a linear map of the neighbours' mean (or sum) joined to the node's own row."""
+    """GraphSAGE: a linear map of the neighbours' mean (or sum) joined to the node's own row.
+
+    Args:
+        in_size: The width of the input rows; between two node types, (source, destination).
+        out_size: The width of the output rows.
+        aggregation: "mean" or "sum".
+
+    Example:
+        >>> batch = next(iter(data.train_dataloader()))
+        >>> block = batch.blocks[0]
+        >>> conv = lg.nn.SAGEConv(8, 16)
+        >>> conv(block.inputs(batch.x), block.edge_index).shape[1]
+        16
+    """
 
     def __init__(self, in_size: Size, out_size: int, aggregation: str = "mean") -> None:
         super().__init__()
@@ -31,10 +39,21 @@ class SAGEConv(nn.Module):
         self.linear = Linear(sum(_sizes(in_size)), out_size)
 
     @eager
-    def forward(self, h: Pair, edges: Tensor | Adjacency) -> Tensor:
+    def forward(self, h: Pair, edges: Tensor | Adjacency, activation: nn.Module | None = None) -> Tensor:
+        """Compute the destinations' rows.
+
+        Args:
+            h: `block.inputs(h)`.
+            edges: `block.edge_index`, or `block.adjacency`, which saves making that.
+            activation: A module to apply to the result. A ReLU then costs no pass of its own.
+
+        Returns:
+            A row for each destination.
+        """
         src, dst, adjacency = _unpack(h, edges)
         scale = 1 / _counts(adjacency, src).clamp(min=1) if self.aggregation == "mean" else None
-        return self.linear(aggregate(src, adjacency, scale, root_features=dst))
+        joined = aggregate(src, adjacency, scale, root_features=dst)
+        return project(self.linear, joined, activation)
 
 
 class GCNConv(nn.Module):
@@ -43,40 +62,80 @@ class GCNConv(nn.Module):
     The sum over sampled edges is scaled by degree / edges drawn, so it is an unbiased estimate of
     the full one. Within one node type each node has a self-loop. Between two types there is none,
     and the destination's own row has weights of its own.
+
+    Args:
+        in_size: The width of the input rows; between two node types, (source, destination).
+        out_size: The width of the output rows.
+
+    Example:
+        >>> batch = next(iter(data.train_dataloader()))
+        >>> block = batch.blocks[0]
+        >>> conv = lg.nn.GCNConv(8, 16)
+        >>> conv(block.inputs(batch.x), block.edge_index).shape[1]
+        16
     """
 
     def __init__(self, in_size: Size, out_size: int) -> None:
         super().__init__()
         self.bipartite = not isinstance(in_size, int)
         src_size, dst_size = _sizes(in_size)
-        self.linear = Linear(src_size + dst_size * self.bipartite, out_size)
+        self.linear = Linear(src_size + dst_size if self.bipartite else src_size, out_size)
         nn.init.xavier_uniform_(self.linear.weight)
         nn.init.zeros_(self.linear.bias)
 
     @eager
-    def forward(self, h: Pair, edges: Tensor | Adjacency) -> Tensor:
+    def forward(self, h: Pair, edges: Tensor | Adjacency, activation: nn.Module | None = None) -> Tensor:
+        """Compute the destinations' rows.
+
+        Args:
+            h: `block.inputs(h)`.
+            edges: `block.edge_index`, or `block.adjacency`, which saves making that.
+            activation: A module to apply to the result. A ReLU then costs no pass of its own.
+
+        Returns:
+            A row for each destination.
+        """
         src, dst, adjacency = _unpack(h, edges)
-        if (degrees := adjacency.degrees()) is None:
+        degrees = adjacency.degrees()
+        if degrees is None:
             raise InputError(
                 "GCNConv needs the whole graph's degrees, which a copied or edited edge_index has "
                 "lost. Pass `block.edge_index` or `block.adjacency` as it is."
             )
         if not adjacency.same_type and not self.bipartite:
             raise InputError("Between two node types, give GCNConv in_size=(source, destination).")
-        counts, loop = _counts(adjacency, src), int(not self.bipartite)
-        out_degree, in_degree = degrees[0].to(counts.dtype) + loop, degrees[1].to(counts.dtype)
-        norm = (in_degree + loop).clamp(min=1).rsqrt()
+        counts = _counts(adjacency, src)
+        self_loops = 0 if self.bipartite else 1
+        out_degree = degrees[0].to(counts.dtype) + self_loops
+        in_degree = degrees[1].to(counts.dtype)
+        norm = (in_degree + self_loops).clamp(min=1).rsqrt()
         scale = norm * in_degree / counts.clamp(min=1)
         weights = out_degree.rsqrt()[adjacency.indices]
         if self.bipartite:
-            return self.linear(aggregate(src, adjacency, scale, weights, root_features=dst))
+            joined = aggregate(src, adjacency, scale, weights, root_features=dst)
+            return project(self.linear, joined, activation)
         own = dense(dst)
         own_weight = (norm * out_degree[: len(own)].rsqrt()).to(own.dtype)
-        return self.linear(aggregate(src, adjacency, scale, weights) + own * own_weight[:, None])
+        total = aggregate(src, adjacency, scale, weights) + own * own_weight[:, None]
+        return project(self.linear, total, activation)
 
 
 class GINConv(nn.Module):
-    """GIN: a two-layer perceptron of the neighbours' sum plus (1 + eps) times the node's row."""
+    """GIN: a two-layer perceptron of the neighbours' sum plus (1 + eps) times the node's row.
+
+    The sum is over the sampled edges, unscaled.
+
+    Args:
+        in_size: The width of the input rows; between two node types, (source, destination).
+        out_size: The width of the output rows.
+
+    Example:
+        >>> batch = next(iter(data.train_dataloader()))
+        >>> block = batch.blocks[0]
+        >>> conv = lg.nn.GINConv(8, 16)
+        >>> conv(block.inputs(batch.x), block.edge_index).shape[1]
+        16
+    """
 
     def __init__(self, in_size: Size, out_size: int) -> None:
         super().__init__()
@@ -84,18 +143,45 @@ class GINConv(nn.Module):
         self.eps = nn.Parameter(torch.zeros(1))
         self.own = nn.Identity() if src_size == dst_size else Linear(dst_size, src_size, bias=False)
         self.first = Linear(src_size, out_size)
-        self.first.relu = True
+        self.activation = nn.ReLU()
         self.second = Linear(out_size, out_size)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "activation"):  # pickled by the first release
+            self.activation = nn.ReLU()
 
     @eager
     def forward(self, h: Pair, edges: Tensor | Adjacency) -> Tensor:
+        """Compute the destinations' rows.
+
+        Args:
+            h: `block.inputs(h)`.
+            edges: `block.edge_index`, or `block.adjacency`, which saves making that.
+
+        Returns:
+            A row for each destination.
+        """
         src, dst, adjacency = _unpack(h, edges)
         total = aggregate(src, adjacency) + (1 + self.eps) * self.own(dense(dst))
-        return self.second(self.first(total))
+        return self.second(project(self.first, total, self.activation))
 
 
 class GATConv(nn.Module):
-    """GAT: attention over the neighbours and the node itself. The heads share `out_size`."""
+    """GAT: attention over the neighbours and the node itself.
+
+    Args:
+        in_size: The width of the input rows; between two node types, (source, destination).
+        out_size: The width of the output rows.
+        heads: They share `out_size`, which must be a multiple of this.
+
+    Example:
+        >>> batch = next(iter(data.train_dataloader()))
+        >>> block = batch.blocks[0]
+        >>> conv = lg.nn.GATConv(8, 16, heads=4)
+        >>> conv(block.inputs(batch.x), block.edge_index).shape[1]
+        16
+    """
 
     def __init__(self, in_size: Size, out_size: int, heads: int = 1) -> None:
         super().__init__()
@@ -113,34 +199,47 @@ class GATConv(nn.Module):
 
     @eager
     def forward(self, h: Pair, edges: Tensor | Adjacency) -> Tensor:
+        """Compute the destinations' rows.
+
+        Args:
+            h: `block.inputs(h)`.
+            edges: `block.edge_index`, or `block.adjacency`, which saves making that.
+
+        Returns:
+            A row for each destination.
+        """
         src, dst, adjacency = _unpack(h, edges)
         heads, width = self.src_attention.shape
         z_src = self.src(dense(src)).unflatten(1, (heads, width))
         z_dst = (self.dst or self.src)(dense(dst)).unflatten(1, (heads, width))
         wide = torch.promote_types(z_src.dtype, torch.float32)
-        as_source, as_own, as_target = (
-            (z * attention).sum(2, dtype=wide)
-            for z, attention in (
-                (z_src, self.src_attention),
-                (z_dst, self.src_attention),
-                (z_dst, self.dst_attention),
-            )
-        )
+        as_source = (z_src * self.src_attention).sum(2, dtype=wide)
+        as_own = (z_dst * self.src_attention).sum(2, dtype=wide)
+        as_target = (z_dst * self.dst_attention).sum(2, dtype=wide)
+
         targets = adjacency.destinations()
         scores = as_source.index_select(0, adjacency.indices) + as_target.index_select(0, targets)
-        scores, own = F.leaky_relu(scores, 0.2), F.leaky_relu(as_own + as_target, 0.2)
+        scores = F.leaky_relu(scores, 0.2)
+        own = F.leaky_relu(as_own + as_target, 0.2)
+
+        # A softmax over each destination's edges and itself, shifted by their highest score.
         spread = targets[:, None].expand_as(scores)
         top = own.detach().scatter_reduce(0, spread, scores.detach(), "amax")
-        top = top.maximum(carry["top"]) if (carry := adjacency.carry) else top
-        weights, own = (scores - top[targets]).exp(), (own - top).exp()
+        carry = adjacency.carry  # what earlier pieces of a hub's edges have summed
+        if carry:
+            top = top.maximum(carry["top"])
+        weights = (scores - top[targets]).exp()
+        own = (own - top).exp()
         sums = [
             bag_sums(z_src[:, head], adjacency.indices, adjacency.indptr, weights[:, head])
             for head in range(heads)
         ]
-        total, mass = torch.stack(sums, 1), torch.zeros_like(own).index_add(0, targets, weights)
+        total = torch.stack(sums, 1)
+        mass = torch.zeros_like(own).index_add(0, targets, weights)
         if carry:
             fade = (carry["top"] - top).exp()
-            total, mass = total + fade[:, :, None] * carry["sum"], mass + fade * carry["mass"]
+            total = total + fade[:, :, None] * carry["sum"]
+            mass = mass + fade * carry["mass"]
         if carry is not None:
             carry |= {"top": top, "sum": total, "mass": mass}
         total = (total + own[:, :, None] * z_dst) / (own + mass)[:, :, None]
@@ -154,8 +253,9 @@ def _sizes(in_size: Size) -> tuple[int, int]:
 
 def _counts(adjacency: Adjacency, rows: Rows) -> Tensor:
     counts = adjacency.counts()
-    if (carry := adjacency.carry) is not None:
-        counts = carry["count"] = carry.get("count", 0) + counts.long()
+    if adjacency.carry is not None:
+        counts = adjacency.carry.get("count", 0) + counts.long()
+        adjacency.carry["count"] = counts
     return counts.to(torch.promote_types(rows.dtype, torch.float32))
 
 

@@ -2,9 +2,10 @@
 
 import json
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -12,17 +13,21 @@ from torch import Tensor, nn
 
 from lightning_gnn.errors import InputError, check_choice, check_int
 from lightning_gnn.graph.compatibility import SchemaBound, check_compatible
-from lightning_gnn.graph.schema import Schema
+from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.kernels.eager import eager
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.nn.aggregation import Rows, dense
-from lightning_gnn.nn.dense import Linear, relu_
+from lightning_gnn.nn.dense import Linear, can_fuse, relu_
 from lightning_gnn.nn.embedding import NodeEmbedding
 from lightning_gnn.nn.hetero import HeteroConv
 from lightning_gnn.nn.layers import GATConv, GCNConv, GINConv, SAGEConv, Size
+from lightning_gnn.nn.layerwise import Layerwise
+from lightning_gnn.private_apis import has_hooks
+from lightning_gnn.sampling.typed_rows import ByType, typed
 from lightning_gnn.nn.sparse import SparseEmbedding
 from lightning_gnn.sampling.block import Block, Nodes
 
+LayerFactory = Callable[[Size, int], nn.Module]
 LAYERS: dict[str, Any] = {"sage": SAGEConv, "gcn": GCNConv, "gat": GATConv, "gin": GINConv}
 EMBEDDINGS: dict[str, Any] = {"embedding": NodeEmbedding, "sparse": SparseEmbedding}
 
@@ -32,9 +37,12 @@ class GNN(SchemaBound):
 
     Args:
         schema: `dm.schema`.
-        layer: "sage", "gcn", "gat" or "gin".
+        layer: "sage", "gcn", "gat" or "gin"; or a factory such as PyG's `SAGEConv`, which is
+            called as `layer(in_size, out_size)` for each layer and relation. Between two node
+            types, `in_size` is a pair. What it makes is called as `conv((h_src, h_dst), edge_index)`.
         hidden_size: The width of each layer.
-        num_layers: One for each fan-out. With 0, a linear map of each seed's own features.
+        num_layers: One for each fan-out, or any number if the sampler gives induced subgraphs.
+            With 0, it is a linear map of each seed's own features.
         out_size: The width of the last layer, which has no activation. Defaults to `hidden_size`.
         dropout: Between layers.
         input_dropout: On the input rows.
@@ -42,12 +50,22 @@ class GNN(SchemaBound):
         layer_norm: Normalise each row between layers.
         featureless: The input of a type with no "x": a learned "embedding", a "sparse" one
             (see `SparseEmbedding`), or "constant".
+
+    Attributes:
+        activations: The module that follows each layer but the last. You may hook or replace
+            them. A plain ReLU without hooks is fused with the layer before it.
+
+    Example:
+        >>> gnn = lg.nn.GNN(data.schema, "gcn", hidden_size=32, out_size=3)
+        >>> gnn.activations[0] = torch.nn.GELU()
+        >>> gnn(next(iter(data.train_dataloader()))).shape
+        torch.Size([16, 3])
     """
 
     def __init__(
         self,
         schema: Schema,
-        layer: str = "sage",
+        layer: str | LayerFactory = "sage",
         *,
         hidden_size: int = 256,
         num_layers: int = 2,
@@ -59,7 +77,13 @@ class GNN(SchemaBound):
         featureless: str = "embedding",
     ) -> None:
         super().__init__()
-        check_choice("layer", layer, LAYERS)
+        if not callable(layer):
+            check_choice("layer", layer, LAYERS)
+        elif isinstance(layer, nn.Module):
+            raise InputError(
+                f"layer must make modules, and not be one such as {layer!r:.60}. Give its class, "
+                "or `lambda in_size, out_size: ...`."
+            )
         check_choice("featureless", featureless, (*EMBEDDINGS, "constant"))
         check_choice("layer_norm", layer_norm, (True, False))
         for option, rate in (("dropout", dropout), ("input_dropout", input_dropout)):
@@ -70,10 +94,8 @@ class GNN(SchemaBound):
         self.num_layers = check_int("num_layers", num_layers, 0)
         check_int("hidden_size", hidden_size, 1)
         self.out_size = hidden_size if out_size is None else check_int("out_size", out_size, 1)
-        self.dropout, self.input_dropout = dropout, input_dropout
-        # Tells the DataModule not to prefetch what the first layer sums straight from the store.
-        fused = layer != "gat" and num_layers and not input_dropout
-        self.lazy_features = ("x",) if fused else ()
+        self.dropout = dropout
+        self.input_dropout = input_dropout
 
         self.inputs = nn.ModuleList()
         sizes = {}
@@ -89,35 +111,69 @@ class GNN(SchemaBound):
                 EMBEDDINGS[featureless](schema, hidden_size, name) if learned else nn.Identity()
             )
             sizes[name] = hidden_size if learned else schema.feature_size(name) or 1
+
         self.layers = nn.ModuleList()
         self.norms = nn.ModuleList()
-        for i in range(num_layers):
-            last = i == num_layers - 1
-            size, make = self.out_size if last else hidden_size, LAYERS[layer]
+        self.activations = nn.ModuleList()
+        for number in range(num_layers):
+            is_last = number == num_layers - 1
+            size = self.out_size if is_last else hidden_size
+            make = layer if callable(layer) else LAYERS[layer]
             if layer == "gat":
-                odd = size != hidden_size and size % check_int("heads", heads, 1)
-                make = partial(make, heads=1 if odd else heads)
+                has_one_head = size != hidden_size and size % check_int("heads", heads, 1) != 0
+                make = partial(make, heads=1 if has_one_head else heads)
             self.layers.append(_Layer(schema, make, sizes, size))
             sizes = dict.fromkeys(sizes, size)
-            if not layer_norm and not last:
-                self.layers[i].take_over_relu()  # type: ignore[operator]
-            if layer_norm and not last:
-                self.norms.append(nn.ModuleList(nn.LayerNorm(size) for _ in sizes))
-        self.direct = nn.ModuleList(
-            Linear(n, self.out_size) for n in sizes.values() if not num_layers
-        )
+            if not is_last:
+                self.activations.append(nn.ReLU())
+                if layer_norm:
+                    self.norms.append(nn.ModuleList(nn.LayerNorm(size) for _ in sizes))
+        self.direct = nn.ModuleList()
+        if num_layers == 0:
+            self.direct.extend(Linear(size, self.out_size) for size in sizes.values())
+
+        # Tells the DataModule not to prefetch what the first layer sums straight from the store.
+        self.lazy_features: tuple[str, ...] = ()
+        if num_layers and not input_dropout:
+            first_convs = self._stack()[0].conv.layers
+            if all(type(conv) in (SAGEConv, GCNConv, GINConv) for conv in first_convs):
+                self.lazy_features = ("x",)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "activations"):  # pickled by the first release
+            self.activations = nn.ModuleList(nn.ReLU() for _ in self.layers[1:])
 
     @eager
-    def forward(self, batch: Batch) -> Any:
-        if len(batch.blocks) != self.num_layers:
-            raise InputError(
-                f"The sampler has {len(batch.blocks)} fan-out(s), but the model has "
-                f"{self.num_layers} layer(s). Give one fan-out for each layer."
-            )
+    def forward(self, batch: Batch) -> ByType[Tensor]:
+        """Run all layers.
+
+        Args:
+            batch: From a `GraphDataModule` on a graph of this schema.
+
+        Returns:
+            A row for each of `batch.output_ids`.
+        """
+        blocks = batch.blocks_for(self.num_layers)
         h = self._input_rows(batch)
-        for number, block in enumerate(batch.blocks):
+        for number, block in enumerate(blocks):
             h = self._layer(number, block, h)
-        return self.schema.unwrap(batch.outputs(h if self.num_layers else self._direct(h)))
+        if self.num_layers == 0:
+            h = self._direct(h)
+        return self.schema.unwrap(batch.outputs(h))
+
+    def layerwise(self) -> Layerwise:
+        """Take the model apart for `embed`.
+
+        Returns:
+            What a module around this one can return from its own `layerwise`.
+        """
+        layers = [partial(self._layer, number) for number in range(max(self.num_layers, 1))]
+        streaming = all(layer.is_built_in for layer in self._stack())
+        return Layerwise(layers, self._input_rows, streaming=streaming)
+
+    def _stack(self) -> list["_Layer"]:
+        return cast(list[_Layer], list(self.layers))
 
     def _input_rows(self, batch: Batch) -> dict[str, Any]:
         """The first layer's `h`, by node type."""
@@ -126,17 +182,23 @@ class GNN(SchemaBound):
         modules = zip(self.schema.nodes, self.inputs)
         return {name: self._input(name, batch.sources[name], module) for name, module in modules}
 
-    def _layer(self, number: int, block: Block, h: dict[str, Any]) -> dict[str, Tensor]:
-        """The next `h`, with the activation and dropout that follow every layer but the last."""
-        if not self.num_layers:
+    def _layer(self, number: int, block: Block, h: Any) -> dict[str, Tensor]:
+        """The next `h`, with the norm, activation and dropout that follow all but the last."""
+        h = typed(h, self.schema.nodes)
+        if self.num_layers == 0:
             return self._direct(block.inputs(h)[1])
-        h = self.layers[number](block, h)
+        layer = self.layers[number]
         if number == self.num_layers - 1:
-            return h
-        norms = self.norms[number].children() if self.norms else ()
-        h |= {name: norm(h[name]) for name, norm in zip(self.schema.nodes, norms)}
-        done: Any = self.layers[number].activated
-        h |= {name: relu_(rows) for name, rows in h.items() if name not in done}
+            return layer(block, h)
+
+        activation = self.activations[number]
+        if self.norms:
+            h = layer(block, h)
+            for name, norm in zip(self.schema.nodes, self.norms[number].children()):
+                in_place = can_fuse(activation) and not has_hooks(norm)
+                h[name] = relu_(norm(h[name])) if in_place else activation(norm(h[name]))
+        else:
+            h = layer(block, h, activation)
         return {name: F.dropout(rows, self.dropout, self.training) for name, rows in h.items()}
 
     def bind(self, schema: Schema) -> None:
@@ -186,7 +248,7 @@ class _Layer(nn.Module):
     def __init__(
         self,
         schema: Schema,
-        make: Callable[[Size, int], nn.Module],
+        make: LayerFactory,
         in_sizes: dict[str, int],
         out_size: int,
     ) -> None:
@@ -194,25 +256,68 @@ class _Layer(nn.Module):
         convs = {}
         for src, name, dst in schema.relations:
             in_size = in_sizes[src] if src == dst else (in_sizes[src], in_sizes[dst])
-            convs[src, name, dst] = make(in_size, out_size)
+            conv = make(in_size, out_size)
+            if not isinstance(conv, nn.Module):
+                raise InputError(f"layer(in_size, out_size) must give a module, not {conv!r:.80}.")
+            convs[src, name, dst] = conv
+        self.out_size = out_size
         self.conv = HeteroConv(convs)
         self.unreached = [
             name for name in schema.nodes if all(r[2] != name for r in schema.relations)
         ]
         self.carry = nn.ModuleList(Linear(in_sizes[name], out_size) for name in self.unreached)
-        self.activated: set[str] = set()
 
-    def take_over_relu(self) -> None:
-        """For each type whose rows come straight out of one linear map."""
-        targets = [relation[2] for relation in self.conv.relations]
-        for name, conv in zip(targets, self.conv.layers):
-            if targets.count(name) == 1 and isinstance(conv, SAGEConv | GCNConv):
-                conv.linear.relu = True
-                self.activated.add(name)
+    @property
+    def is_built_in(self) -> bool:
+        """Whether all convolutions are ours, which take unread rows and CSC."""
+        return all(type(conv) in LAYERS.values() for conv in self.conv.layers)
 
-    def forward(self, block: Block, h: dict[str, Any]) -> dict[str, Tensor]:
+    def forward(
+        self, block: Block, h: dict[str, Any], activation: nn.Module | None = None
+    ) -> dict[str, Tensor]:
         src, dst = block.inputs(h)
-        out = self.conv((src, dst), {r: edges.adjacency for r, edges in block.edges.items()})
-        return out | {
-            name: linear(dense(dst[name])) for name, linear in zip(self.unreached, self.carry)
-        }
+        is_built_in = self.is_built_in
+        # A hook must see its module's own output, and the user's layer may have saved its output.
+        in_place = (
+            is_built_in
+            and activation is not None
+            and can_fuse(activation)
+            and not any(has_hooks(module) for module in self.modules())
+        )
+        fused = self._fusable_relations() if in_place else []
+        if is_built_in:
+            adjacency = {relation: edges.adjacency for relation, edges in block.edges.items()}
+            out = self.conv((src, dst), adjacency, activation=dict.fromkeys(fused, activation))
+        else:
+            out = self._call_with_tensors(block, src)
+        for name, linear in zip(self.unreached, self.carry):
+            out[name] = linear(dense(dst[name]))
+
+        if activation is not None:
+            activated = {relation[2] for relation in fused}
+            for name, rows in out.items():
+                if name not in activated:
+                    out[name] = relu_(rows) if in_place else activation(rows)
+        return out
+
+    def _fusable_relations(self) -> list[Relation]:
+        """Those whose one linear map alone gives the rows of a type."""
+        counts = Counter(relation[2] for relation in self.conv.relations)
+        return [
+            relation
+            for relation, conv in zip(self.conv.relations, self.conv.layers)
+            if counts[relation[2]] == 1 and isinstance(conv, SAGEConv | GCNConv)
+        ]
+
+    def _call_with_tensors(self, block: Block, rows: dict[str, Rows]) -> dict[str, Tensor]:
+        src = {name: dense(each) for name, each in rows.items()}
+        dst = {name: each[: block.dst_counts[name]] for name, each in src.items()}
+        out = self.conv((src, dst), typed(block.edge_index, block.edges))
+        for name, each in out.items():
+            if each.shape != (len(dst[name]), self.out_size):
+                raise InputError(
+                    f"The layer gave the shape {tuple(each.shape)} for {len(dst[name])} "
+                    f"destinations and out_size={self.out_size}. Make it give one row of that "
+                    "width for each. A layer that joins its heads must divide out_size by them."
+                )
+        return out

@@ -1,32 +1,22 @@
-"""From the arrays of a hop to a `Block`, whose features are lazy."""
-
-from typing import NamedTuple
+"""From a sampled subgraph to `Block`s, whose features are lazy."""
 
 import torch
 from torch import Tensor
 
-from lightning_gnn.distributed.routing import RoutedIds
 from lightning_gnn.features.column import Column, Locate
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.kernels.device import Device
-from lightning_gnn.kernels.interface import Ids, SampledEdges
 from lightning_gnn.sampling.adjacency import Adjacency
 from lightning_gnn.sampling.block import Block, Edges, Nodes
 from lightning_gnn.sampling.message_graph import MessageGraph
-from lightning_gnn.sampling.timeline import StaticIndex
-
-
-class Expanded(NamedTuple):
-    frontier: dict[str, Ids]
-    drawn: dict[Relation, SampledEdges]
-    indices: dict[Relation, Tensor]  # each edge's position among the sources
-    sources: RoutedIds
+from lightning_gnn.sampling.node_set import NodeSet
+from lightning_gnn.sampling.subgraph import HopEdges, Subgraph
 
 
 class Assembler:
-    """`locate` gives the tier of a feature, and `beside_ids` that of an array which is read where
-    the sampled ids are.
+    """`graph` is as messages flow. `locate_feature` gives the tier of a feature, and
+    `locate_topology` that of an array which is read where the sampled ids are.
     """
 
     def __init__(
@@ -34,64 +24,77 @@ class Assembler:
         graph: Graph,
         messages: MessageGraph,
         float_dtype: torch.dtype | None,
-        locate: Locate,
-        beside_ids: Locate,
+        locate_feature: Locate,
+        locate_topology: Locate,
         triton: Device | None,
     ) -> None:
-        self._graph, self._messages, self._triton = graph, messages, triton
-        self._beside_ids = beside_ids
+        self._graph = graph
+        self._messages = messages
+        self._locate = locate_topology
+        self._triton = triton
         stores = [*graph.node_stores.items(), *graph.edge_stores.items()]
-        self._frames = {key: store.inputs(float_dtype).located(locate) for key, store in stores}
-
-    def block(self, hop: Expanded, lost: dict[Relation, Tensor], timeline: StaticIndex) -> Block:
-        nodes = self.nodes(hop.sources.wanted, timeline)
-        edges = {
-            r: self._edges(r, hop.drawn[r], hop.indices[r], nodes[r[0]], lost.get(r))
-            for r in hop.drawn
+        self._frames = {
+            key: store.inputs(float_dtype).located(locate_feature) for key, store in stores
         }
-        return Block(self._graph.schema, nodes, counts_of(hop.frontier), edges, hop.sources.route)
 
-    def nodes(self, rows: dict[str, Ids], timeline: StaticIndex) -> dict[str, Nodes]:
+    def assemble(
+        self, subgraph: Subgraph, hidden_sources: dict[Relation, Tensor]
+    ) -> tuple[list[Block], dict[str, Nodes]]:
+        """The blocks, outermost hop first, and the input nodes."""
+        inputs = self._nodes(subgraph.frontier)
+        blocks: list[Block] = []
+        for hop in reversed(subgraph.hops):
+            # A block that reads the inputs shares them, so that their features are fetched once.
+            is_first = not blocks and hop.exchange_plan is None
+            sources = inputs if is_first or subgraph.is_induced else self._nodes(hop.sources)
+            edges = {
+                relation: self._edges(
+                    relation, sampled, sources[relation[0]], hidden_sources.get(relation)
+                )
+                for relation, sampled in hop.edges.items()
+            }
+            dst_counts = {name: len(nodes.rows) for name, nodes in hop.destinations.items()}
+            blocks.append(Block(self._graph.schema, sources, dst_counts, edges, hop.exchange_plan))
+        return blocks, inputs
+
+    def _nodes(self, sets: dict[str, NodeSet]) -> dict[str, Nodes]:
         nodes = {}
         for name in self._graph.node_stores:
-            ids, times = timeline.split(rows[name])
-            cutoffs = None if times is None else torch.from_numpy(times)
-            nodes[name] = Nodes(ids.exact, self._frames[name].at(ids.exact), cutoffs)
+            ids = sets[name].rows.exact
+            nodes[name] = Nodes(ids, self._frames[name].at(ids), sets[name].times)
         return nodes
 
     def _edges(
-        self,
-        relation: Relation,
-        drawn: SampledEdges,
-        indices: Tensor,
-        sources: Nodes,
-        lost: Tensor | None,
+        self, relation: Relation, sampled: HopEdges, sources: Nodes, hidden_sources: Tensor | None
     ) -> Edges:
-        store, beside = self._graph.edge_stores[relation], self._beside_ids
-        out_degree = Column(beside(self._messages.out_degree[relation]), sources.ids)
-        if sources.times is not None:
+        store = self._graph.edge_stores[relation]
+        if sources.times is None:
+            out_degree = Column(self._locate(self._messages.out_degree[relation]), sources.ids)
+        else:
             out_degree = Column(torch.ones_like(sources.ids))  # the true one would tell the future
         adjacency = Adjacency(
-            drawn.indptr,
-            indices,
+            sampled.indptr,
+            sampled.indices,
             num_src=len(sources.ids),
             same_type=relation[0] == relation[2],
             src_degree=out_degree,
-            dst_degree=Column(drawn.degrees),
+            dst_degree=Column(sampled.degrees),
             triton=self._triton,
-            hidden=None if lost is None else (sources.ids, lost),
+            hidden=None if hidden_sources is None else (sources.ids, hidden_sources),
         )
         if store.ids is None:
-            ids = Column(drawn.positions, dtype=torch.int64)
+            ids = Column(sampled.positions, dtype=torch.int64)
         else:
-            ids = Column(beside(store.ids), drawn.positions, torch.int64)
-        rows = Column(drawn.positions, dtype=torch.int64) if store.in_order else ids
-        labels, times, weights = (
-            None if array is None else Column(beside(array), rows)
-            for array in (store.label, store.time, store.weight)
+            ids = Column(self._locate(store.ids), sampled.positions, torch.int64)
+        rows = Column(sampled.positions, dtype=torch.int64) if store.in_order else ids
+        return Edges(
+            adjacency,
+            ids,
+            features=self._frames[relation].at(rows),
+            labels=self._rows(store.label, rows),
+            times=self._rows(store.time, rows),
+            weights=self._rows(store.weight, rows),
         )
-        return Edges(adjacency, ids, self._frames[relation].at(rows), labels, times, weights)
 
-
-def counts_of(ids: dict[str, Ids]) -> dict[str, int]:
-    return {name: len(values) for name, values in ids.items()}
+    def _rows(self, array: Tensor | None, rows: Column) -> Column | None:
+        return None if array is None else Column(self._locate(array), rows)

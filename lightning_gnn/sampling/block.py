@@ -5,23 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from torch import Tensor
 
-from lightning_gnn.distributed.exchange import exchange
 from lightning_gnn.distributed.routing import ExchangePlan
-from lightning_gnn.errors import InputError
 from lightning_gnn.features.column import Column, Move
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.kernels.eager import eager_members
 from lightning_gnn.sampling.adjacency import Adjacency
+from lightning_gnn.sampling.typed_rows import ByRelation, ByType, H, T, head, like, take_rows
 
 
 @dataclass(frozen=True)
 class Nodes:
-    """Distinct nodes of one type."""
+    """The nodes of one type in a block."""
 
     ids: Tensor  # int64, in the graph
     features: Frame
@@ -44,8 +42,14 @@ class Edges:
     weights: Column | None
 
     def moved(self, move: Move) -> Edges:
-        parts: Any = (None if part is None else part.moved(move) for part in vars(self).values())
-        return Edges(*parts)
+        return Edges(
+            self.adjacency.moved(move),
+            self.ids.moved(move),
+            self.features.moved(move),
+            labels=None if self.labels is None else self.labels.moved(move),
+            times=None if self.times is None else self.times.moved(move),
+            weights=None if self.weights is None else self.weights.moved(move),
+        )
 
 
 @eager_members
@@ -54,6 +58,14 @@ class Block:
 
     Destinations are a prefix of sources. For a homogeneous graph the properties are single values;
     otherwise they are dicts that hold every node type or relation, empty ones too.
+
+    Example:
+        >>> batch = next(iter(data.train_dataloader()))
+        >>> block = batch.blocks[0]
+        >>> conv = lg.nn.SAGEConv(8, 16)
+        >>> h = conv(block.inputs(batch.x), block.edge_index)
+        >>> len(h) == len(block.dst_ids)
+        True
     """
 
     def __init__(
@@ -62,90 +74,104 @@ class Block:
         sources: dict[str, Nodes],
         dst_counts: dict[str, int],
         edges: dict[Relation, Edges],
-        route: ExchangePlan | None,
+        exchange_plan: ExchangePlan | None,
     ) -> None:
         self.schema = schema
         # The typed form, whatever the graph. Users see it through the properties.
         self.sources = sources
         self.dst_counts = dst_counts
         self.edges = edges
-        self.route = route
+        self.exchange_plan = exchange_plan
 
-    def inputs(self, h: Any) -> tuple[Any, Any]:
-        """`(h_src, h_dst)` for this layer, from `batch.x` or the previous layer's rows.
+    def inputs(self, h: H) -> tuple[H, H]:
+        """Split a layer's input into the rows of its sources and of its destinations.
 
-        A dict by node type gives a pair of dicts. In cooperative mode this is collective: `h` has
-        the rows that this rank owns, and the other sources' rows come from their owners.
+        In cooperative mode this is collective: `h` has the rows that this rank owns, and the other
+        sources' rows come from their owners.
+
+        Args:
+            h: `batch.x`, or the previous layer's rows.
+
+        Returns:
+            `(h_src, h_dst)`. A dict by node type gives a pair of dicts.
         """
         counts = {name: len(nodes.ids) for name, nodes in self.sources.items()}
-        src = take_rows("block.inputs", h, counts, self.route)
-        dst = {name: _head(rows, self.dst_counts[name]) for name, rows in src.items()}
+        src = take_rows("block.inputs", h, counts, self.exchange_plan)
+        dst = {name: head(rows, self.dst_counts[name]) for name, rows in src.items()}
         return like(h, src), like(h, dst)
 
     @property
-    def src_ids(self) -> Any:
+    def src_ids(self) -> ByType[Tensor]:
+        """The sources' ids in the graph."""
         return self.schema.unwrap({name: nodes.ids for name, nodes in self.sources.items()})
 
     @property
-    def dst_ids(self) -> Any:
-        return self.schema.unwrap({t: self.sources[t].ids[:n] for t, n in self.dst_counts.items()})
+    def dst_ids(self) -> ByType[Tensor]:
+        """The destinations' ids in the graph."""
+        counts = self.dst_counts.items()
+        return self.schema.unwrap({name: self.sources[name].ids[:n] for name, n in counts})
 
     @property
-    def edge_ids(self) -> Any:
+    def edge_ids(self) -> ByRelation[Tensor]:
+        """The edges' ids in the graph."""
         return self.schema.unwrap({r: edges.ids.read() for r, edges in self.edges.items()})
 
     @property
-    def edge_index(self) -> Any:
+    def edge_index(self) -> ByRelation[Tensor]:
         """Positions in the sources over positions in the destinations: int64 [2, edges]."""
         return self._positions(self._edge_index)
 
     @property
-    def adjacency(self) -> Any:
+    def adjacency(self) -> ByRelation[Adjacency]:
         """The same edges as CSC. This package's layers take it in place of `edge_index`."""
         return self._positions({r: edges.adjacency for r, edges in self.edges.items()})
 
     @property
-    def edge_features(self) -> Any:
+    def edge_features(self) -> ByRelation[Frame]:
+        """The edges' features, by name. Those that were not prefetched are read on use."""
         return self.schema.unwrap({r: edges.features for r, edges in self.edges.items()})
 
     @property
-    def edge_times(self) -> Any:
-        """None for a relation that has none; likewise `edge_weights`."""
+    def edge_times(self) -> ByRelation[Tensor | None]:
+        """The edges' times, or None for a relation that has none."""
         return self.schema.unwrap({r: _read(edges.times) for r, edges in self.edges.items()})
 
     @property
-    def edge_weights(self) -> Any:
+    def edge_weights(self) -> ByRelation[Tensor | None]:
+        """The edges' weights, or None for a relation that has none."""
         return self.schema.unwrap({r: _read(edges.weights) for r, edges in self.edges.items()})
 
     @property
-    def src_times(self) -> Any:
+    def src_times(self) -> ByType[Tensor | None]:
         """In a temporal batch, the time of the seed that each source was reached from."""
         return self.schema.unwrap({name: nodes.times for name, nodes in self.sources.items()})
 
     @property
-    def src_features(self) -> Any:
+    def src_features(self) -> ByType[Frame]:
+        """The sources' features, by name, which are read on use."""
         return self.schema.unwrap({name: nodes.features for name, nodes in self.sources.items()})
 
     @cached_property
-    def dst_features(self) -> Any:
+    def dst_features(self) -> ByType[Frame]:
+        """The destinations' features, by name, which are read on use."""
         counts = self.dst_counts.items()
-        return self.schema.unwrap({t: self.sources[t].features.head(n) for t, n in counts})
+        return self.schema.unwrap({name: self.sources[name].features.head(n) for name, n in counts})
 
     def moved(self, move: Move, sources: dict[str, Nodes] | None = None) -> Block:
         """`sources` stands in for this block's own, where the caller has moved them already."""
-        sources = sources or {name: nodes.moved(move) for name, nodes in self.sources.items()}
+        if sources is None:
+            sources = {name: nodes.moved(move) for name, nodes in self.sources.items()}
         edges = {relation: edges.moved(move) for relation, edges in self.edges.items()}
-        return Block(
-            self.schema, sources, self.dst_counts, edges, self.route and self.route.moved(move)
-        )
+        plan = None if self.exchange_plan is None else self.exchange_plan.moved(move)
+        return Block(self.schema, sources, self.dst_counts, edges, plan)
 
     @cached_property
     def _edge_index(self) -> dict[Relation, Tensor]:
         return {relation: edges.adjacency.edge_index() for relation, edges in self.edges.items()}
 
-    def _positions(self, typed: Mapping[Relation, Any]) -> Any:
-        if self.route:
-            self.route.usage.needed = True  # they point into the rows that `inputs` gives
+    def _positions(self, typed: Mapping[Relation, T]) -> ByRelation[T]:
+        if self.exchange_plan:
+            self.exchange_plan.usage.needed = True  # they point into the rows that `inputs` gives
         return self.schema.unwrap(typed)
 
     def __repr__(self) -> str:
@@ -154,48 +180,5 @@ class Block:
         return f"Block({src} sources, {sum(self.dst_counts.values())} destinations, {edges} edges)"
 
 
-def take_rows(
-    caller: str, h: Any, counts: Mapping[str, int], route: ExchangePlan | None
-) -> dict[str, Any]:
-    """A model's rows as a dict by node type, after the exchange if there is a route."""
-    if not route:
-        return typed_rows(caller, h, counts)
-    rows = typed_rows(caller, h, route.owned_counts)
-    return exchange(route, {t: v.read() if isinstance(v, Column) else v for t, v in rows.items()})
-
-
-def typed_rows(caller: str, h: Any, counts: Mapping[str, int]) -> dict[str, Any]:
-    """A model's rows as a dict by node type, checked against the row counts that are due."""
-    if h is None:
-        raise InputError(
-            f"{caller} got None: the nodes have no feature 'x'. "
-            "Give them inputs, such as `NodeEmbedding(schema, size)(batch.input_ids)`."
-        )
-    if not isinstance(h, Mapping):
-        if len(counts) > 1:
-            raise InputError(f"{caller} takes a dict by node type, with keys from {list(counts)}.")
-        h = dict.fromkeys(counts, h)
-    for name, rows in h.items():
-        if name not in counts:
-            raise InputError(f"{caller} got {name!r}, which is none of the types {list(counts)}.")
-        if len(rows) != counts[name]:
-            raise InputError(
-                f"{caller} got {len(rows)} rows of type {name!r} where {counts[name]} are due. "
-                "Run one layer for each of `batch.blocks`, in order, as in "
-                "`h = conv(block.inputs(h), block.edge_index)`: "
-                "the number of fan-outs must equal the number of layers."
-            )
-    return dict(h)
-
-
-def like(given: Any, typed: dict[str, Any]) -> Any:
-    """Undo `typed_rows`: a dict only if the caller gave one."""
-    return typed if isinstance(given, Mapping) else next(iter(typed.values()))
-
-
 def _read(column: Column | None) -> Tensor | None:
     return None if column is None else column.read()
-
-
-def _head(rows: Tensor | Column, count: int) -> Tensor | Column:
-    return rows.head(count) if isinstance(rows, Column) else rows[:count]

@@ -1,6 +1,7 @@
 """Which of a graph's edges carry messages. The graph itself is shared, and never copied."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,68 +9,101 @@ from torch import Tensor
 
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
+from lightning_gnn.graph.stores import split_ids
 from lightning_gnn.kernels.cpu.bits import BitSet
 from lightning_gnn.kernels.interface import NO_MASK, EdgeMask
 
-Positions = dict[Relation, np.ndarray]
+Positions = dict[Relation, np.ndarray]  # of edges in the graph's CSC, by the user's relations
 
 
 class MessageGraph:
-    """All edges but those that are `held_out`, which count in no draw and no degree.
+    """All of a graph's edges but some that are held out, which count in no draw and no degree.
 
-    It takes the user's relations and positions, and gives samplers those of `graph.flow`.
+    Set one as a `SeedSet`'s `messages`. It takes two bits for each edge of a relation that it
+    changes.
+
+    Args:
+        graph: The dataset.
+        held_out: By relation, edge ids or a mask of them; or the result of
+            `EdgeExcluder.hold_out_pairs`, which also finds reverse and parallel edges.
+
+    Example:
+        >>> messages = lg.MessageGraph(graph, {graph.schema.relation(): [0, 1, 2]})
+        >>> seeds = lg.NodeSeeds(graph, graph.split("train"), messages=messages)
     """
 
-    def __init__(self, graph: Graph, held_out: Mapping[Relation, BitSet] | None = None) -> None:
-        self._graph, stores = graph, graph.flow.edge_stores
-        self._kept = {r: ~edges for r, edges in (held_out or {}).items() if len(edges)}
-        self._flowing: dict[Relation, BitSet] = {}
-        self.out_degree = {r: store.out_degree for r, store in stores.items()}
-        for relation, kept in self._kept.items():
-            along = graph.schema.flowing(relation)
-            if graph.flow is not graph:
-                parts = (self._along(relation, part) for part in (~kept).parts())
-                kept = ~BitSet.of(parts, kept.size)
-            degree = self.out_degree[along].numpy().copy()
-            for positions in (~kept).parts():
-                np.subtract.at(degree, stores[along].sources(positions), degree.dtype.type(1))
-            self._flowing[along], self.out_degree[along] = kept, torch.from_numpy(degree)
+    # Its methods take the user's relations and positions, and give samplers those of `graph.flow`.
+
+    def __init__(self, graph: Graph, held_out: Mapping[Any, Any] | None = None) -> None:
+        self._graph = graph
+        self._kept: dict[Relation, BitSet] = {}
+        self._kept_flowing: dict[Relation, BitSet] = {}
+        self.out_degree = {r: store.out_degree for r, store in graph.flow.edge_stores.items()}
+        for name, edges in (held_out or {}).items():
+            relation = graph.schema.relation(name)
+            if not isinstance(edges, BitSet):
+                count = graph.num_edges(relation)
+                ids = split_ids(f"The held-out edges of {relation}", edges, count).numpy()
+                edges = BitSet.of([graph.edge_stores[relation].positions_of(ids)], count)
+            if len(edges):
+                self._hold_out(relation, edges)
 
     @property
     def arrays(self) -> list[Tensor]:
         """What a device that samples must hold, besides the graph."""
-        tables = [torch.from_numpy(kept.table) for kept in self._flowing.values()]
-        return tables + [self.out_degree[relation] for relation in self._flowing]
+        tables = [torch.from_numpy(kept.table) for kept in self._kept_flowing.values()]
+        return tables + [self.out_degree[relation] for relation in self._kept_flowing]
 
     def kept(self, relation: Relation) -> np.ndarray:
         """As `EdgeMask.kept`."""
         return self._kept[relation].table if relation in self._kept else NO_MASK.kept
 
     def in_degree(self, relation: Relation) -> np.ndarray:
-        indptr, kept = self._graph.edge_stores[relation].indptr, self._kept.get(relation)
-        return np.diff(indptr if kept is None else kept.ranks(indptr))
+        indptr = self._graph.edge_stores[relation].indptr
+        if relation in self._kept:
+            indptr = self._kept[relation].ranks(indptr)
+        return np.diff(indptr)
 
     def without(self, hidden: Positions) -> tuple[dict[Relation, EdgeMask], dict[Relation, Tensor]]:
-        """One step's screens, and the sorted sources of the edges that only this step hides."""
-        stores, sources = self._graph.flow.edge_stores, {}
-        edge_masks = dict.fromkeys(stores, NO_MASK) | {
-            r: EdgeMask(v.table) for r, v in self._flowing.items()
-        }
+        """One step's masks, and the sorted sources of the edges that only this step hides."""
+        stores = self._graph.flow.edge_stores
+        masks = dict.fromkeys(stores, NO_MASK)
+        for flowing, kept in self._kept_flowing.items():
+            masks[flowing] = EdgeMask(kept.table)
+
+        hidden_sources = {}
         for relation, positions in hidden.items():
-            along = self._graph.schema.flowing(relation)
-            positions = ranks = np.unique(self._along(relation, positions))
-            if (kept := self._flowing.get(along)) is not None:
+            flowing = self._graph.schema.flowing(relation)
+            positions = np.unique(self._flowing_positions(relation, positions))
+            ranks = positions
+            if flowing in self._kept_flowing:
+                kept = self._kept_flowing[flowing]
                 positions = positions[kept.has(positions)]
                 ranks = kept.ranks(positions)
-            edge_masks[along] = edge_masks[along]._replace(hidden=ranks)
-            lost = np.sort(stores[along].sources(positions)).astype(np.int64)
-            sources[along] = torch.from_numpy(lost)
-        return edge_masks, sources
+            masks[flowing] = EdgeMask(masks[flowing].kept, ranks)
+            sources = np.sort(stores[flowing].sources(positions)).astype(np.int64)
+            hidden_sources[flowing] = torch.from_numpy(sources)
+        return masks, hidden_sources
 
-    def _along(self, relation: Relation, positions: np.ndarray) -> np.ndarray:
+    def _hold_out(self, relation: Relation, edges: BitSet) -> None:
+        graph = self._graph
+        flowing = graph.schema.flowing(relation)
+        kept = ~edges
+        self._kept[relation] = kept
+        if graph.flow is not graph:
+            parts = (self._flowing_positions(relation, part) for part in edges.parts())
+            edges = BitSet.of(parts, edges.size)
+            kept = ~edges
+        self._kept_flowing[flowing] = kept
+
+        degree = self.out_degree[flowing].numpy().copy()
+        for positions in edges.parts():
+            sources = graph.flow.edge_stores[flowing].sources(positions)
+            np.subtract.at(degree, sources, degree.dtype.type(1))
+        self.out_degree[flowing] = torch.from_numpy(degree)
+
+    def _flowing_positions(self, relation: Relation, positions: np.ndarray) -> np.ndarray:
         store = self._graph.edge_stores[relation]
-        return (
-            store.transposed.positions_of(store.ids_at(positions))
-            if store.transposed
-            else positions
-        )
+        if store.transposed is None:
+            return positions
+        return store.transposed.positions_of(store.ids_at(positions))

@@ -1,121 +1,251 @@
-"""Samplers choose one hop's edges. `sampling.loop` does the rest."""
+"""The base of all samplers, whose default is to sample hop by hop."""
 
-from functools import partial
-from typing import Any
+from __future__ import annotations
 
-import numpy as np
-import torch
+from typing import TYPE_CHECKING, Any
+
 from torch import Tensor
 
 from lightning_gnn.errors import InputError, check_int
-from lightning_gnn.features.column import row_ids
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.kernels.cpu.backend import as_pending
-from lightning_gnn.kernels.cpu.neighbors import SampledArrays, check_block_edges, sample_neighbors
-from lightning_gnn.kernels.cpu.rng import GOLDEN, mix_all
-from lightning_gnn.kernels.interface import PendingSample
-from lightning_gnn.sampling.request import Draw, HopRequest
+from lightning_gnn.graph.reverses import reverse_relations
+from lightning_gnn.graph.schema import Relation, Schema
+from lightning_gnn.sampling.context import SamplingContext
+from lightning_gnn.sampling.drawing import times_of
+from lightning_gnn.sampling.neighbors import Neighbors
+from lightning_gnn.sampling.node_set import NodeSet
+from lightning_gnn.sampling.subgraph import Subgraph
+
+if TYPE_CHECKING:
+    from lightning_gnn.loading.batch import Batch
 
 
 class Hop:
-    """All edges of one relation that one hop may draw, grouped by the node that they lead to.
+    """All edges of one relation that one hop may draw. `Sampler.choose` is given one.
 
     Attributes:
         graph: The graph.
-        number: 0 next to the seeds.
+        number: The hop's number, which is 0 next to the seeds.
         relation: As messages flow.
         nodes: The ids of the nodes to expand.
         dst: For each edge, ascending, its node's position in `nodes`.
-        src, edge_ids: For each edge, its neighbour's id and its own, in the graph.
+        src: For each edge, its neighbour's id in the graph.
+        edge_ids: For each edge, its own id in the graph.
+
+    Example:
+        >>> class AnyThree(lg.Sampler):
+        ...     def choose(self, hop):
+        ...         return hop.top(hop.random(hop.edge_ids), 3)
     """
 
-    def __init__(self, graph: Graph, request: HopRequest, edges: SampledArrays) -> None:
-        self.graph, self.number, self.relation, self._key = (
-            graph,
-            request.hop,
-            request.relation,
-            request.key,
-        )
-        self.nodes = request.frontier.exact.clone()
-        self.dst = torch.from_numpy(np.repeat(np.arange(len(self.nodes)), np.diff(edges.indptr)))
-        self.src = torch.from_numpy(edges.neighbors.astype(np.int64))
-        ids = (
-            edges.positions
-            if request.store.ids is None
-            else request.store.ids.numpy()[edges.positions]
-        )
-        self.edge_ids = torch.from_numpy(ids.astype(np.int64))
+    def __init__(self, number: int, edges: Neighbors, context: SamplingContext) -> None:
+        self.graph = context.graph
+        self.number = number
+        self.relation = edges.relation
+        self.nodes = edges.nodes.ids.clone()
+        self.dst = edges.dst
+        self.src = edges.src
+        self.edge_ids = edges.edge_ids
+        self._edges = edges
+        self._context = context
 
     def random(self, ids: Tensor) -> Tensor:
-        """A float64 in [0, 1) for each id, that depends only on it and on the place in the run."""
-        bits = mix_all(self._key + GOLDEN * ids.numpy().astype(np.uint64).ravel())
-        return torch.from_numpy((bits >> np.uint64(11)) / 2.0**53).view(ids.shape)
+        """Draw numbers that depend on no rank or batch size.
+
+        Args:
+            ids: Any integers, such as `edge_ids` or `src`.
+
+        Returns:
+            A float64 in [0, 1) for each, that depends only on it, the hop and the place in the run.
+        """
+        return self._context.random(ids, self.number, *self.relation)
 
     def top(self, scores: Tensor, count: int) -> Tensor:
-        """A mask of each node's `count` edges with the highest scores. Of equals, the first."""
-        order = np.lexsort([-scores.double().numpy(), dst := self.dst.numpy()])
-        mask = np.empty(len(dst), bool)
-        mask[order] = np.arange(len(dst)) - np.searchsorted(dst, dst) < count
-        return torch.from_numpy(mask)
+        """Mark each node's best edges.
+
+        Args:
+            scores: A number for each edge. Of equal ones, the first wins.
+            count: How many to mark for each node, at most.
+
+        Returns:
+            A boolean for each edge.
+        """
+        return self._edges.top(scores, count)
 
 
 class Sampler:
-    """Subclass this and write `choose` for a sampler of your own. It runs on the CPU."""
+    """The base of all samplers. Define one of three methods, each more general than the next.
 
-    weighted = False
+    `sample` makes the whole structure of a batch. By default it goes hop by hop, and asks
+    `sample_hop` for each relation's edges. That, by default, shows all edges to `choose`.
+    They are called from several threads, so they must not change the sampler.
+
+    Args:
+        num_hops: The number of `batch.blocks`. An induced subgraph serves other depths too.
+
+    Attributes:
+        supports_gpu: Whether it can run on a GPU: it calls only the context's `neighbors`,
+            `shared_neighbors`, `start` and `expand`, and does not look at their results.
+            If false, the default, it is placed on the CPU.
+        supports_cooperation: Whether it can run in cooperative mode: it draws only for the nodes
+            of a frontier, and every rank calls `expand` equally often. By default this is true
+            unless you define `sample`. If false, cooperative mode is refused.
+        supports_time: Whether it finds edges through the context alone, which applies the
+            cut-offs. If false, the default, setting `temporal` is refused.
+        temporal: Set this, to "uniform" for instance, to get seeds with times.
+        weighted: Set this if it draws by weight, so that the weights are checked and placed.
+
+    Example:
+        >>> class RandomWalks(lg.Sampler):
+        ...     def sample(self, seeds, context):
+        ...         (relation,) = context.relations
+        ...         walkers, visited = seeds["node"].repeat(8), []
+        ...         for _ in range(3):
+        ...             walkers = context.neighbors(walkers, relation, fanout=1).sources
+        ...             visited.append(walkers)
+        ...         return context.induced_subgraph(visited)
+        >>> data = lg.GraphDataModule(graph, sampler=RandomWalks())
+    """
+
+    supports_gpu = False
+    supports_cooperation = True
+    supports_time = False
     temporal: str | None = None
+    weighted = False
 
-    def __init__(self, num_hops: int) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # New sampling code may not keep what its base has declared, so it must say so itself.
+        defined = vars(cls)
+        if ("sample" in defined or "sample_hop" in defined) and "supports_gpu" not in defined:
+            cls.supports_gpu = False
+        if "sample" in defined and "supports_cooperation" not in defined:
+            cls.supports_cooperation = False
+
+    def __init__(self, num_hops: int = 2) -> None:
         self.num_hops = check_int("num_hops", num_hops, 0)
 
-    def choose(self, hop: Hop) -> Any:
-        """Which of the hop's edges to keep: a mask, or their positions, which may repeat.
+    def sample(self, seeds: dict[str, NodeSet], context: SamplingContext) -> Subgraph:
+        """Make the structure of one batch.
 
-        Draw with `hop.random` alone, and results depend on no rank, worker or batch size.
-        It is called from several threads.
+        Args:
+            seeds: By node type, with every type, the distinct nodes that need an output row. In a
+                link task, for instance, they are the ends of the positive and negative pairs.
+            context: The graph as this batch may see it.
+
+        Returns:
+            The result of `context.induced_subgraph`, or of `num_hops` calls of `context.expand`.
         """
-        raise NotImplementedError(f"{type(self).__name__} must define `choose(self, hop)`.")
+        subgraph = context.start()
+        for hop in range(self.num_hops):
+            edges = [
+                self.sample_hop(hop, subgraph.frontier[relation[2]], relation, context)
+                for relation in context.relations
+            ]
+            subgraph = context.expand(subgraph, edges)
+        return subgraph
 
-    def finish(self, batch: Any) -> None:
-        """Edit a sampled batch before it is fetched, for instance to add a `Fetch`."""
+    def sample_hop(
+        self, hop: int, nodes: NodeSet, relation: Relation, context: SamplingContext
+    ) -> Neighbors:
+        """Draw one relation's edges for one hop.
 
-    def bind(self, graph: Graph) -> Draw:
-        """Check the settings against a graph."""
-        if self.temporal:
-            raise InputError(
-                f"{type(self).__name__} sets `temporal`, which only NeighborSampler has."
-            )
-        return partial(self._draw, graph)
+        Args:
+            hop: Its number, which is 0 next to the seeds.
+            nodes: The nodes to expand.
+            relation: As messages flow.
+            context: The graph as this batch may see it.
 
-    def gpu_problem(self) -> str | None:
-        """Why these settings cannot be sampled on a GPU, or None."""
-        return f"{type(self).__name__} has no GPU kernel"
-
-    def __repr__(self) -> str:
-        """Ranks compare it."""
-        plain = (f"{name}={value!r}" for name, value in vars(self).items() if _is_plain(value))
-        return f"{type(self).__name__}({', '.join(plain)})"
-
-    def _draw(self, graph: Graph, request: HopRequest) -> PendingSample:
-        csc, nodes = (request.store.indptr, request.store.indices), request.frontier.exact.numpy()
-        edges = sample_neighbors(
-            *csc, nodes, -1, False, request.key, request.pool, request.edge_mask
-        )
-        chosen = self.choose(Hop(graph, request, edges)) if len(edges.positions) else []
+        Returns:
+            Edges into `nodes`, such as `context.neighbors(nodes, relation, 10, purpose=hop)`.
+        """
+        edges = context.neighbors(nodes, relation)
+        if len(edges) == 0:
+            return edges
+        chosen = self.choose(Hop(hop, edges, context))
         try:
-            kept = np.sort(row_ids(chosen, len(edges.positions)).numpy())
+            return edges.select(chosen)
         except (InputError, RuntimeError, TypeError) as error:
             raise InputError(
                 f"{type(self).__name__}.choose gave no choice of edges. {error}"
             ) from None
-        check_block_edges(len(kept), -1)
-        offsets = np.searchsorted(kept, edges.indptr).astype(np.int32)
-        return as_pending(
-            SampledArrays(offsets, edges.positions[kept], edges.neighbors[kept], edges.degrees)
+
+    def choose(self, hop: Hop) -> Any:
+        """Say which of a hop's edges to keep. Draw with `hop.random` alone.
+
+        Args:
+            hop: All edges of one relation that the task has not hidden.
+
+        Returns:
+            A mask of the edges, or their positions, which may repeat.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} must define `choose(self, hop)`, `sample_hop` or `sample`."
         )
+
+    def finish(self, batch: Batch) -> None:
+        """Edit a sampled batch before it is fetched, for instance to add a `Fetch`.
+
+        Args:
+            batch: On the host, with its features unread.
+        """
+
+    def bind(self, graph: Graph) -> None:
+        """Check the settings against a graph, before its first batch. Call `super().bind` too.
+
+        Args:
+            graph: The graph that will be sampled.
+        """
+        if self.temporal and not self.supports_time:
+            raise InputError(
+                f"{type(self).__name__} sets `temporal`, but not `supports_time`. Set that too if "
+                "it finds edges only through its context, or use NeighborSampler."
+            )
+        if self.temporal:
+            _check_times(graph)
+
+    @property
+    def is_hopwise(self) -> bool:
+        """Whether it is known to give a block for each hop, which fixes the model's depth."""
+        return type(self).sample is Sampler.sample
+
+    def gpu_problem(self) -> str | None:
+        """Why these settings cannot be sampled on a GPU, or None."""
+        if not self.supports_gpu:
+            return f"{type(self).__name__} has no GPU kernel"
+        if self.temporal:
+            return "Temporal sampling has no GPU kernel"
+        return None
+
+    def skipped_relations(self, schema: Schema) -> list[set[Relation]]:
+        """For each hop, the relations that it never draws from, which `embed` leaves out too."""
+        return []
+
+    def __repr__(self) -> str:
+        # Ranks compare it, so it has every plain setting.
+        plain = (f"{name}={value!r}" for name, value in vars(self).items() if _is_plain(value))
+        return f"{type(self).__name__}({', '.join(plain)})"
+
+
+def _check_times(graph: Graph) -> None:
+    if not any(len(times_of(graph, relation)[0]) for relation in graph.flow.edge_stores):
+        raise InputError(
+            "Temporal sampling needs times on edges or on their sources. Set `time` in the "
+            "spec, or give `edge_time=` or `node_time=` to `from_tensors`."
+        )
+    timed = [relation for relation, store in graph.edge_stores.items() if store.time is not None]
+    for relation in timed:
+        for reverse in reverse_relations(graph, relation):
+            if reverse not in timed:
+                raise InputError(
+                    f"{reverse} is the reverse of {relation}, but has no times, so it would show "
+                    "future edges. Give it the same times."
+                )
 
 
 def _is_plain(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple):
-        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    if isinstance(value, dict):
+        return all(_is_plain(item) for item in value.items())
+    if isinstance(value, list | tuple):
+        return all(_is_plain(item) for item in value)
     return isinstance(value, int | float | str | None)

@@ -1,6 +1,6 @@
 """Seeds that are anchors, each of which should retrieve its targets from all nodes of a type."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -21,13 +21,15 @@ from lightning_gnn.sampling.message_graph import MessageGraph
 from lightning_gnn.tasks.anchor_labels import DEFAULT_FRACTION, AnchorLabels, label_edges
 from lightning_gnn.tasks.edge import target_relations
 from lightning_gnn.tasks.exclusion import EdgeExcluder
-from lightning_gnn.tasks.node import NodeSeeds
-from lightning_gnn.tasks.seeds import Candidates, Pairs, Seeds, distinct_outputs
+from lightning_gnn.tasks.node_seeds import NodeSeeds
+from lightning_gnn.tasks.outputs import Pairs, outputs_for, pair_fields
+from lightning_gnn.tasks.split_task import SeedMaker, SplitTask
+from lightning_gnn.tasks.seeds import Candidates, Seeds
 from lightning_gnn.tasks.splitting import Splitting
-from lightning_gnn.tasks.task import SeedSet, Step, Task, digest_of, refuse_times
+from lightning_gnn.tasks.seed_set import SeedSet, Step, digest_of
 
 
-class AnchorTask(Task):
+class AnchorTask(SplitTask):
     """Retrieval. Anchors are sources of the target relation, and candidates its destinations.
 
     Args:
@@ -42,7 +44,24 @@ class AnchorTask(Task):
         train, val, test, predict, split, fold: As for `NodeTask`, of anchors. By default, 10% and
             10% of the nodes that have a positive are held out by hash. `predict` may also be
             "anchors" (the default) or "candidates", for all nodes of that type.
+
+    Example:
+        >>> data = lg.GraphDataModule(graph, lg.AnchorTask(random_negatives=16), batch_size=4)
+        >>> len(next(iter(data.train_dataloader())).candidates.anchors)
+        4
     """
+
+    kind = "anchor"
+    config_keys = (
+        "target",
+        "fraction",
+        "max_positives",
+        "max_hard_negatives",
+        "random_negatives",
+        "in_batch_negatives",
+        "remove_accidental_hits",
+        *SplitTask.config_keys,
+    )
 
     def __init__(
         self,
@@ -65,18 +84,19 @@ class AnchorTask(Task):
             raise InputError(f"fraction must be above 0 and at most 1, not {fraction!r}.")
         check_choice("in_batch_negatives", in_batch_negatives, (True, False))
         check_choice("remove_accidental_hits", remove_accidental_hits, (True, False))
-        self.target, self.fraction = target, fraction
-        self.max_positives = check_int(
-            "max_positives", max_positives, 1 - 2 * (max_positives == -1)
-        )
+        self.target = target
+        self.fraction = fraction
+        least = -1 if max_positives == -1 else 1
+        self.max_positives = check_int("max_positives", max_positives, least)
         self.max_hard_negatives = check_int("max_hard_negatives", max_hard_negatives, -1)
         self.random_negatives = check_int("random_negatives", random_negatives, 0)
         self.in_batch_negatives = bool(in_batch_negatives)
         self.remove_accidental_hits = bool(remove_accidental_hits)
+        self._candidates = False
         if isinstance(predict, str):
             check_choice("predict", predict, ("anchors", "candidates"))
-        self._candidates = isinstance(predict, str) and predict == "candidates"
-        predict = None if isinstance(predict, str) else predict
+            self._candidates = predict == "candidates"
+            predict = None
         given = {"train": train, "val": val, "test": test, "predict": predict}
         self._splitting = Splitting(given, split, fold)
 
@@ -88,8 +108,13 @@ class AnchorTask(Task):
             raise InputError(f"An AnchorTask has one target relation, not {targets}.")
         return targets
 
-    def bind(self, graph: Graph, temporal: bool = False) -> Callable[[str], SeedSet]:
-        refuse_times(self, temporal)
+    def check_predictable(self) -> None:
+        raise InputError("An anchor task has no scores of its own. Give `pairs`, or use `embed`.")
+
+    def pair_relation(self, graph: Graph) -> Relation:
+        return self.targets(graph)[0]
+
+    def _seed_maker(self, graph: Graph, temporal: bool) -> SeedMaker:
         (relation,) = self.targets(graph)
         tables = [name for name in graph.edge_stores[relation].label_edges if name in LABEL_EDGES]
         if tables and self.fraction is not None:
@@ -131,8 +156,12 @@ class AnchorSeeds(SeedSet):
         split: str,
         excluder: EdgeExcluder,
     ) -> None:
-        self._task, self._graph, self._labels, self._split = task, graph, labels, split
-        self._excluder, self._anchors = excluder, labels.anchors[split]
+        self._task = task
+        self._graph = graph
+        self._labels = labels
+        self._split = split
+        self._excluder = excluder
+        self._anchors = labels.anchors[split]
         self.relation = relation
         self.messages: MessageGraph = labels.messages
 
@@ -140,52 +169,69 @@ class AnchorSeeds(SeedSet):
         return len(self._anchors)
 
     def take(self, step: Step) -> Seeds:
-        task, (src_type, _, dst_type) = self._task, self.relation
-        everyone, training = self._anchors[step.positions], self._split == "train"
-        anchors = everyone[step.mine]
-        limits = {"train": (task.max_positives, task.max_hard_negatives), "predict": (0, 0)}
-        most_positives, most_hard = limits.get(self._split, (-1, task.max_hard_negatives))
-        all_positives = _draw(
-            self._labels.positives, everyone, most_positives, step.key("positives")
-        )
-        all_hard = _draw(self._labels.negatives, everyone, most_hard, step.key("hard negatives"))
-        positives, hard = all_positives.of(step.mine), all_hard.of(step.mine)
+        src_type, _, dst_type = self.relation
+        all_anchors = self._anchors[step.positions]
+        all_positives, all_hard = self._targets(all_anchors, step)
+        anchors = all_anchors[step.share]
+        positives = all_positives.of(step.share)
+        hard = all_hard.of(step.share)
 
-        count = task.random_negatives * (self._split != "predict")
-        shared = [
-            pick_many(step.key("random"), count, np.empty(0), self._graph.num_nodes(dst_type))
-        ]
-        if task.in_batch_negatives and training:
-            # Cooperating ranks compute every anchor's targets anyway, so each can ask for them all.
-            others = (all_positives, all_hard) if step.cooperative else (positives, hard)
-            shared += [drawn.target for drawn in others]
-        for_all = np.concatenate(shared)
-        columns = np.unique(np.concatenate([for_all, hard.target]))
-        negative = np.tile(np.isin(columns, for_all), (len(anchors), 1))
-        if task.remove_accidental_hits:
-            negative[tuple(self.known(anchors, columns))] = False
-        negative[hard.anchor, np.searchsorted(columns, hard.target)] = True
+        # Cooperating ranks compute every anchor's targets anyway, so each can ask for them all.
+        in_batch = (all_positives, all_hard) if step.cooperative else (positives, hard)
+        candidates, is_negative = self._candidates(anchors, hard, in_batch, step)
 
         targets = np.concatenate([positives.target, hard.target])
-        wanted = [(src_type, anchors), (dst_type, targets), (dst_type, columns)]
-        outputs, (anchor_rows, target_rows, column_rows) = distinct_outputs(self._graph, wanted)
-        owner = torch.from_numpy(np.concatenate([positives.anchor, hard.anchor]))
+        wanted = [(src_type, anchors), (dst_type, targets), (dst_type, candidates)]
+        outputs = outputs_for(self._graph, wanted)
+        anchor_rows, target_rows, candidate_rows = outputs.rows
+        pair_seed = torch.from_numpy(np.concatenate([positives.anchor, hard.anchor]))
         labels = (np.arange(len(targets)) < len(positives.target)).astype(np.float32)
-        pairs = Pairs(
-            torch.stack([anchor_rows[owner], target_rows]), torch.from_numpy(labels), owner
+        rows = torch.stack([anchor_rows[pair_seed], target_rows])
+        fields = pair_fields({self.relation: Pairs(rows, torch.from_numpy(labels), pair_seed)})
+        fields["candidates"] = Candidates(
+            anchor_rows, candidate_rows, torch.from_numpy(is_negative)
         )
+
         hidden = {}
-        if training and self._labels.are_edges_too:
-            ends = everyone[all_positives.anchor], all_positives.target
-            hidden = self._excluder.hide_pairs(self.relation, *ends)
-        return Seeds(
-            {src_type: torch.from_numpy(anchors)},
-            {},
-            outputs,
-            pairs={self.relation: pairs},
-            candidates=Candidates(anchor_rows, column_rows, torch.from_numpy(negative)),
-            hidden=hidden,
+        if self._split == "train" and self._labels.are_edges_too:
+            src = all_anchors[all_positives.anchor]
+            hidden = self._excluder.hide_pairs(self.relation, src, all_positives.target)
+        return Seeds({src_type: torch.from_numpy(anchors)}, {}, outputs.ids, fields, hidden)
+
+    def _targets(self, anchors: np.ndarray, step: Step) -> tuple[_AnchorTargets, _AnchorTargets]:
+        """The anchors' positives and hard negatives."""
+        most_positives, most_hard = self._task.max_positives, self._task.max_hard_negatives
+        if self._split == "predict":
+            most_positives, most_hard = 0, 0
+        elif self._split != "train":
+            most_positives = -1
+        return (
+            _draw(self._labels.positives, anchors, most_positives, step.key("positives")),
+            _draw(self._labels.negatives, anchors, most_hard, step.key("hard negatives")),
         )
+
+    def _candidates(
+        self,
+        anchors: np.ndarray,
+        hard: _AnchorTargets,
+        in_batch: Sequence[_AnchorTargets],
+        step: Step,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct candidates, and which of them are negatives of each anchor."""
+        task = self._task
+        count = 0 if self._split == "predict" else task.random_negatives
+        num_nodes = self._graph.num_nodes(self.relation[2])
+        parts = [pick_many(step.key("random"), count, np.empty(0), num_nodes)]
+        if task.in_batch_negatives and self._split == "train":
+            parts += [targets.target for targets in in_batch]
+        shared = np.concatenate(parts)
+
+        candidates = np.unique(np.concatenate([shared, hard.target]))
+        is_negative = np.tile(np.isin(candidates, shared), (len(anchors), 1))
+        if task.remove_accidental_hits:
+            is_negative[tuple(self.known(anchors, candidates))] = False
+        is_negative[hard.anchor, np.searchsorted(candidates, hard.target)] = True
+        return candidates, is_negative
 
     def known(self, anchors: np.ndarray, candidates: np.ndarray) -> np.ndarray:
         """All (i, j), as [2, count], where candidate j is anchor i's positive, its neighbour in
@@ -205,7 +251,8 @@ class AnchorSeeds(SeedSet):
     def candidates(self) -> SeedSet:
         """Every node of the destination's type, on the same message graph."""
         name = self.relation[2]
-        return NodeSeeds(self._graph, {name: np.arange(self._graph.num_nodes(name))}, self.messages)
+        ids = np.arange(self._graph.num_nodes(name))
+        return NodeSeeds(self._graph, {name: ids}, messages=self.messages)
 
     def digest(self) -> str:
         return digest_of({self.relation: self._anchors})

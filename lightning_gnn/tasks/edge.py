@@ -1,34 +1,52 @@
 """Seeds that are edges."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.graph.schema import Relation, Schema, TypeSchema
+from lightning_gnn.graph.schema import LabelSchema, Relation, Schema, TypeSchema
 from lightning_gnn.kernels.cpu.bits import BitSet
 from lightning_gnn.sampling.message_graph import MessageGraph, Positions
+from lightning_gnn.tasks.columns import score_columns
 from lightning_gnn.tasks.edge_splits import Chosen, EdgeSplits
 from lightning_gnn.tasks.exclusion import EdgeExcluder, check_hide
-from lightning_gnn.tasks.seeds import Pairs, Seeds, features_of, labels_of, timed_outputs
+from lightning_gnn.tasks.outputs import Pairs, features_of, labels_of, outputs_for, pair_fields
+from lightning_gnn.tasks.pairs import end_columns
+from lightning_gnn.tasks.seed_set import SeedSet, Step, by_target, digest_of
+from lightning_gnn.tasks.seeds import Seeds, Target
+from lightning_gnn.tasks.split_task import SeedMaker, SplitTask
 from lightning_gnn.tasks.splitting import Splitting
-from lightning_gnn.tasks.task import SeedSet, Step, Task, by_target, digest_of
 
-Target = str | Relation | Sequence[str | Relation] | None
+if TYPE_CHECKING:
+    from lightning_gnn.loading.batch import Batch
+
+Relations = str | Relation | Sequence[str | Relation] | None
 
 
-class EdgeSeeded(Task):
+class EdgeSeeded(SplitTask):
     """What edge and link tasks share."""
 
+    supports_time = True
+    config_keys: ClassVar[tuple[str, ...]] = (
+        "target",
+        "hide",
+        "hold_out",
+        "val_edges_at_test",
+        *SplitTask.config_keys,
+    )
     _by_label: bool
 
     def __init__(
         self,
-        target: Target = None,
+        target: Relations = None,
         *,
         hide: Any = "pair",
         hold_out: bool = True,
@@ -42,34 +60,66 @@ class EdgeSeeded(Task):
     ) -> None:
         check_choice("hold_out", hold_out, (True, False))
         check_choice("val_edges_at_test", val_edges_at_test, (True, False))
-        self.target, self.hide = target, check_hide(hide)
-        self.hold_out, self.val_edges_at_test = bool(hold_out), bool(val_edges_at_test)
+        self.target = target
+        self.hide = check_hide(hide)
+        self.hold_out = bool(hold_out)
+        self.val_edges_at_test = bool(val_edges_at_test)
         given = {"train": train, "val": val, "test": test, "predict": predict}
         self._splitting = Splitting(given, split, fold)
 
     def targets(self, graph: Graph) -> list[Relation]:
-        target = self.target if self.target is not None else self._splitting.named or None
-        return target_relations(
-            graph.schema, target, lambda edge: (self._by_label and edge.label) or edge.splits
-        )
+        target = self.target
+        if target is None and self._splitting.named:
+            target = self._splitting.named
+        return target_relations(graph.schema, target, self._is_preferred)
 
-    def bind(self, graph: Graph, temporal: bool = False) -> Callable[[str], SeedSet]:
-        excluder = EdgeExcluder(graph, targets := self.targets(graph), self.hide, temporal)
+    def export_columns(
+        self, batch: Batch, target: Target, scores: Tensor, label: LabelSchema | None
+    ) -> dict[str, Any]:
+        relation = batch.graph.schema.relation(target)
+        rows = batch.graph.original_edge_ids(batch.typed.ids[relation], relation)
+        return {"row": rows, **end_columns(batch, relation), **score_columns(scores, label)}
+
+    def pair_relation(self, graph: Graph) -> Relation:
+        targets = self.targets(graph)
+        return targets[0] if len(targets) == 1 else super().pair_relation(graph)
+
+    def _is_preferred(self, edge: TypeSchema) -> bool:
+        return bool(edge.splits or (self._by_label and edge.label))
+
+    def _seed_maker(self, graph: Graph, temporal: bool) -> SeedMaker:
+        targets = self.targets(graph)
+        excluder = EdgeExcluder(graph, targets, self.hide, temporal)
         splits = EdgeSplits(graph, targets, self._splitting, excluder, self._by_label)
-        messages = cache(lambda *held_out: MessageGraph(graph, splits.held_out(*held_out)))
+
+        @cache
+        def messages_without(*held_out: str) -> MessageGraph:
+            return MessageGraph(graph, splits.held_out(*held_out))
 
         def seeds(split: str) -> SeedSet:
-            late = self.val_edges_at_test and split in ("test", "predict")
-            held_out = ["val"] * (not late) + ["test"] + ["predict"] * (split == "predict")
-            held_out = ["predict"] if split == "predict" and splits.is_unlabelled else held_out
-            held_out *= self.hold_out
-            hiding = excluder if split == "train" and not temporal else None  # the cut-off hides
-            edges = EdgeSeeds(graph, splits.seeds(split), messages(*held_out), hiding, temporal)
+            chosen = splits.seeds(split)
+            messages = messages_without(*self._held_out(split, splits))
+            # In temporal sampling, the cut-off hides a target already.
+            hides_targets = split == "train" and not temporal
+            edges = EdgeSeeds(graph, chosen, messages, excluder if hides_targets else None)
             return self._finish(edges, split)
 
         return seeds
 
-    def _finish(self, edges: "EdgeSeeds", split: str) -> SeedSet:
+    def _held_out(self, split: str, splits: EdgeSplits) -> list[str]:
+        """The splits whose edges carry no messages to the seeds of `split`."""
+        if not self.hold_out:
+            return []
+        if split == "predict" and splits.is_unlabelled:
+            return ["predict"]
+        held_out = ["val", "test"]
+        if self.val_edges_at_test and split in ("test", "predict"):
+            held_out.remove("val")
+        if split == "predict":
+            held_out.append("predict")
+        return held_out
+
+    def _finish(self, edges: EdgeSeeds, split: str) -> SeedSet:
         return edges
 
 
@@ -87,9 +137,29 @@ class EdgeTask(EdgeSeeded):
         train, val, test, predict, split, fold: As for `NodeTask`, of edges. A relation without a
             split holds out 5% and 10% by hash. `predict` defaults to the test edges and the
             unlabelled ones.
+
+    Example:
+        >>> edges = torch.randint(50, (2, 400))
+        >>> rated = lg.Graph.from_tensors(edges, edge_y=torch.rand(400))
+        >>> data = lg.GraphDataModule(rated, lg.EdgeTask(), batch_size=8)
+        >>> next(iter(data.train_dataloader())).pairs.shape
+        torch.Size([2, 8])
     """
 
+    kind = "edge"
     _by_label = True
+
+    def label(self, schema: Schema, target: Target) -> LabelSchema | None:
+        return self._table(schema, target).label
+
+    def pair_relation(self, graph: Graph) -> Relation:
+        relation = super().pair_relation(graph)
+        if graph.schema.edge_feature_size(relation):
+            raise InputError(
+                f"The model reads the features of {relation[1]!r}, which pairs lack. Add them to "
+                "that table as edges without a label, and predict those."
+            )
+        return relation
 
 
 def target_relations(
@@ -97,11 +167,8 @@ def target_relations(
 ) -> list[Relation]:
     """Without a `target`, the one relation of the user's own that is `preferred`, or there is."""
     if target is not None:
-        single = not isinstance(target, list | tuple) or not target
-        triple = not single and len(target) == 3 and all(isinstance(n, str) for n in target)
-        # Three names are a triple if they begin with a node type.
-        single = single or (triple and target[0] in schema.nodes)
-        return sorted({schema.relation(name) for name in ([target] if single else target)})
+        names = [target] if _is_one_relation(target, schema) else target
+        return sorted({schema.relation(name) for name in names})
     by_pyg = {(dst, f"rev_{name}", src) for src, name, dst in schema.edges}
     own = [r for r, edge in schema.edges.items() if not edge.derived and r not in by_pyg]
     candidates = [relation for relation in own if preferred(schema.edges[relation])] or own
@@ -113,51 +180,70 @@ def target_relations(
     return candidates
 
 
+def _is_one_relation(target: Any, schema: Schema) -> bool:
+    if not isinstance(target, list | tuple) or not target:
+        return True
+    # Three names are a triple if they begin with a node type.
+    are_three_names = len(target) == 3 and all(isinstance(name, str) for name in target)
+    return are_three_names and target[0] in schema.nodes
+
+
 class EdgeSeeds(SeedSet):
+    messages: MessageGraph
+
     def __init__(
         self,
         graph: Graph,
         chosen: dict[Relation, Chosen],
         messages: MessageGraph,
         excluder: EdgeExcluder | None,
-        temporal: bool,
     ) -> None:
-        self.graph, self.chosen, self.messages = graph, chosen, messages
-        self._excluder, self._temporal = excluder, temporal
+        self.graph = graph
+        self.chosen = chosen
+        self.messages = messages
+        self._excluder = excluder
 
     def __len__(self) -> int:
-        return sum(map(len, self.chosen.values()))
+        return sum(len(edges) for edges in self.chosen.values())
 
     def take(self, step: Step) -> Seeds:
-        stores, mine = self.graph.edge_stores, self._positions(step.positions[step.mine])
-        ids = {r: torch.from_numpy(stores[r].ids_at(positions)) for r, positions in mine.items()}
-        ends = [end for r in mine for end in zip(r[::2], stores[r].ends(mine[r]))]
-        when = [each for r in mine for each in self.times(r, mine[r], mine[r])]
-        outputs, rows, times = timed_outputs(self.graph, ends, when)
-        labels = labels_of(stores, ids)
-        pairs = {
-            r: Pairs(
-                torch.stack(rows[2 * i : 2 * i + 2]),
-                labels.get(r),
-                torch.from_numpy(np.arange(len(ids[r]))),
-            )
-            for i, r in enumerate(mine)
-        }
-        features = features_of(stores, ids, step.float_dtype)
-        return Seeds(ids, labels, outputs, features, pairs, hidden=self.hidden(step), times=times)
+        stores = self.graph.edge_stores
+        ids, ends, times = {}, [], []
+        for relation, positions in self._positions(step.local_positions).items():
+            ids[relation] = torch.from_numpy(stores[relation].ids_at(positions))
+            src, dst = stores[relation].ends(positions)
+            ends += [(relation[0], src), (relation[2], dst)]
+            if step.temporal:
+                times += 2 * [self.times(relation, positions)]
+        outputs = outputs_for(self.graph, ends, times)
 
-    def times(self, relation: Relation, *positions: np.ndarray) -> list[np.ndarray]:
-        """Of each array of edges; of none unless sampling is temporal."""
-        times = self.graph.edge_stores[relation].times if self._temporal else None
-        return [] if times is None else [times[each] for each in positions]
+        labels = labels_of(stores, ids)
+        pairs = {}
+        for relation, src_rows, dst_rows in zip(ids, outputs.rows[::2], outputs.rows[1::2]):
+            own_seed = torch.from_numpy(np.arange(len(src_rows)))
+            rows = torch.stack([src_rows, dst_rows])
+            pairs[relation] = Pairs(rows, labels.get(relation), own_seed)
+        fields = pair_fields(pairs)
+        fields["seed_features"] = features_of(stores, ids, step.float_dtype)
+        return Seeds(ids, labels, outputs.ids, fields, self.hidden(step), outputs.times)
+
+    def times(self, relation: Relation, positions: np.ndarray) -> np.ndarray:
+        times = self.graph.edge_stores[relation].times
+        assert times is not None  # the excluder has checked it
+        return times[positions]
 
     def hidden(self, step: Step) -> Positions:
         """For the targets of all ranks."""
-        return self._excluder.hide(self._positions(step.positions)) if self._excluder else {}
+        if self._excluder is None:
+            return {}
+        return self._excluder.hide(self._positions(step.positions))
 
     def digest(self) -> str:
-        sets = {r: chosen.positions for r, chosen in self.chosen.items()}
-        return digest_of({r: s.table if isinstance(s, BitSet) else s for r, s in sets.items()})
+        arrays = {}
+        for relation, chosen in self.chosen.items():
+            positions = chosen.positions
+            arrays[relation] = positions.table if isinstance(positions, BitSet) else positions
+        return digest_of(arrays)
 
     def _positions(self, seeds: np.ndarray) -> Positions:
         return {r: self.chosen[r].positions[at] for r, _, at in by_target(self.chosen, seeds)}

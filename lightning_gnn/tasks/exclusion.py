@@ -10,7 +10,7 @@ from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.reverses import reverse_relations
 from lightning_gnn.graph.schema import Relation
-from lightning_gnn.graph.stores import as_integers, check_range
+from lightning_gnn.graph.stores import as_ids, as_integers, check_range
 from lightning_gnn.kernels.cpu.bits import BitSet, chunks
 from lightning_gnn.sampling.message_graph import Positions
 from lightning_gnn.tasks.splitting import for_targets
@@ -28,13 +28,37 @@ def check_hide(hide: Any) -> Any:
 
 
 class EdgeExcluder:
-    """A task's `hide` option on one graph."""
+    """Finds the edges that would give a pair of nodes away, for a task that predicts on pairs.
+
+    Those are all edges between the two nodes, in the pair's relation and in its reverse.
+
+    Args:
+        graph: The dataset.
+        targets: The relations whose pairs will be given.
+        hide: As for `EdgeTask`.
+        temporal: Whether the sampler is.
+
+    Example:
+        >>> relation = graph.schema.relation()
+        >>> excluder = lg.EdgeExcluder(graph, [relation])
+        >>> src, dst = graph.find_edges([0, 1, 2])
+        >>> messages = lg.MessageGraph(graph, excluder.hold_out_pairs(relation, src, dst))
+        >>> src, dst = graph.find_edges([3])
+        >>> hidden = excluder.hide_pairs(relation, src, dst)
+        >>> seeds = lg.Seeds({"pair": src}, outputs={"node": torch.cat([src, dst])}, hidden=hidden)
+    """
 
     def __init__(
-        self, graph: Graph, targets: Sequence[Relation], hide: Any, temporal: bool = False
+        self,
+        graph: Graph,
+        targets: Sequence[Relation],
+        hide: Any = "pair",
+        temporal: bool = False,
     ) -> None:
-        self._graph, self._temporal = graph, temporal
-        self._mode = hide if isinstance(hide, str) else "pair"
+        targets = [graph.schema.relation(target) for target in targets]
+        self._graph = graph
+        self._temporal = temporal
+        self._mode = check_hide(hide) if isinstance(hide, str) else "pair"
         self._reverses = {relation: reverse_relations(graph, relation) for relation in targets}
         self._named: dict[Relation, list[Relation]] = {}
         self._maps: dict[Relation, tuple[Relation, np.ndarray]] = {}
@@ -42,23 +66,50 @@ class EdgeExcluder:
             given = for_targets("hide", hide, targets, graph.schema.relation)
             for relation, value in given.items():
                 self._add(relation, value)
-        for target in targets if temporal else ():
-            for relation in (target, *self._reverses[target], *self._named.get(target, ())):
-                require_times(f"the edges of {relation}", graph.edge_stores[relation].time)
+        if temporal:
+            for target in targets:
+                for relation in (target, *self._reverses[target], *self._named.get(target, ())):
+                    require_times(f"the edges of {relation}", graph.edge_stores[relation].time)
+
+    def hide_pairs(self, relation: str | Relation, src: Any, dst: Any) -> Positions:
+        """Find the edges to hide for one step.
+
+        Args:
+            relation: One of `targets`.
+            src, dst: The ends of the global batch's pairs, which need not be edges.
+
+        Returns:
+            The value for `Seeds.hidden`.
+        """
+        relation, ends = self._checked(relation, src, dst)
+        return _merge(self._by_pair(relation, ends, self._reverses[relation]))
+
+    def hold_out_pairs(self, relation: str | Relation, src: Any, dst: Any) -> dict[Relation, Any]:
+        """Find the edges to leave out of a whole split's messages.
+
+        Args:
+            relation: One of `targets`.
+            src, dst: The ends of the held-out pairs, which need not be edges.
+
+        Returns:
+            The `held_out` argument of `MessageGraph`.
+        """
+        relation, ends = self._checked(relation, src, dst)
+        return self.hold_out(relation, [ends])
 
     def hide(self, targets: Positions) -> Positions:
         """What a training step hides of these target edges."""
-        return _merge(found for item in targets.items() for found in self._hide(*item))
-
-    def hide_pairs(self, relation: Relation, src: np.ndarray, dst: np.ndarray) -> Positions:
-        """The same for pairs that need not be edges."""
-        return _merge(self._by_pair(relation, (src, dst), self._reverses[relation]))
+        found: list[tuple[Relation, np.ndarray]] = []
+        for relation, positions in targets.items():
+            found += self._hide(relation, positions)
+        return _merge(found)
 
     def ends(self, relation: Relation, positions: np.ndarray) -> Ends:
         """Of edges, for `hold_out`."""
         store = self._graph.edge_stores[relation]
-        times = store.times if self._temporal else None
-        return store.ends(positions) + (() if times is None else (times[positions],))
+        if self._temporal and store.times is not None:
+            return (*store.ends(positions), store.times[positions])
+        return store.ends(positions)
 
     def hold_out(
         self, relation: Relation, ends: Iterable[Ends], own: bool = True
@@ -69,10 +120,22 @@ class EdgeExcluder:
         """
         reverses = self._reverses[relation] + self._named.get(relation, [])
         held: dict[Relation, BitSet] = {}
-        for part in ends if own or reverses else ():
+        if not own and not reverses:
+            return held
+        for part in ends:
             for other, positions in self._by_pair(relation, part, reverses, own):
                 unite(held, {other: BitSet.of([positions], self._graph.num_edges(other))})
         return held
+
+    def _checked(self, name: str | Relation, src: Any, dst: Any) -> tuple[Relation, Ends]:
+        relation = self._graph.schema.relation(name)
+        if relation not in self._reverses:
+            raise InputError(f"{relation} is not among the targets of this EdgeExcluder. Add it.")
+        src = as_ids("The pairs' sources", src, self._graph.num_nodes(relation[0]))
+        dst = as_ids("The pairs' destinations", dst, self._graph.num_nodes(relation[2]))
+        if len(src) != len(dst):
+            raise InputError(f"EdgeExcluder takes pairs, not {len(src)} src and {len(dst)} dst ids.")
+        return relation, (src, dst)
 
     def _hide(self, relation: Relation, positions: np.ndarray) -> Found:
         store = self._graph.edge_stores[relation]
@@ -97,10 +160,9 @@ class EdgeExcluder:
         src, dst, *times = ends
         if relation[0] == relation[2]:
             src, dst = np.concatenate([src, dst]), np.concatenate([dst, src])
-        for other in dict.fromkeys([relation] * own + reverses):
-            store, pairs = self._graph.edge_stores[other], (src, dst)
-            pairs = pairs if other == relation else (dst, src)
-            positions, counts = store.find(*pairs)
+        for other in dict.fromkeys([relation, *reverses] if own else reverses):
+            store = self._graph.edge_stores[other]
+            positions, counts = store.find(src, dst) if other == relation else store.find(dst, src)
             if times and store.times is not None:
                 when = np.repeat(np.resize(times[0], len(src)), counts)
                 positions = positions[store.times[positions] == when]
@@ -114,7 +176,9 @@ class EdgeExcluder:
         elif listed and len(value) == 2 and isinstance(value[0], str | tuple):
             other, ids = self._opposite(relation, value[0]), value[1]
         else:
-            others = self._reverses[relation] or [relation] * (relation[0] == relation[2])
+            others = self._reverses[relation]
+            if not others and relation[0] == relation[2]:
+                others = [relation]
             if len(others) != 1:
                 raise InputError(
                     f"hide: say which relation the reverse ids of {relation} are in, as "
@@ -154,16 +218,19 @@ def _check_map(graph: Graph, relation: Relation, other: Relation, given: Any) ->
         )
     for ids in chunks(count):
         ids = ids[reverse_ids[ids] != -1]
-        check_range(place, theirs := reverse_ids[ids], graph.num_edges(other))
-        (a, b), (c, d) = graph.find_edges(ids, relation), graph.find_edges(theirs, other)
-        wrong = ((a != d) | (b != c)).numpy()
+        theirs = reverse_ids[ids]
+        check_range(place, theirs, graph.num_edges(other))
+        src, dst = graph.find_edges(ids, relation)
+        their_src, their_dst = graph.find_edges(theirs, other)
+        wrong = ((src != their_dst) | (dst != their_src)).numpy()
         if other == relation:
             wrong |= reverse_ids[theirs] != ids
-        for i in np.flatnonzero(wrong)[:1]:
+        if wrong.any():
+            i = int(wrong.argmax())
             raise InputError(
-                f"{place} do not pair up: edge {ids[i]} ({a[i]} to {b[i]}) maps to edge "
-                f"{theirs[i]} of {other[1]!r} ({c[i]} to {d[i]}). Each must map to an edge in the "
-                "opposite direction, and within one relation that edge must map back."
+                f"{place} do not pair up: edge {ids[i]} ({src[i]} to {dst[i]}) maps to edge "
+                f"{theirs[i]} of {other[1]!r} ({their_src[i]} to {their_dst[i]}). Each must map to "
+                "an edge in the opposite direction, and within one relation that must map back."
             )
     return reverse_ids
 

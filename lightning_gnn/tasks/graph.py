@@ -1,17 +1,24 @@
 """Seeds that are whole small graphs."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.graph import Graph
+from lightning_gnn.graph.schema import LabelSchema, Schema, TypeSchema
 from lightning_gnn.graph.splits import SplitRule
 from lightning_gnn.graph.stores import GraphStore
-from lightning_gnn.sampling.message_graph import MessageGraph
-from lightning_gnn.tasks.seeds import GRAPHS, Seeds, features_of, labels_of
+from lightning_gnn.tasks.columns import score_columns
+from lightning_gnn.tasks.outputs import features_of, labels_of
+from lightning_gnn.tasks.seed_set import SeedSet, Step, digest_of
+from lightning_gnn.tasks.seeds import Seeds, Target
+from lightning_gnn.tasks.split_task import SeedMaker, SplitTask
 from lightning_gnn.tasks.splitting import (
     Splitting,
     labelled_only,
@@ -20,12 +27,15 @@ from lightning_gnn.tasks.splitting import (
     split_items,
     stored_split,
 )
-from lightning_gnn.tasks.task import SeedSet, Step, Task, digest_of, refuse_times
 
+if TYPE_CHECKING:
+    from lightning_gnn.loading.batch import Batch
+
+GRAPHS = "graphs"  # the task's one target
 DEFAULT_SPLIT = SplitRule(val=0.1, test=0.1)
 
 
-class GraphTask(Task):
+class GraphTask(SplitTask):
     """Classify or regress the small graphs of a collection.
 
     All nodes of a batch's graphs are outputs, so fan-outs of -1 give their disjoint union.
@@ -33,7 +43,17 @@ class GraphTask(Task):
     Args:
         train, val, test, predict, split, fold: As for `NodeTask`, of graphs. A dataset without
             a split holds out 10% and 10% by hash.
+
+    Example:
+        >>> small_graphs = lg.Graph.from_tensors(
+        ...     [[0, 2], [1, 3]], graph_index=[0, 0, 1, 1], graph_y=[0, 1]
+        ... )
+        >>> data = lg.GraphDataModule(small_graphs, lg.GraphTask(train=[0, 1]), shuffle=False)
+        >>> next(iter(data.train_dataloader())).graph_index
+        tensor([0, 0, 1, 1])
     """
+
+    kind = "graph"
 
     def __init__(
         self,
@@ -49,11 +69,24 @@ class GraphTask(Task):
         self._splitting = Splitting(given, split, fold)
 
     def targets(self, graph: Graph) -> list[str]:
-        return list(GRAPHS)
+        return [GRAPHS]
 
-    def bind(self, graph: Graph, temporal: bool = False) -> Callable[[str], SeedSet]:
-        refuse_times(self, temporal)
-        if not (store := graph.graph_store):
+    def label(self, schema: Schema, target: Target) -> LabelSchema | None:
+        return self._table(schema, target).label
+
+    def export_columns(
+        self, batch: Batch, target: Target, scores: Tensor, label: LabelSchema | None
+    ) -> dict[str, Any]:
+        ids = batch.graph.original_graph_ids(batch.typed.ids[target])
+        return {"id": ids, **score_columns(scores, label)}
+
+    def _table(self, schema: Schema, target: Target) -> TypeSchema:
+        assert schema.graphs is not None  # `bind` has checked it
+        return schema.graphs
+
+    def _seed_maker(self, graph: Graph, temporal: bool) -> SeedMaker:
+        store = graph.graph_store
+        if store is None:
             raise InputError(
                 "GraphTask needs a collection of small graphs, and this dataset is one graph. "
                 "Set `graph` on the spec's node tables, or give a sequence of PyG graphs."
@@ -61,8 +94,9 @@ class GraphTask(Task):
         rule = self._splitting.rule_for(store, DEFAULT_SPLIT)
 
         def members(split: str) -> np.ndarray:
-            if given := self._splitting.ids(split, {"graphs": store.ids.count}, str):
-                return given["graphs"]
+            given = self._splitting.ids(split, {GRAPHS: store.ids.count}, str)
+            if given:
+                return given[GRAPHS]
             if split == "predict":
                 return np.arange(store.ids.count)
             if rule:
@@ -87,18 +121,21 @@ class _GraphSeeds(SeedSet):
         self._members = {t: n.members for t, n in graph.node_stores.items() if n.members}
         self._stores = {GRAPHS: store}
         self._ids = ids
-        self.messages = MessageGraph(graph)
 
     def __len__(self) -> int:
         return len(self._ids)
 
     def take(self, step: Step) -> Seeds:
-        chosen = self._ids[step.positions[step.mine]]
-        ids, index, outputs = {GRAPHS: torch.from_numpy(chosen)}, {}, {}
+        chosen = self._ids[step.local_positions]
+        ids = {GRAPHS: torch.from_numpy(chosen)}
+        graph_index, outputs = {}, {}
         for name, members in self._members.items():
-            index[name], outputs[name] = map(torch.from_numpy, members.take(chosen))
+            owners, nodes = members.take(chosen)
+            graph_index[name] = torch.from_numpy(owners)
+            outputs[name] = torch.from_numpy(nodes)
         features = features_of(self._stores, ids, step.float_dtype)
-        return Seeds(ids, labels_of(self._stores, ids), outputs, features, graph_index=index)
+        fields = {"seed_features": features, "graph_index": graph_index}
+        return Seeds(ids, labels_of(self._stores, ids), outputs, fields, single_target=True)
 
     def digest(self) -> str:
         return digest_of({"graphs": self._ids})

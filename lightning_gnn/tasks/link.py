@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_gnn.errors import InputError
+from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.kernels.cpu.rng import GOLDEN, mix
-from lightning_gnn.tasks.edge import EdgeSeeded, EdgeSeeds, Target
+from lightning_gnn.tasks.edge import EdgeSeeded, EdgeSeeds, Relations
 from lightning_gnn.tasks.negatives import (
     GivenNegatives,
     NegativeSampler,
@@ -16,8 +16,13 @@ from lightning_gnn.tasks.negatives import (
     RandomNegatives,
     as_negatives,
 )
-from lightning_gnn.tasks.seeds import Pairs, Seeds, features_of, timed_outputs
-from lightning_gnn.tasks.task import SeedSet, Step, by_target
+from lightning_gnn.tasks.outputs import Pairs, features_of, outputs_for, pair_fields
+from lightning_gnn.tasks.seed_set import SeedSet, Step, by_target
+from lightning_gnn.tasks.seeds import Seeds
+from lightning_gnn.graph.schema import Relation
+from lightning_gnn.tasks.task import Task
+
+_EVAL_NEGATIVES = 20
 
 
 class LinkTask(EdgeSeeded):
@@ -29,13 +34,27 @@ class LinkTask(EdgeSeeded):
         eval_negatives: The same for validation and test. Defaults to the dataset's own, or else
             to 20. Prediction has none.
         **options: `hide`, `hold_out`, `val_edges_at_test` and the splits, as for `EdgeTask`.
+
+    Example:
+        >>> data = lg.GraphDataModule(graph, lg.LinkTask(negatives=2), batch_size=2)
+        >>> next(iter(data.train_dataloader())).pair_labels
+        tensor([1., 1., 0., 0., 0., 0.])
     """
 
+    kind = "link"
+    config_keys = (
+        "negatives",
+        "negatives_by",
+        "shared_negatives",
+        "eval_negatives",
+        "eval_negatives_by",
+        *EdgeSeeded.config_keys,
+    )
     _by_label = False
 
     def __init__(
         self,
-        target: Target = None,
+        target: Relations = None,
         *,
         negatives: int | NegativeSampler = 1,
         eval_negatives: int | NegativeSampler | None = None,
@@ -44,13 +63,27 @@ class LinkTask(EdgeSeeded):
         super().__init__(target, **options)
         self.negatives = as_negatives("negatives", negatives)
         self._prefers_stored = eval_negatives is None
-        self.eval_negatives = as_negatives(
-            "eval_negatives", 20 if eval_negatives is None else eval_negatives
-        )
+        if eval_negatives is None:
+            eval_negatives = _EVAL_NEGATIVES
+        self.eval_negatives = as_negatives("eval_negatives", eval_negatives)
         if getattr(self.eval_negatives, "shared", False):
             raise InputError(
                 "eval_negatives cannot be shared, or a score would depend on the batch size."
             )
+
+    @classmethod
+    def from_config(cls, **options: Any) -> Task:
+        options["negatives"] = _from_keys(
+            "negatives",
+            options.get("negatives", 1),
+            options.pop("negatives_by", "uniform"),
+            options.pop("shared_negatives", False),
+        )
+        count, by = options.get("eval_negatives"), options.pop("eval_negatives_by", "uniform")
+        if count is not None or by != "uniform":  # otherwise the dataset's own come first
+            count = _EVAL_NEGATIVES if count is None else count
+            options["eval_negatives"] = _from_keys("eval_negatives", count, by, shared=False)
+        return cls(**options)
 
     def settings(self) -> str:
         return f"{super().settings()}, {self.negatives}, {self.eval_negatives}"
@@ -76,62 +109,90 @@ class _LinkSeeds(SeedSet):
         tabled: list[str],
         prefer_stored: bool,
     ) -> None:
-        self._edges, self._split, self.messages = edges, split, edges.messages
+        self.messages = edges.messages
+        self._edges = edges
+        self._split = split
         self._draws = {}
         for relation, chosen in edges.chosen.items():
-            stored = {f"{split}_negatives", f"{split}_pool"} & set(
-                edges.graph.schema.edges[relation].label_edges
-            )
-            sampler = GivenNegatives() if stored and prefer_stored else negatives
-            sampler = sampler if len(chosen) else RandomNegatives(0)
+            tables = edges.graph.schema.edges[relation].label_edges
+            has_stored = f"{split}_negatives" in tables or f"{split}_pool" in tables
+            sampler = negatives
+            if len(chosen) == 0:
+                sampler = RandomNegatives(0)
+            elif has_stored and prefer_stored:
+                sampler = GivenNegatives()
             self._draws[relation] = sampler._bind(edges, relation, split, tabled)
-        self._pooled = frozenset(r for r, draw in self._draws.items() if isinstance(draw, Pool))
 
     def __len__(self) -> int:
         return len(self._edges)
 
     def take(self, step: Step) -> Seeds:
         graph, chosen = self._edges.graph, self._edges.chosen
-        ids, owners, ends, when = {}, {}, [], []
-        for relation, places, at in by_target(chosen, step.positions[step.mine]):
-            store, positions = graph.edge_stores[relation], chosen[relation].positions[at]
+        ids, pair_seeds, ends, times = {}, {}, [], []
+        for relation, places, at in by_target(chosen, step.local_positions):
+            store = graph.edge_stores[relation]
+            positions = chosen[relation].positions[at]
             src, dst = store.ends(positions)
-            key = step.key("negatives", self._split, *relation)
-            if self._split == "train":
-                hashes = _extend(key, step.mine.start + places)
-            else:
-                hashes = _extend(_extend(key, src), dst)
-            keys = (hashes >> np.uint64(1)).view(np.int64)
-            tensors = torch.from_numpy(src), torch.from_numpy(dst), torch.from_numpy(keys)
-            positives = Positives(graph, relation, self._split, *tensors, int(key) >> 1, at)
-            of_others, others, *own_sources = self._draws[relation](positives)
+            positives = self._positives(step, relation, src, dst, places, at)
+            negative_seeds, negative_dst, *negative_src = self._draws[relation](positives)
             ids[relation] = torch.from_numpy(store.ids_at(positions))
-            owners[relation] = torch.from_numpy(np.concatenate([np.arange(len(src)), of_others]))
-            ends += [(relation[0], np.concatenate([src, *own_sources]))]
-            ends += [(relation[2], np.concatenate([dst, others]))]
-            of_pairs = positions[owners[relation].numpy()]
-            when += self._edges.times(relation, of_pairs if own_sources else positions, of_pairs)
-        outputs, rows, times = timed_outputs(graph, ends, when)
+            pair_seed = np.concatenate([np.arange(len(src)), negative_seeds])
+            pair_seeds[relation] = torch.from_numpy(pair_seed)
+            ends.append((relation[0], np.concatenate([src, *negative_src])))
+            ends.append((relation[2], np.concatenate([dst, negative_dst])))
+            if step.temporal:
+                pair_times = self._edges.times(relation, positions[pair_seed])
+                times += [pair_times if negative_src else pair_times[: len(src)], pair_times]
+        outputs = outputs_for(graph, ends, times)
+
         pairs = {}
-        for (relation, owner), src_rows, dst_rows in zip(owners.items(), rows[::2], rows[1::2]):
-            labels = torch.from_numpy((np.arange(len(owner)) < len(ids[relation])).astype("f4"))
-            src_rows = src_rows if len(src_rows) == len(owner) else src_rows[owner]
-            pairs[relation] = Pairs(torch.stack([src_rows, dst_rows]), labels, owner)
-        features = features_of(graph.edge_stores, ids, step.float_dtype)
-        return Seeds(
-            ids,
-            {},
-            outputs,
-            features,
-            pairs,
-            hidden=self._edges.hidden(step),
-            times=times,
-            pooled=self._pooled,
-        )
+        for relation, src_rows, dst_rows in zip(ids, outputs.rows[::2], outputs.rows[1::2]):
+            seed = pair_seeds[relation]
+            if len(src_rows) != len(seed):  # the negatives have their positives' sources
+                src_rows = src_rows[seed]
+            is_positive = np.arange(len(seed)) < len(ids[relation])
+            labels = torch.from_numpy(is_positive.astype(np.float32))
+            pooled = isinstance(self._draws[relation], Pool)
+            pairs[relation] = Pairs(torch.stack([src_rows, dst_rows]), labels, seed, pooled)
+        fields = pair_fields(pairs)
+        fields["seed_features"] = features_of(graph.edge_stores, ids, step.float_dtype)
+        return Seeds(ids, {}, outputs.ids, fields, self._edges.hidden(step), outputs.times)
 
     def digest(self) -> str:
         return self._edges.digest()
 
+    def _positives(
+        self,
+        step: Step,
+        relation: Relation,
+        src: np.ndarray,
+        dst: np.ndarray,
+        places: np.ndarray,
+        at: np.ndarray,
+    ) -> Positives:
+        """`places` are the positives' in this rank's batch, and `at` in their relation's seeds."""
+        key = step.key("negatives", self._split, *relation)
+        if self._split == "train":
+            hashes = _extend(key, step.share.start + places)
+        else:
+            hashes = _extend(_extend(key, src), dst)
+        keys = (hashes >> np.uint64(1)).view(np.int64)
+        tensors = torch.from_numpy(src), torch.from_numpy(dst), torch.from_numpy(keys)
+        return Positives(self._edges.graph, relation, self._split, *tensors, int(key) >> 1, at)
+
 
 def _extend(keys: Any, items: np.ndarray) -> np.ndarray:
     return mix(keys + GOLDEN * (items + 1).view(np.uint64))
+
+
+def _from_keys(option: str, count: Any, by: str, shared: bool) -> NegativeSampler:
+    """The command line spells a sampler as a count, a way to draw, and whether it is shared."""
+    check_choice(f"task.{option}_by", by, ("uniform", "degree", "pairs", "given"))
+    if isinstance(count, NegativeSampler):
+        check_choice(f"task.{option}_by, with a sampler of your own", by, ("uniform",))
+        check_choice("task.shared_negatives, with a sampler of your own", shared, (False,))
+        return count
+    if by == "given":
+        check_choice("task.shared_negatives, with given ones", shared, (False,))
+        return GivenNegatives()
+    return RandomNegatives(count, by=by, shared=shared)

@@ -1,18 +1,20 @@
 """Seeds that are nodes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.graph.schema import Relation
+from lightning_gnn.graph.schema import LabelSchema, Relation, Schema
 from lightning_gnn.kernels.cpu.bits import BitSet, chunks
 from lightning_gnn.sampling.message_graph import MessageGraph
-from lightning_gnn.tasks.seeds import Seeds, labels_of
+from lightning_gnn.tasks.node_seeds import NodeSeeds
+from lightning_gnn.tasks.seed_set import SeedSet
+from lightning_gnn.tasks.seeds import Target
+from lightning_gnn.tasks.split_task import SeedMaker, SplitTask
 from lightning_gnn.tasks.splitting import (
     Splitting,
     labelled_only,
@@ -20,10 +22,10 @@ from lightning_gnn.tasks.splitting import (
     split_items,
     stored_split,
 )
-from lightning_gnn.tasks.task import SeedSet, Step, Task, by_target, digest_of, require_times
+from lightning_gnn.tasks.task import require_times
 
 
-class NodeTask(Task):
+class NodeTask(SplitTask):
     """Classify or regress nodes.
 
     Args:
@@ -34,8 +36,16 @@ class NodeTask(Task):
             split; a dict by type for several targets. `predict` defaults to every target node.
         split: `{"val": ..., "test": ..., "by": ...}` as in a spec, in place of the dataset's.
         fold: `(i, k)`: of k folds, test on fold i and validate on the next.
+
+    Example:
+        >>> data = lg.GraphDataModule(graph, lg.NodeTask(fold=(0, 5)))
+        >>> data.num_seeds("test")
+        20
     """
 
+    kind = "node"
+    supports_time = True
+    config_keys = ("target", "inductive", *SplitTask.config_keys)
     _splits_by_default = False
 
     def __init__(
@@ -51,7 +61,8 @@ class NodeTask(Task):
         fold: Sequence[int] | None = None,
     ) -> None:
         check_choice("inductive", inductive, (True, False))
-        self.target, self.inductive = target, bool(inductive)
+        self.target = target
+        self.inductive = bool(inductive)
         given = {"train": train, "val": val, "test": test, "predict": predict}
         self._splitting = Splitting(given, split, fold)
 
@@ -60,8 +71,8 @@ class NodeTask(Task):
         if self.target is not None:
             names: Any = self.target if isinstance(self.target, list | tuple) else [self.target]
             return sorted({schema.node_type(name) for name in names})
-        if named := self._splitting.named:
-            return sorted({schema.node_type(name) for name in named})
+        if self._splitting.named:
+            return sorted({schema.node_type(name) for name in self._splitting.named})
         if schema.graphs and not any(node.label or node.splits for node in schema.nodes.values()):
             raise InputError("The dataset is a collection of graphs. Use GraphTask, or task=graph.")
         labelled = [name for name, node in schema.nodes.items() if node.label]
@@ -74,10 +85,14 @@ class NodeTask(Task):
             )
         return candidates
 
-    def bind(self, graph: Graph, temporal: bool = False) -> Callable[[str], SeedSet]:
+    def label(self, schema: Schema, target: Target) -> LabelSchema | None:
+        return self._table(schema, target).label
+
+    def _seed_maker(self, graph: Graph, temporal: bool) -> SeedMaker:
         counts = {name: graph.num_nodes(name) for name in self.targets(graph)}
-        for name in counts if temporal else ():
-            require_times(f"the {name!r} nodes", graph.node_stores[name].time)
+        if temporal:
+            for name in counts:
+                require_times(f"the {name!r} nodes", graph.node_stores[name].time)
         rule = self._splitting.rule or self._splitting.fold
 
         @cache
@@ -94,17 +109,19 @@ class NodeTask(Task):
             return given or {name: of_type(name, split) for name in counts}
 
         def seeds(split: str) -> SeedSet:
-            ids, held_out = members(split), {}
-            for name, store in ((name, graph.node_stores[name]) for name in ids):
+            ids = {}
+            for name, listed in members(split).items():
                 original = partial(graph.original_ids, node_type=name)
                 what = f"node(s) of type {name!r}"
-                ids[name] = labelled_only(store, split, ids[name], what, original)
+                ids[name] = labelled_only(graph.node_stores[name], split, listed, what, original)
+            held_out = {}
             if self.inductive and split == "train":
-                held_out = _edges_at(graph, later := [members("val"), members("test")])
-                for name, mine in ids.items():
-                    theirs = [group[name] for group in later]
-                    ids[name] = mine[~overlap(split, mine, theirs, "node(s)", "They are left out.")]
-            return NodeSeeds(graph, ids, MessageGraph(graph, held_out), temporal)
+                later = [members("val"), members("test")]
+                held_out = _edges_at(graph, later)
+                for name, own in ids.items():
+                    others = [group[name] for group in later]
+                    ids[name] = own[~overlap(split, own, others, "node(s)", "They are left out.")]
+            return NodeSeeds(graph, ids, messages=MessageGraph(graph, held_out))
 
         return seeds
 
@@ -122,34 +139,3 @@ def _edges_at(graph: Graph, groups: list[dict[str, np.ndarray]]) -> dict[Relatio
             marks = (marked[src][a] | marked[dst][b] for a, b in map(store.ends, chunks(size)))
             edges[src, name, dst] = BitSet.of_marks(marks, size)
     return edges
-
-
-class NodeSeeds(SeedSet):
-    def __init__(
-        self,
-        graph: Graph,
-        ids: dict[str, np.ndarray],
-        messages: MessageGraph,
-        temporal: bool = False,
-    ) -> None:
-        self._temporal = temporal
-        self._graph = graph
-        self._ids = ids
-        self.messages = messages
-
-    def __len__(self) -> int:
-        return sum(len(ids) for ids in self._ids.values())
-
-    def take(self, step: Step) -> Seeds:
-        chosen = by_target(self._ids, step.positions[step.mine])
-        ids = {name: torch.from_numpy(self._ids[name][places]) for name, _, places in chosen}
-        none = torch.from_numpy(np.empty(0, np.int64))
-        outputs = {name: ids.get(name, none) for name in self._graph.schema.nodes}
-        stores, times = self._graph.node_stores, {}
-        for name, rows in outputs.items() if self._temporal else ():
-            time = stores[name].time
-            times[name] = (rows if time is None else time[rows]).numpy()  # only targets have rows
-        return Seeds(ids, labels_of(stores, ids), outputs, times=times)
-
-    def digest(self) -> str:
-        return digest_of(self._ids)

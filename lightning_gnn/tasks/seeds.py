@@ -8,111 +8,139 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lightning_gnn.features.column import Column, Move
+from lightning_gnn.errors import InputError, suggest
+from lightning_gnn.features.column import Move
 from lightning_gnn.features.frame import Frame
-from lightning_gnn.graph.graph import Graph
-from lightning_gnn.graph.schema import Relation
-from lightning_gnn.graph.shard import ShardRows
-from lightning_gnn.graph.stores import Store
-from lightning_gnn.kernels.buffers import BufferPool
-from lightning_gnn.kernels.cpu.compact import compact
+from lightning_gnn.graph.schema import Relation, Schema
+from lightning_gnn.graph.stores import as_integers, check_range
 from lightning_gnn.sampling.message_graph import Positions
 
-GRAPHS = ("graphs",)  # the target of a graph task; no node type or relation can equal it
-
-
-class Pairs(NamedTuple):
-    """Pairs of one relation."""
-
-    rows: Tensor  # int64 [2, pairs]: in the outputs of the source's and the destination's type
-    labels: Tensor | None
-    seed: Tensor  # int64: each pair's position among this relation's seeds
+# What some seeds are of: a node type, a relation, or a name that the task has chosen.
+Target = str | Relation
 
 
 class Candidates(NamedTuple):
-    anchors: Tensor  # int64: each seed's row in the outputs of its type
-    rows: Tensor  # int64: distinct rows in the outputs of the destination's type
-    negative: Tensor  # bool [anchors, candidates]
+    """The candidates of an anchor task's batch, which are `batch.candidates`.
+
+    Attributes:
+        anchors: Each seed's row in the outputs of its type, int64.
+        rows: The candidates' distinct rows in the outputs of their type, int64.
+        negative: Which candidates are negatives of which anchors, bool [anchors, candidates].
+
+    Example:
+        >>> data = lg.GraphDataModule(graph, lg.AnchorTask(), batch_size=4)
+        >>> candidates = next(iter(data.train_dataloader())).candidates
+        >>> candidates.negative.shape == (4, len(candidates.rows))
+        True
+    """
+
+    anchors: Tensor
+    rows: Tensor
+    negative: Tensor
 
 
 @dataclass(frozen=True)
 class Seeds:
-    """One rank's seeds for one step, by target."""
+    """One rank's seeds for one step. `SeedSet.take` returns them, and they become the batch's.
+
+    Args:
+        ids: By target, an integer for each seed: `batch.seeds`. A rank may have none.
+        labels: By target, a row for each seed: `batch.y`.
+        outputs: By node type, the ids of the nodes that need an output row, which may repeat:
+            `batch.output_ids`. The sampler starts from them. Defaults to `ids`.
+        fields: Further attributes of the batch, by name. Tensors in them move to the device. A
+            dict by target becomes its one value wherever `batch.seeds` does.
+        hidden: Edges that no hop may hold in this step, from `EdgeExcluder.hide_pairs`. They must
+            be the same on all ranks, so work them out from `step.positions`.
+        times: For a temporal sampler: by node type, an integer cut-off for each of `outputs`.
+        single_target: Give `batch.seeds` and `batch.y` as tensors on a heterogeneous graph too.
+
+    Example:
+        >>> ids = torch.tensor([4, 7])
+        >>> seeds = lg.Seeds({"node": ids}, {"node": ids % 2}, fields={"weight": torch.ones(2)})
+    """
 
     ids: dict[Any, Tensor]
-    labels: dict[Any, Tensor]
-    outputs: dict[str, Tensor]  # by node type, all present: the nodes that need a row
-    features: dict[Any, Frame] = field(default_factory=dict)
-    pairs: dict[Relation, Pairs] = field(default_factory=dict)
-    candidates: Candidates | None = None
-    graph_index: dict[str, Tensor] = field(default_factory=dict)  # each output's seed
-    hidden: Positions = field(default_factory=dict)  # edges that no hop of any rank may hold
-    times: dict[str, np.ndarray] = field(default_factory=dict)  # each output's cut-off, if temporal
-    pooled: frozenset[Relation] = frozenset()  # whose negatives are one pool for all positives
+    labels: dict[Any, Tensor] = field(default_factory=dict)
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+    fields: dict[str, Any] = field(default_factory=dict)
+    hidden: Positions = field(default_factory=dict)
+    times: Mapping[str, Any] = field(default_factory=dict)
+    single_target: bool = False
+
+    def __len__(self) -> int:
+        return sum(len(ids) for ids in self.ids.values())
 
     def moved(self, move: Move) -> Seeds:
-        def send(tensors: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
-            return {key: move.send(tensor) for key, tensor in tensors.items()}
-
-        def send_all(parts: Any) -> Any:
-            return type(parts)(*(None if part is None else move.send(part) for part in parts))
+        def move_one(value: Tensor | Frame) -> Tensor | Frame:
+            return value.moved(move) if isinstance(value, Frame) else move.send(value)
 
         return replace(
             self,
-            ids=send(self.ids),
-            labels=send(self.labels),
-            outputs=send(self.outputs),
-            features={key: frame.moved(move) for key, frame in self.features.items()},
-            pairs={relation: send_all(pairs) for relation, pairs in self.pairs.items()},
-            candidates=self.candidates and send_all(self.candidates),
-            graph_index=send(self.graph_index),
+            ids={target: move.send(ids) for target, ids in self.ids.items()},
+            labels={target: move.send(labels) for target, labels in self.labels.items()},
+            outputs={name: move.send(ids) for name, ids in self.outputs.items()},
+            fields=apply_to_collection(self.fields, (Tensor, Frame), move_one, allow_frozen=True),
         )
 
 
-def labels_of(stores: Mapping[Any, Store], ids: Mapping[Any, Tensor]) -> dict[Any, Tensor]:
-    labels = {key: stores[key].label for key in ids}
-    return {key: stores[key].take(y, ids[key]) for key, y in labels.items() if y is not None}
+def completed(seeds: object, source: str, count: int | None, schema: Schema, temporal: bool) -> Seeds:
+    """Check what `source` gave for `count` seeds. The result's `outputs` have every node type, and
+    so have its `times` if `temporal`.
+    """
+    if not isinstance(seeds, Seeds) or not _is_dict_of_tensors(seeds.ids):
+        raise InputError(
+            f"{source} gave {seeds!r:.80}. Return `lg.Seeds({{TARGET: ids}})`, with ids as a tensor."
+        )
+    if count is not None and len(seeds) != count:
+        raise InputError(
+            f"{source} gave {len(seeds)} seeds, but this rank has {count} in this step. Give those "
+            "at `step.local_positions`."
+        )
+    if not _is_dict_of_tensors(seeds.labels):
+        raise InputError(f"{source} gave labels that are not a dict of tensors by target.")
+    for target, labels in seeds.labels.items():
+        if target not in seeds.ids or labels.shape[:1] != seeds.ids[target].shape[:1]:
+            raise InputError(
+                f"{source} gave labels of the shape {tuple(labels.shape)} for {target!r}. Give a "
+                "row for each of that target's `ids`."
+            )
+
+    given = seeds.outputs or seeds.ids
+    for name in given:
+        if name not in schema.nodes:
+            raise InputError(
+                f"{source} gave {name!r} as a node type of its outputs, which default to its ids. "
+                f"{suggest(name, schema.nodes)}"
+            )
+    outputs, times = {}, {}
+    for name, node in schema.nodes.items():
+        place = f"The {name!r} outputs of {source}"
+        ids = as_integers(place, given.get(name, ()))
+        if ids.ndim != 1:
+            raise InputError(f"{place} have the shape {ids.shape}. Give a flat list of ids.")
+        check_range(place, ids, node.count)
+        outputs[name] = torch.from_numpy(np.ascontiguousarray(ids, np.int64))
+        if temporal:
+            cutoffs = as_integers(f"The {name!r} times of {source}", seeds.times.get(name, ()))
+            if cutoffs.shape != ids.shape:
+                raise InputError(f"{place} need `times`, one for each, as the sampler is temporal.")
+            times[name] = cutoffs.astype(np.int64, copy=False)
+    return replace(seeds, outputs=outputs, times=times)
 
 
-def features_of(
-    stores: Mapping[Any, Store], ids: Mapping[Any, Tensor], float_dtype: torch.dtype | None
-) -> dict[Any, Frame]:
-    """Read at once, as there is only a row for each seed."""
-    frames = {key: stores[key].inputs(float_dtype).at(ids[key]) for key in ids}
-    for key, frame in frames.items():
-        for name, column in frame.columns.items():
-            if isinstance(held := column.storage, ShardRows):
-                rows = held.fetch(ids[key].numpy())
-                frame[name] = Column(rows, dtype=column.dtype, scale=column.scale)
-            frame.column(name).read()
-    return frames
+def short_name(target: Target, targets: Sequence[Target]) -> str:
+    """A target's name in metrics and folders. A relation has its own, unless another shares it."""
+    if isinstance(target, str):
+        return target
+    namesakes = [other for other in targets if not isinstance(other, str) and other[1] == target[1]]
+    return target[1] if len(namesakes) == 1 else "-".join(target)
 
 
-def timed_outputs(
-    graph: Graph, wanted: Sequence[tuple[str, np.ndarray]], times: Sequence[np.ndarray]
-) -> tuple[dict[str, Tensor], list[Tensor], dict[str, np.ndarray]]:
-    """As `distinct_outputs`, and their times. Given any, each entry has a row of its own."""
-    if not times:
-        return *distinct_outputs(graph, wanted), {}
-    outputs = {name: np.empty(0, np.int64) for name in graph.schema.nodes}
-    cutoffs, rows = dict(outputs), []
-    for (name, ids), when in zip(wanted, times):
-        rows.append(torch.from_numpy(len(outputs[name]) + np.arange(len(ids))))
-        outputs[name], cutoffs[name] = np.append(outputs[name], ids), np.append(cutoffs[name], when)
-    return {name: torch.from_numpy(ids) for name, ids in outputs.items()}, rows, cutoffs
-
-
-def distinct_outputs(
-    graph: Graph, wanted: Sequence[tuple[str, np.ndarray]]
-) -> tuple[dict[str, Tensor], list[Tensor]]:
-    """From (node type, ids) in turn: each type's distinct nodes, and each entry's rows in them."""
-    outputs, pool = {}, BufferPool()
-    rows: dict[int, Tensor] = {}
-    for name, node in graph.schema.nodes.items():
-        places = [i for i, (kind, _) in enumerate(wanted) if kind == name]
-        unique, local = compact([wanted[i][1] for i in places], node.count, pool)
-        outputs[name] = torch.from_numpy(unique)
-        rows |= {i: torch.from_numpy(part.astype(np.int64)) for i, part in zip(places, local)}
-    return outputs, [rows[i] for i in range(len(wanted))]
+def _is_dict_of_tensors(values: object) -> bool:
+    if not isinstance(values, dict):
+        return False
+    return all(isinstance(value, Tensor) and value.dim() > 0 for value in values.values())

@@ -1,98 +1,152 @@
-"""What the loader asks of a task."""
+"""The base of all tasks."""
 
-import hashlib
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sized
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
-import torch
+from torch import Tensor
 
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.sampling.message_graph import MessageGraph
-from lightning_gnn.sampling.request import Position
-from lightning_gnn.tasks.seeds import Seeds
+from lightning_gnn.graph.schema import LabelSchema, Relation, Schema
+from lightning_gnn.tasks.columns import score_columns
+from lightning_gnn.tasks.seed_set import SeedSet
+from lightning_gnn.tasks.seeds import Target
 
-K = TypeVar("K")
-
-
-@dataclass(frozen=True)
-class Step:
-    """One step, as a rank sees it. Every rank can work out the whole global batch by itself."""
-
-    positions: np.ndarray  # of the global batch's seeds, in their SeedSet
-    mine: slice  # this rank's part of those
-    position: Position  # in the run
-    cooperative: bool
-    float_dtype: torch.dtype | None  # that floating features are cast to
-
-    def key(self, *purpose: int | str) -> np.uint64:
-        return self.position.key(*purpose)
-
-
-class SeedSet(ABC):
-    """The seeds of one split, in a fixed order, and the edges that carry messages to them."""
-
-    messages: MessageGraph
-
-    @abstractmethod
-    def __len__(self) -> int: ...
-
-    @abstractmethod
-    def take(self, step: Step) -> Seeds:
-        """Called from several threads."""
-
-    @abstractmethod
-    def digest(self) -> str:
-        """Equal for the same seeds in the same order."""
+if TYPE_CHECKING:
+    from lightning_gnn.loading.batch import Batch
 
 
 class Task(ABC):
-    """Settings only, so that one task can serve any graph."""
+    """Says what a seed is. Define `targets` and `seeds` for a task of your own.
 
-    _splits_by_default = True
+    A task holds only settings, so that it can serve any graph. The loader shuffles, shards and
+    resumes its seeds.
+
+    Attributes:
+        kind: "node", "edge", "link", "anchor" or "graph", if its batches have the fields and the
+            dataset's labels as that built-in task's do. The command line then pairs it with that
+            ready module. The default is None.
+        supports_time: Whether its seeds have `times` when `step.temporal` is set. If false, the
+            default, a temporal sampler is refused.
+
+    Example:
+        >>> class Popular(lg.Task):
+        ...     def targets(self, graph):
+        ...         return ["node"]
+        ...
+        ...     def seeds(self, graph, split):
+        ...         ids = graph.split("test" if split == "predict" else split)
+        ...         sources, _ = graph.find_edges(torch.arange(graph.num_edges()))
+        ...         degrees = torch.bincount(sources, minlength=graph.num_nodes())
+        ...         return lg.NodeSeeds(graph, ids, labels=degrees[ids].float())
+        >>> batch = next(iter(lg.GraphDataModule(graph, Popular()).train_dataloader()))
+        >>> batch.y.dtype
+        torch.float32
+    """
+
+    kind: str | None = None
+    supports_time = False
+    # The keys of a built-in task's group on the command line, which `from_config` takes.
+    config_keys: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def targets(self, graph: Graph) -> list[Any]:
-        """The types that seeds are drawn from."""
+        """Name what the seeds are of.
 
-    @abstractmethod
-    def bind(self, graph: Graph, temporal: bool = False) -> Callable[[str], SeedSet]:
-        """Check the settings. The result gives the seeds of "train", "val", "test" or "predict".
+        Args:
+            graph: The dataset.
 
-        For a `temporal` sampler, they come with times.
+        Returns:
+            The keys of `Seeds.ids`: node types, relation triples, or names of your own.
         """
 
+    @abstractmethod
     def seeds(self, graph: Graph, split: str) -> SeedSet:
-        return self.bind(graph)(split)
+        """List one split's seeds, alike on every rank. It is called once for each split.
+
+        Args:
+            graph: The dataset.
+            split: "train", "val", "test" or "predict". Validation may be empty.
+
+        Returns:
+            The seeds, such as `lg.NodeSeeds(graph, ids)`.
+        """
+
+    def bind(self, graph: Graph, temporal: bool = False) -> Task:
+        """Check the settings against a graph, and do any work that its splits share.
+
+        Args:
+            graph: The dataset.
+            temporal: Whether the sampler is.
+
+        Returns:
+            The task whose `seeds` the loader calls: this one, or a copy that holds that work.
+        """
+        if temporal and not self.supports_time:
+            raise InputError(
+                f"{type(self).__name__} has no time for each of its outputs, so it cannot be "
+                "sampled by time. Leave out `temporal`, or use a task that sets `supports_time`, "
+                "as node, edge and link tasks do."
+            )
+        return self
+
+    def label(self, schema: Schema, target: Target) -> LabelSchema | None:
+        """Say what a model's scores mean, so that `predict` can name their columns.
+
+        Args:
+            schema: The dataset's.
+            target: One of `targets`.
+
+        Returns:
+            The label. The default, None, gives one column named `score`.
+        """
+        return None
+
+    def export_columns(
+        self, batch: Batch, target: Target, scores: Tensor, label: LabelSchema | None
+    ) -> dict[str, Any]:
+        """Make the rows that `predict` writes for one batch.
+
+        Args:
+            batch: Its `typed.ids[target]` are the seeds.
+            target: One of `targets`.
+            scores: The model's row for each seed.
+            label: What they mean.
+
+        Returns:
+            Tensors or arrays by column name. By default they are the seed's `id`, which for a
+            node is the original one, and the scores.
+        """
+        ids: Any = batch.typed.ids[target]
+        if isinstance(target, str) and target in batch.graph.schema.nodes:
+            ids = batch.graph.original_ids(ids, target)
+        return {"id": ids, **score_columns(scores, label)}
+
+    def check_predictable(self) -> None:
+        """Raise if its seeds have no scores that `predict` could write."""
+        return
+
+    def pair_relation(self, graph: Graph) -> Relation:
+        """The relation whose given pairs `predict` can score in place of the seeds, or an error."""
+        raise InputError(
+            f"pairs need an edge, link or anchor task of one relation: {self.targets(graph)}."
+        )
 
     def may_validate(self, graph: Graph) -> bool:
-        """Whether its settings and the dataset hold out seeds for validation, reading none."""
-        if not (splitting := getattr(self, "_splitting", None)) or splitting.fold:
-            return True
-        if splitting.rule or "val" in splitting.given:
-            return bool(splitting.rule.val if splitting.rule else len(splitting.given["val"]))
-        tables: Any = dict([*graph.schema.nodes.items(), *graph.schema.edges.items()])
-        stored = [tables[target].splits for target in self.targets(graph)]
-        return any(each.get("val", self._splits_by_default) for each in stored)
+        """Whether there may be validation seeds, told without reading the graph."""
+        return True
 
     def settings(self) -> str:
         """What ranks must agree on, beyond the seeds."""
         plain = (bool, int, float, str)
-        return str({k: v for k, v in vars(self).items() if isinstance(v, plain)})
+        return str({name: value for name, value in vars(self).items() if isinstance(value, plain)})
 
-
-def by_target(
-    groups: Mapping[K, Sized], positions: np.ndarray
-) -> Iterator[tuple[K, np.ndarray, np.ndarray]]:
-    """For groups laid end to end: which of `positions` fall into each, and where in it."""
-    start = 0
-    for key, group in groups.items():
-        places = np.flatnonzero((positions >= start) & (positions < start + len(group)))
-        yield key, places, positions[places] - start
-        start += len(group)
+    @classmethod
+    def from_config(cls, **options: Any) -> Task:
+        """A built-in task from the plain values of its `config_keys`."""
+        return cls(**options)
 
 
 def require_times(what: str, times: object) -> None:
@@ -101,19 +155,3 @@ def require_times(what: str, times: object) -> None:
             f"Temporal sampling needs the time of each seed, and {what} have none. Set `time` in "
             "the spec, or give `node_time=` or `edge_time=` to `from_tensors`."
         )
-
-
-def refuse_times(task: Task, temporal: bool) -> None:
-    if temporal:
-        raise InputError(
-            f"{type(task).__name__} has no time for each of its outputs, so it cannot be sampled "
-            "by time. Leave out `temporal`, or use a node, edge or link task."
-        )
-
-
-def digest_of(arrays: Mapping[Any, np.ndarray]) -> str:
-    digest = hashlib.sha256()
-    for name, array in arrays.items():
-        digest.update(str(name).encode())
-        digest.update(array.data)
-    return digest.hexdigest()[:16]

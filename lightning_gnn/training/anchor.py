@@ -12,7 +12,10 @@ from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.tasks.anchor import AnchorTask
 from lightning_gnn.tasks.edge import target_relations
-from lightning_gnn.training.base import Predictor, as_schema, typed
+from lightning_gnn.nn.stack import LayerFactory
+from lightning_gnn.sampling.typed_rows import typed
+from lightning_gnn.tasks.graph import GRAPHS
+from lightning_gnn.training.base import Predictor, as_schema
 from lightning_gnn.training.metrics import retrieval_scores, widen
 from lightning_gnn.training.retrieval import Ranking
 
@@ -27,14 +30,21 @@ class AnchorPredictor(Predictor):
         temperature: Divides the dot products.
         ks: For Recall@k and NDCG@k.
         schema, layer, lr, weight_decay, **options: As for `NodePredictor`.
+
+    Example:
+        >>> data = lg.GraphDataModule(graph, lg.AnchorTask(), batch_size=8)
+        >>> model = lg.AnchorPredictor(data.schema, hidden_size=32)
+        >>> model(next(iter(data.train_dataloader()))).shape[1]
+        32
     """
 
-    _task = AnchorTask
+    kind = "anchor"
+    config_keys = ("temperature", "ks")
 
     def __init__(
         self,
         schema: Schema | Mapping[str, Any],
-        layer: str = "sage",
+        layer: str | LayerFactory = "sage",
         *,
         target: str | Relation | None = None,
         temperature: float = 0.07,
@@ -62,8 +72,9 @@ class AnchorPredictor(Predictor):
 
     def predict_step(self, batch: Batch, _: int) -> dict[str, Any]:
         """The seeds' original `ids` and their `embeddings`."""
-        ((name, seeds),) = typed(batch.seeds, [self._src]).items()
-        rows, outputs = self._embed(batch)[name], typed(batch.output_ids, [name])[name]
+        ((name, seeds),) = batch.typed.ids.items()
+        rows = self._embed(batch)[name]
+        outputs = batch.typed.outputs[name]
         order = outputs.argsort()
         rows = rows[order[torch.searchsorted(outputs[order], seeds)]]
         return {"ids": batch.graph.original_ids(seeds, name), "embeddings": rows}
@@ -88,18 +99,20 @@ class AnchorPredictor(Predictor):
     def _embedding(self, rows: Tensor) -> Tensor:
         return F.normalize(widen(rows))
 
-    def _predict(self, batch: Batch) -> dict[Relation, Tensor]:
+    def predict_scores(self, batch: Batch) -> dict[Relation, Tensor]:
         """Of given pairs."""
-        h, ((relation, pairs),) = self._embed(batch), self._by_target(batch.pairs).items()
+        h = self._embed(batch)
+        ((relation, pairs),) = self._by_target(batch.pairs).items()
         return {relation: (h[self._src][pairs[0]] * h[self._dst][pairs[1]]).sum(1)}
 
     def _loss(self, batch: Batch, evaluate: bool) -> Tensor:
-        (relation,), temperature = self.targets, self.hparams["temperature"]
-        pairs, y, owner = (
-            self._by_target(part)[relation]
-            for part in (batch.pairs, batch.pair_labels, batch.pair_seed)
-        )
-        h, candidates = self._embed(batch), batch.candidates
+        (relation,) = self.targets
+        temperature = self.hparams["temperature"]
+        pairs = self._by_target(batch.pairs)[relation]
+        y = self._by_target(batch.pair_labels)[relation]
+        owner = self._by_target(batch.pair_seed)[relation]
+        h = self._embed(batch)
+        candidates = batch.candidates
         anchors = h[self._src][candidates.anchors]
         scores = (anchors[owner] * h[self._dst][pairs[1]]).sum(1)
         others = widen(anchors @ h[self._dst][candidates.rows].T) / temperature
@@ -108,7 +121,7 @@ class AnchorPredictor(Predictor):
         each = F.softplus(others[owner] - scores / temperature)
         total, count = batch.by_seed(torch.stack([each * y, y.to(each.dtype)], 1), "sum").T
         if evaluate and not self.trainer.sanity_checking:
-            ids = typed(batch.seeds, [self._src])[self._src]
+            ids = batch.typed.ids[self._src]
             self._ranking.add(ids, anchors, owner[y > 0], scores[y > 0], batch.global_batch_size)
         return batch.mean(total / count)
 
@@ -123,7 +136,7 @@ class AnchorPredictor(Predictor):
 
         def candidates() -> Iterator[tuple[Tensor, Tensor]]:
             for batch in loader.over(loader.plan.seeds.candidates()):
-                ids = typed(batch.seeds, [self._dst])[self._dst]
+                ids = batch.typed.ids[self._dst]
                 with trainer.precision_plugin.forward_context():
                     rows = self._embed(batch.to(self.device))[self._dst]
                 yield ids, rows

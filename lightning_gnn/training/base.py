@@ -1,7 +1,8 @@
 """What the ready LightningModules share."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import lightning as L
 import torch
@@ -9,22 +10,28 @@ from torch import Tensor, nn
 
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError, check_rate
-from lightning_gnn.graph.schema import Schema
+from lightning_gnn.graph.schema import LabelSchema, Schema
 from lightning_gnn.kernels.eager import eager
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.nn.dense import activations
 from lightning_gnn.nn.sparse import SparseEmbedding
+from lightning_gnn.nn.layerwise import Layerwise
 from lightning_gnn.nn.stack import GNN
+from lightning_gnn.sampling.typed_rows import typed
+from lightning_gnn.tasks.seeds import short_name
 from lightning_gnn.tasks.task import Task
 from lightning_gnn.training.metrics import Scores
 
 _SHOWN = ("accuracy", "auroc", "mae", "recall@10")
+_OWN_LAYER = "(a factory of your own)"  # what a checkpoint has in place of that code
 
 
 class Predictor(L.LightningModule):
     """A `GNN` that Adam trains, and `Scores` for each of the task's targets."""
 
-    _task: type[Task]
+    kind: ClassVar[str]  # of the tasks that it serves, as in `Task.kind`
+    # Its own arguments, which the command line has in the task's group.
+    config_keys: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
@@ -38,11 +45,19 @@ class Predictor(L.LightningModule):
         for option in ("lr", "weight_decay"):
             check_rate(option, settings[option])
         options = {"featureless": "sparse", **options}
+        layer = settings["layer"]
+        if layer == _OWN_LAYER:
+            raise InputError(
+                "The model was trained with a layer factory, which a checkpoint does not hold. "
+                "Give it again, as in `load_from_checkpoint(path, layer=SAGEConv)`."
+            )
         # Plain types, so that the checkpoint loads with `weights_only=True`.
-        self.save_hyperparameters({**settings, **options})
+        layer_name = _OWN_LAYER if callable(layer) else layer
+        self.save_hyperparameters({**settings, **options, "layer": layer_name})
         self.hparams["schema"] = schema.to_dict()  # set apart, so that loggers do not get it
-        self.gnn = GNN(schema, settings["layer"], **options)
+        self.gnn = GNN(schema, layer, **options)
         self.targets = list(scores)
+        self.labels: dict[Any, LabelSchema] = {}  # by target, where it predicts them
         self.scores = nn.ModuleList(scores.values())
 
     def training_step(self, batch: Batch, _: int) -> Tensor:
@@ -63,36 +78,45 @@ class Predictor(L.LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         lr, weight_decay = self.hparams["lr"], self.hparams["weight_decay"]
         for table in self._tables():
-            table.lr, table.weight_decay = lr, weight_decay
+            table.lr = lr
+            table.weight_decay = weight_decay
         return torch.optim.Adam(self.parameters(), lr=lr, weight_decay=weight_decay)
 
     def metric_names(self, split: str) -> list[str]:
         """What is logged for "val" or "test", where the task has all of this model's targets."""
-        scores = self._scores().items()
-        names = [_name(split, t, metric, self.targets) for t, s in scores for metric in s.names]
-        return [f"{split}/loss", *names]
+        names = [f"{split}/loss"]
+        for target, scores in self._scores().items():
+            names += [_name(split, target, metric, self.targets) for metric in scores.names]
+        return names
 
     def setup(self, stage: str) -> None:
-        self._check_task(getattr(getattr(self.trainer, "datamodule", None), "task", None))
+        data = getattr(self.trainer, "datamodule", None)
+        if isinstance(data, GraphDataModule):
+            self.check_task(data.task)
         for scores in self._scores().values():
             scores.reset()  # an interrupted evaluation may have left seeds in them
         self._scored: set[Any] = set()
-        if not isinstance(getattr(self.trainer, "datamodule", None), GraphDataModule):
+        if not isinstance(data, GraphDataModule):
             for table in self._tables():
                 table.attach(self.trainer, None)
 
     def teardown(self, stage: str) -> None:
         activations.clear()
 
-    def _check_task(self, task: Any) -> None:
-        if isinstance(task, Task) and not isinstance(task, self._task):
+    def check_task(self, task: Task) -> None:
+        """Raise if the task is known to be of another kind."""
+        if task.kind not in (None, self.kind):
             raise InputError(
-                f"{type(self).__name__} goes with {self._task.__name__}, but the DataModule has "
-                f"{type(task).__name__}. Use {type(task).__name__.removesuffix('Task')}Predictor."
+                f"{type(self).__name__} goes with {self.kind.title()}Task, but the DataModule has "
+                f"{type(task).__name__}. Use {str(task.kind).title()}Predictor."
             )
 
-    def _predict(self, batch: Batch) -> dict[Any, Tensor]:
-        """By target, each seed's probabilities or values."""
+    def layerwise(self) -> Layerwise:
+        """For `embed`: the rows of the `GNN`, before the head."""
+        return replace(self.gnn.layerwise(), finish=self._embedding)
+
+    def predict_scores(self, batch: Batch) -> dict[Any, Tensor]:
+        """For `predict`: by target, each seed's probabilities or values."""
         raise NotImplementedError
 
     def _embedding(self, rows: Tensor) -> Tensor:
@@ -104,7 +128,8 @@ class Predictor(L.LightningModule):
         raise NotImplementedError
 
     def _step(self, split: str, batch: Batch) -> Tensor:
-        self._log_loss(split, loss := self._loss(batch, split != "train"), batch)
+        loss = self._loss(batch, evaluate=split != "train")
+        self._log_loss(split, loss, batch)
         return loss
 
     @eager
@@ -123,11 +148,13 @@ class Predictor(L.LightningModule):
 
     def _by_target(self, value: Any) -> dict[Any, Any]:
         """A batch's attribute, checked to be of this model's targets."""
-        for target in (by_target := typed(value, self.targets)).keys() - set(self.targets):
-            raise InputError(
-                f"The seeds are of type {target!r}, but the model predicts {self.targets}."
-                " Give both the same `target`."
-            )
+        by_target = typed(value, self.targets)
+        for target in by_target:
+            if target not in self.targets:
+                raise InputError(
+                    f"The seeds are of type {target!r}, but the model predicts {self.targets}."
+                    " Give both the same `target`."
+                )
         return by_target
 
     def _tables(self) -> list[SparseEmbedding]:
@@ -137,7 +164,8 @@ class Predictor(L.LightningModule):
         return dict(zip(self.targets, self.scores))
 
     def _log_scores(self, split: str) -> None:
-        for target in (scored := sorted(self._scored)):
+        scored = sorted(self._scored)
+        for target in scored:
             for metric, value in self._scores()[target].finish().items():
                 # Equal on all ranks already. "max" keeps it exact, and Lightning from warning.
                 key = _name(split, target, metric, scored)
@@ -149,20 +177,7 @@ def as_schema(schema: Schema | Mapping[str, Any]) -> Schema:
     return schema if isinstance(schema, Schema) else Schema.from_dict(schema)
 
 
-def typed(value: Any, keys: Iterable[Any]) -> dict[Any, Any]:
-    return value if isinstance(value, dict) else dict.fromkeys(keys, value)
-
-
 def _name(split: str, target: Any, metric: str, targets: list[Any]) -> str:
-    return (
-        f"{split}/{metric}"
-        if len(targets) == 1
-        else f"{split}/{short_name(target, targets)}/{metric}"
-    )
-
-
-def short_name(target: Any, targets: list[Any]) -> str:
-    if isinstance(target, str):
-        return target
-    alone = len(target) == 3 and sum(other[1] == target[1] for other in targets) == 1
-    return target[1] if alone else "-".join(target)
+    if len(targets) == 1:
+        return f"{split}/{metric}"
+    return f"{split}/{short_name(target, targets)}/{metric}"

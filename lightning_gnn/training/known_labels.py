@@ -19,24 +19,26 @@ class KnownLabels:
 
     def size(self, pair: Relation) -> int:
         """The columns for both ends together."""
-        return sum(y.size + 1 for end in pair[::2] for r, y in self.labels.items() if r[2] == end)
+        size = 0
+        for end in (pair[0], pair[2]):
+            size += sum(label.size + 1 for r, label in self.labels.items() if r[2] == end)
+        return size
 
     @eager
     def of_outputs(self, batch: Batch) -> dict[str, Tensor]:
         """By node type. In cooperative mode this is collective."""
         parts: dict[str, list[Tensor]] = {}
         for relation, label in self.labels.items():
-            edges = batch.blocks[-1].edges[relation]
+            edges = batch.structure.blocks[-1].edges[relation]
             owner = edges.adjacency.destinations()
             rows = torch.zeros(len(owner), label.size + 1, device=owner.device)
             if edges.labels is not None:
-                known = is_labelled(y := edges.labels.read())
-                y = (
-                    F.one_hot(y.clamp(min=0), label.size)
-                    if label.kind == "class"
-                    else y.nan_to_num()
-                )
-                rows[:, 0], rows[:, 1:] = known, y.reshape(len(y), label.size) * known[:, None]
+                y = edges.labels.read()
+                known = is_labelled(y)
+                is_class = label.kind == "class"
+                y = F.one_hot(y.clamp(min=0), label.size) if is_class else y.nan_to_num()
+                rows[:, 0] = known
+                rows[:, 1:] = y.reshape(len(y), label.size) * known[:, None]
             sums = reduce_rows(rows, owner, edges.adjacency.num_dst, "sum")
             # One more in the divisor, so that a single edge says less than many.
             count = sums[:, :1] + 1

@@ -10,10 +10,13 @@ from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph.schema import LabelSchema, Schema, TypeSchema
 from lightning_gnn.loading.batch import Batch
-from lightning_gnn.tasks.edge import EdgeTask, Target, target_relations
+from lightning_gnn.tasks.edge import EdgeTask, Relations, target_relations
 from lightning_gnn.tasks.graph import GraphTask
 from lightning_gnn.tasks.node import NodeTask
-from lightning_gnn.training.base import Predictor, as_schema, typed
+from lightning_gnn.nn.stack import LayerFactory
+from lightning_gnn.sampling.typed_rows import typed
+from lightning_gnn.tasks.graph import GRAPHS
+from lightning_gnn.training.base import Predictor, as_schema
 from lightning_gnn.training.known_labels import KnownLabels
 from lightning_gnn.training.metrics import label_scores, losses, predictions
 from lightning_gnn.training.pairs import PairHead, ends_of, original_ends
@@ -38,10 +41,10 @@ class _Labelled(Predictor):
 
     def predict_step(self, batch: Batch, _: int) -> dict[str, Any]:
         """The seeds' original ids, and as `scores` their probabilities or regressed values."""
-        scores = self._unwrap(self._predict(batch))
+        scores = self._unwrap(self.predict_scores(batch))
         return {**self._identify(batch, self._by_target(batch.seeds)), "scores": scores}
 
-    def _predict(self, batch: Batch) -> dict[Any, Tensor]:
+    def predict_scores(self, batch: Batch) -> dict[Any, Tensor]:
         logits, seeds = self._logits(batch), self._by_target(batch.seeds)
         return {target: predictions(self.labels[target], logits[target]) for target in seeds}
 
@@ -62,11 +65,12 @@ class _Labelled(Predictor):
         if batch.y is None:
             raise InputError("This dataset's seeds have no labels, so it can only be predicted on.")
         y = self._by_target(batch.y)
-        for target in y if evaluate else ():
-            self._score(target, predictions(self.labels[target], logits[target]), y[target])
-        return batch.mean(
-            {t: losses(self.labels[t], v, y[t]) if t in y else v for t, v in logits.items()}
-        )
+        by_seed = dict(logits)  # a target without seeds keeps its empty logits
+        for target, labels in y.items():
+            by_seed[target] = losses(self.labels[target], logits[target], labels)
+            if evaluate:
+                self._score(target, predictions(self.labels[target], logits[target]), labels)
+        return batch.mean(by_seed)
 
 
 class NodePredictor(_Labelled):
@@ -77,17 +81,23 @@ class NodePredictor(_Labelled):
 
     Args:
         schema: `dm.schema`.
-        layer: "sage", "gcn", "gat" or "gin".
+        layer: "sage", "gcn", "gat" or "gin", or a factory as for `GNN`.
         target: The task's node type or types. Defaults to every type that has labels.
+        lr, weight_decay: For Adam.
         **options: For `lightning_gnn.nn.GNN`, such as `hidden_size`, `num_layers` and `dropout`.
+
+    Example:
+        >>> model = lg.NodePredictor(data.schema, "gcn", hidden_size=32)
+        >>> model(next(iter(data.train_dataloader()))).shape
+        torch.Size([16, 3])
     """
 
-    _task = NodeTask
+    kind = "node"
 
     def __init__(
         self,
         schema: Schema | Mapping[str, Any],
-        layer: str = "sage",
+        layer: str | LayerFactory = "sage",
         *,
         target: str | Sequence[str] | None = None,
         lr: float = 0.003,
@@ -116,19 +126,29 @@ class NodePredictor(_Labelled):
 class EdgePredictor(_Labelled):
     """Classifies or regresses edges, by a perceptron of both ends' rows and the edge's own "x".
 
-    With `known_labels` it also gets, for each end and each labelled relation, the count and the
-    mean label of the edges sampled next to it. The task must then hide its targets' reverses.
-    The other arguments are those of `NodePredictor`, with relations as `target`.
+    Args:
+        target: The task's relation or relations. Defaults to those that have labels.
+        known_labels: Also give it, for each end and each labelled relation, the count and the
+            mean label of the edges sampled next to it. The task must then hide by pair.
+        schema, layer, lr, weight_decay, **options: As for `NodePredictor`.
+
+    Example:
+        >>> rated = lg.Graph.from_tensors(torch.randint(50, (2, 400)), edge_y=torch.rand(400))
+        >>> data = lg.GraphDataModule(rated, lg.EdgeTask(), batch_size=8)
+        >>> model = lg.EdgePredictor(data.schema, hidden_size=32, featureless="constant")
+        >>> model(next(iter(data.train_dataloader()))).shape
+        torch.Size([8, 1])
     """
 
-    _task = EdgeTask
+    kind = "edge"
+    config_keys = ("known_labels",)
 
     def __init__(
         self,
         schema: Schema | Mapping[str, Any],
-        layer: str = "sage",
+        layer: str | LayerFactory = "sage",
         *,
-        target: Target = None,
+        target: Relations = None,
         known_labels: bool = True,
         lr: float = 0.003,
         weight_decay: float = 0.0,
@@ -158,8 +178,11 @@ class EdgePredictor(_Labelled):
             )
 
     def _logits(self, batch: Batch) -> dict[Any, Tensor]:
-        pairs, features = self._by_target(batch.pairs), self._by_target(batch.seed_features)
-        h, known, logits = self._rows(batch), self._known.of_outputs(batch), {}
+        pairs = self._by_target(batch.pairs)
+        features = self._by_target(batch.seed_features)
+        h = self._rows(batch)
+        known = self._known.of_outputs(batch)
+        logits = {}
         for relation, head in zip(self.labels, self.heads):
             src, dst = h[relation[0]], h[relation[2]]
             rows = pairs.get(relation, src.new_empty(2, 0, dtype=torch.int64))
@@ -176,16 +199,28 @@ class GraphPredictor(_Labelled):
     """Classifies or regresses small graphs, by a perceptron of each node type's pooled rows and
     the graph's own "x".
 
-    `pooling` is "sum", "mean" or "max". The other arguments are those of `NodePredictor`, but a
-    featureless type is "constant" by default: no held-out graph shares a node with training.
+    Args:
+        pooling: "sum", "mean" or "max".
+        schema, layer, lr, weight_decay, **options: As for `NodePredictor`. But `featureless` is
+            "constant" by default, as no held-out graph shares a node with training.
+
+    Example:
+        >>> small_graphs = lg.Graph.from_tensors(
+        ...     [[0, 2], [1, 3]], graph_index=[0, 0, 1, 1], graph_y=[0, 1]
+        ... )
+        >>> data = lg.GraphDataModule(small_graphs, lg.GraphTask(train=[0, 1]))
+        >>> model = lg.GraphPredictor(data.schema, "gin", hidden_size=32)
+        >>> model(next(iter(data.train_dataloader()))).shape
+        torch.Size([2, 2])
     """
 
-    _task = GraphTask
+    kind = "graph"
+    config_keys = ("pooling",)
 
     def __init__(
         self,
         schema: Schema | Mapping[str, Any],
-        layer: str = "sage",
+        layer: str | LayerFactory = "sage",
         *,
         pooling: str = "sum",
         lr: float = 0.003,
@@ -195,10 +230,12 @@ class GraphPredictor(_Labelled):
         schema = as_schema(schema)
         check_choice("pooling", pooling, ("sum", "mean", "max"))
         settings = {"layer": layer, "pooling": pooling, "lr": lr, "weight_decay": weight_decay}
-        label, options = schema.graph_label(), {"featureless": "constant", **options}
-        super().__init__(schema, {"graphs": label}, settings, options)
+        label = schema.graph_label()
+        options = {"featureless": "constant", **options}
+        super().__init__(schema, {GRAPHS: label}, settings, options)
         assert schema.graphs
-        self._graphs, size = schema.graphs, self.gnn.out_size
+        self._graphs = schema.graphs
+        size = self.gnn.out_size
         width = size * len(schema.nodes) + _input_size(schema.graphs)
         self.heads = nn.ModuleList(
             [nn.Sequential(nn.Linear(width, size), nn.ReLU(), nn.Linear(size, label.size))]
@@ -208,13 +245,13 @@ class GraphPredictor(_Labelled):
         h = {name: rows.relu() for name, rows in self._rows(batch).items()}
         pooled = list(typed(batch.pool(h, self.hparams["pooling"]), h).values())
         own = _own_input(batch.seed_features, self._graphs, pooled[0])
-        return {"graphs": self.heads[0](torch.cat([*pooled, own], 1))}
+        return {GRAPHS: self.heads[0](torch.cat([*pooled, own], 1))}
 
     def _identify(self, batch: Batch, seeds: dict[Any, Tensor]) -> dict[str, Any]:
-        return {"ids": batch.graph.original_graph_ids(seeds["graphs"])}
+        return {"ids": batch.graph.original_graph_ids(seeds[GRAPHS])}
 
     def _unwrap(self, by_target: dict[Any, Any]) -> Any:
-        return by_target["graphs"]
+        return by_target[GRAPHS]
 
 
 def _input_size(schema: TypeSchema) -> int:
@@ -223,7 +260,8 @@ def _input_size(schema: TypeSchema) -> int:
 
 def _own_input(features: Frame | None, schema: TypeSchema, like: Tensor) -> Tensor:
     """The seeds' feature "x" as a matrix, which has no columns if there is none."""
-    rows, size = 0 if features is None else features.num_rows, _input_size(schema)
+    rows = 0 if features is None else features.num_rows
+    size = _input_size(schema)
     if features is None or not size:
         return like.new_zeros(rows, size)
     return features["x"].reshape(rows, size).to(like.dtype)

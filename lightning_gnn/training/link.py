@@ -10,8 +10,11 @@ from torch import Tensor, nn
 from lightning_gnn.errors import check_choice
 from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.loading.batch import Batch
-from lightning_gnn.tasks.edge import Target, target_relations
+from lightning_gnn.tasks.edge import Relations, target_relations
 from lightning_gnn.tasks.link import LinkTask
+from lightning_gnn.nn.stack import LayerFactory
+from lightning_gnn.sampling.typed_rows import typed
+from lightning_gnn.tasks.graph import GRAPHS
 from lightning_gnn.training.base import Predictor, as_schema
 from lightning_gnn.training.metrics import link_scores, widen
 from lightning_gnn.training.pairs import DotHead, PairHead, ends_of, original_ends
@@ -25,16 +28,23 @@ class LinkPredictor(Predictor):
         scorer: "dot", a weighted dot product, or "mlp", which tells two directions apart.
         ks: For Hits@k. Defaults to 1, 3 and 10; with a pool of negatives, to 20, 50 and 100 too.
         schema, layer, lr, weight_decay, **options: As for `NodePredictor`.
+
+    Example:
+        >>> data = lg.GraphDataModule(graph, lg.LinkTask(), batch_size=8)
+        >>> model = lg.LinkPredictor(data.schema, hidden_size=32)
+        >>> model(next(iter(data.train_dataloader()))).shape  # 8 positives, 8 negatives
+        torch.Size([16])
     """
 
-    _task = LinkTask
+    kind = "link"
+    config_keys = ("scorer", "ks")
 
     def __init__(
         self,
         schema: Schema | Mapping[str, Any],
-        layer: str = "sage",
+        layer: str | LayerFactory = "sage",
         *,
-        target: Target = None,
+        target: Relations = None,
         scorer: str = "dot",
         ks: Sequence[int] | None = None,
         lr: float = 0.003,
@@ -46,7 +56,7 @@ class LinkPredictor(Predictor):
         targets = target_relations(schema, target, lambda edge: edge.splits)
         if ks is None:
             pooled = any("pool" in name for r in targets for name in schema.edges[r].label_edges)
-            ks = [1, 3, 10, *[20, 50, 100] * pooled]
+            ks = [1, 3, 10, 20, 50, 100] if pooled else [1, 3, 10]
         scores = {relation: link_scores(ks) for relation in targets}
         settings = {"layer": layer, "target": targets, "scorer": scorer, "ks": list(ks)}
         super().__init__(
@@ -63,15 +73,17 @@ class LinkPredictor(Predictor):
 
     def predict_step(self, batch: Batch, _: int) -> dict[str, Any]:
         """The seeds' table rows as `ids`, their `src` and `dst`, and probabilities as `scores`."""
-        scores = self.gnn.schema.unwrap(self._predict(batch))
+        scores = self.gnn.schema.unwrap(self.predict_scores(batch))
         return {**original_ends(batch, self._by_target(batch.seeds)), "scores": scores}
 
-    def _predict(self, batch: Batch) -> dict[Relation, Tensor]:
+    def predict_scores(self, batch: Batch) -> dict[Relation, Tensor]:
         logits, seeds = self._logits(batch), self._by_target(batch.seeds)
         return {r: logits[r][: len(ids)].sigmoid() for r, ids in seeds.items()}
 
     def _logits(self, batch: Batch) -> dict[Relation, Tensor]:
-        pairs, h, logits = self._by_target(batch.pairs), self._rows(batch), {}
+        pairs = self._by_target(batch.pairs)
+        h = self._rows(batch)
+        logits = {}
         for relation, head in zip(self.targets, self.heads):
             src, dst = h[relation[0]], h[relation[2]]
             # A relation that the task lacks gets no pairs, which keeps its head in DDP's reduction.
@@ -80,8 +92,10 @@ class LinkPredictor(Predictor):
         return logits
 
     def _loss(self, batch: Batch, evaluate: bool) -> Tensor:
-        logits, owners = self._logits(batch), self._by_target(batch.pair_seed)
-        by_seed, pooled = dict(logits), self._by_target(batch.pooled)
+        logits = self._logits(batch)
+        owners = self._by_target(batch.pair_seed)
+        pooled = self._by_target(batch.pooled)
+        by_seed = dict(logits)  # a relation without seeds keeps its empty logits
         for relation, y in self._by_target(batch.pair_labels).items():
             y = y.to(logits[relation].dtype)
             each = F.binary_cross_entropy_with_logits(logits[relation], y, reduction="none")

@@ -18,6 +18,12 @@ class SpeedMonitor(L.Callback):
     Args:
         every: Batches between entries, besides one for each epoch. Defaults to the Trainer's
             `log_every_n_steps`.
+
+    Attributes:
+        latest: The values that it logged last, by name.
+
+    Example:
+        >>> trainer = L.Trainer(callbacks=[lg.SpeedMonitor(every=20)])
     """
 
     def __init__(self, every: int | None = None) -> None:
@@ -39,7 +45,7 @@ class SpeedMonitor(L.Callback):
     ) -> None:
         if isinstance(batch, Batch):
             self._seeds += batch.global_batch_size
-            self._waited += batch._waited
+            self._waited += batch.seconds_waited
             self._batches += 1
         if self._batches == (self.every or getattr(trainer, "log_every_n_steps", 50)):
             self._log(trainer)
@@ -48,12 +54,16 @@ class SpeedMonitor(L.Callback):
         self._log(trainer)
 
     def _restart(self) -> None:
-        self._start, self._seeds, self._waited, self._batches = time.perf_counter(), 0, 0.0, 0
+        self._start = time.perf_counter()
+        self._seeds = 0
+        self._waited = 0.0
+        self._batches = 0
 
     def _log(self, trainer: L.Trainer) -> None:
         if not self._batches:
             return
-        seconds, data = time.perf_counter() - self._start, getattr(trainer, "datamodule", None)
+        seconds = time.perf_counter() - self._start
+        data = getattr(trainer, "datamodule", None)
         values = {
             "seeds_per_second": self._seeds / seconds,
             "data_wait": min(self._waited / seconds, 1.0),  # Lightning may load before an epoch

@@ -1,0 +1,119 @@
+"""Running any sampler for one batch: from a task's output nodes to blocks."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_gnn.distributed.routing import Router
+from lightning_gnn.errors import InputError
+from lightning_gnn.graph.graph import Graph
+from lightning_gnn.kernels.buffers import BufferPool
+from lightning_gnn.kernels.cpu.compact import compact
+from lightning_gnn.kernels.interface import Ids, Kernels
+from lightning_gnn.sampling.assembly import Assembler
+from lightning_gnn.sampling.context import SamplingContext
+from lightning_gnn.sampling.joining import reorder
+from lightning_gnn.sampling.message_graph import MessageGraph, Positions
+from lightning_gnn.sampling.node_set import NodeSet
+from lightning_gnn.sampling.position import Position
+from lightning_gnn.sampling.sampler import Sampler
+from lightning_gnn.sampling.state import BatchState, routing_tag
+from lightning_gnn.sampling.structure import BatchStructure
+from lightning_gnn.sampling.subgraph import Subgraph
+from lightning_gnn.sampling.temporal_index import TemporalIndex
+
+
+@dataclass(frozen=True)
+class SamplerRunner:
+    """Holds no state, so threads can share it."""
+
+    sampler: Sampler
+    graph: Graph
+    messages: MessageGraph
+    kernels: Kernels
+    router: Router
+    pool: BufferPool
+    assembler: Assembler
+
+    def sample(
+        self,
+        outputs: dict[str, Tensor],
+        times: dict[str, np.ndarray] | None,
+        hidden: Positions,
+        position: Position,
+    ) -> BatchStructure:
+        """In cooperative mode this is collective.
+
+        `outputs` has every node type, on the host. So have their `times`, in a temporal batch.
+        """
+        time_index = None if times is None else TemporalIndex(times.values())
+        distinct, output_positions = {}, {}
+        for name, ids in outputs.items():
+            size = self.graph.num_nodes(name)
+            if times is not None and time_index is not None:
+                ids = time_index.join(ids, time_index.ranks(torch.from_numpy(times[name])))
+                size *= len(time_index)
+            unique, (output_positions[name],) = compact([ids.numpy()], size, self.pool)
+            distinct[name] = Ids.of(self.kernels.from_host(unique), unique)
+
+        routed = self.router.route(distinct, routing_tag(position))
+        output_rows = {}
+        for name, ids in outputs.items():
+            if routed.places or len(distinct[name]) < len(ids):
+                positions = self.kernels.from_host(output_positions[name])
+                output_rows[name] = reorder(self.kernels, positions, routed.places.get(name)).long()
+
+        seeds = self._numbered(routed.owned, time_index)
+        edge_masks, hidden_sources = self.messages.without(hidden)
+        state = BatchState(
+            self.graph,
+            self.kernels,
+            self.router,
+            self.pool,
+            position,
+            edge_masks,
+            seeds,
+            time_index,
+            is_cooperative=routed.route is not None,
+        )
+        subgraph = self._checked(self.sampler.sample(dict(seeds), SamplingContext(state)), seeds)
+        self.kernels.resolve(nodes.rows for nodes in subgraph.frontier.values())
+
+        blocks, inputs = self.assembler.assemble(subgraph, hidden_sources)
+        output_counts = {name: len(nodes.rows) for name, nodes in seeds.items()}
+        num_layers = self.sampler.num_hops if subgraph.is_induced else None
+        return BatchStructure(blocks, inputs, output_counts, routed.route, output_rows, num_layers)
+
+    def _numbered(
+        self, rows: dict[str, Ids], time_index: TemporalIndex | None
+    ) -> dict[str, NodeSet]:
+        """The seeds as the sampler sees them, numbered through all types."""
+        seeds, first = {}, 0
+        for name, ids in rows.items():
+            numbers = torch.from_numpy(np.arange(first, first + len(ids)))
+            first += len(ids)
+            if time_index is None:
+                seeds[name] = NodeSet(name, self.kernels, ids, numbers)
+            else:
+                nodes, times = time_index.split(ids.exact)
+                seeds[name] = NodeSet(name, self.kernels, Ids.of(nodes), numbers, times)
+        return seeds
+
+    def _checked(self, subgraph: object, seeds: dict[str, NodeSet]) -> Subgraph:
+        name = type(self.sampler).__name__
+        if not isinstance(subgraph, Subgraph):
+            raise InputError(
+                f"{name}.sample gave {subgraph!r:.80}. Return the result of "
+                "`context.induced_subgraph` or of `context.expand`."
+            )
+        start = subgraph.hops[0].destinations if subgraph.hops else subgraph.frontier
+        if start is not seeds:
+            raise InputError(f"{name}.sample gave another batch's subgraph. Make a new one.")
+        if not subgraph.is_induced and len(subgraph.hops) != self.sampler.num_hops:
+            raise InputError(
+                f"{name}.sample gave {len(subgraph.hops)} hop(s), but its num_hops is "
+                f"{self.sampler.num_hops}. Call `super().__init__({len(subgraph.hops)})`."
+            )
+        return subgraph
