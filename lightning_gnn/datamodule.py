@@ -29,7 +29,8 @@ from lightning_gnn.loading.pipeline import LoaderPlan, Runtime
 from lightning_gnn.loading.splits import SplitCache
 from lightning_gnn.loading.stages import Transform, Transforms, as_transforms
 from lightning_gnn.placement.manager import PlacementManager
-from lightning_gnn.placement.placement import PlacedGraph, Placement
+from lightning_gnn.placement.placed import PlacedGraph
+from lightning_gnn.placement.placement import Placement
 from lightning_gnn.sampling.neighbor import NeighborSampler
 from lightning_gnn.sampling.sampler import Sampler
 from lightning_gnn.tasks.node import NodeTask

@@ -25,7 +25,7 @@ from lightning_gnn.loading.batch import Batch
 from lightning_gnn.loading.stages import Transforms, apply, fetch_with_placeholders
 from lightning_gnn.loading.workers import Workers, seed_globals
 from lightning_gnn.placement.host import feature_arrays
-from lightning_gnn.placement.placement import PlacedGraph
+from lightning_gnn.placement.placed import PlacedGraph
 from lightning_gnn.sampling.assembly import Assembler
 from lightning_gnn.sampling.loop import BlockSampler
 from lightning_gnn.sampling.request import Position

@@ -6,19 +6,24 @@ from lightning_gnn.errors import InputError, size_text
 from lightning_gnn.features.store import Storage
 from lightning_gnn.features.tiers import HostTiers
 from lightning_gnn.graph.graph import Graph
+from lightning_gnn.graph.stores import Store
 from lightning_gnn.kernels.device import host_bytes
 
 
 def feature_arrays(graph: Graph, edges: bool = True) -> list[Storage]:
-    stores = [*graph.node_stores.values(), *(graph.edge_stores.values() if edges else ())]
+    stores: list[Store] = list(graph.node_stores.values())
+    if edges:
+        stores.extend(graph.edge_stores.values())
     return [column.storage for store in stores for column in store.features.columns.values()]
 
 
 def place_on_host(
     graph: Graph, where: str, budget: int | None, processes: int
 ) -> tuple[HostTiers, list[str]]:
-    """The tiers, and what to say of them."""
-    tiers, arrays, said = HostTiers(), feature_arrays(graph), []
+    """Set up the host's tiers. Also returns phrases about them, for the placement's summary."""
+    tiers = HostTiers()
+    arrays = feature_arrays(graph)
+    notes = []
     if where in ("device", "pinned") and not all(isinstance(a, Tensor) for a in arrays):
         raise InputError(
             f"features={where!r} needs tensors, and a feature is in a FeatureStore. Leave it at "
@@ -33,7 +38,7 @@ def place_on_host(
     if where == "disk" or (where == "auto" and size > host_bytes()):
         tiers.read_from_disk(arrays, graph.file_of)
         how = "direct" if all(disk.direct for disk in tiers.disks) else "buffered"
-        said.append(f"{size_text(size)} of features on disk, by {how} reads")
+        notes.append(f"{size_text(size)} of features on disk, by {how} reads")
         if budget is None and where == "auto":
             budget = host_bytes() // 4 // processes
     if budget:
@@ -43,5 +48,5 @@ def place_on_host(
                 "cpu_cache_bytes is for node features on disk or in a FeatureStore, and these are "
                 'in memory or mapped. Set features="disk", or leave it out.'
             )
-        said.append(f"CPU cache of {size_text(budget)}")
-    return tiers, said
+        notes.append(f"CPU cache of {size_text(budget)}")
+    return tiers, notes

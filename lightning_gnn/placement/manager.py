@@ -7,7 +7,9 @@ import torch
 
 from lightning_gnn.distributed.world import World
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.placement.placement import PlacedGraph, Placement, log, place
+from lightning_gnn.placement.placed import PlacedGraph
+from lightning_gnn.placement.placement import Placement
+from lightning_gnn.placement.placing import log, place
 from lightning_gnn.sampling.sampler import Sampler
 
 
@@ -26,7 +28,7 @@ class PlacementManager:
 
     @property
     def hit_rate(self) -> float | None:
-        store = self._current and self._current[1].store
+        store = self._current[1].store if self._current else None
         return store.hit_rate() if store else self._hit_rate
 
     @property
@@ -57,7 +59,8 @@ class PlacementManager:
                 owner=owner,
                 host_stages=host_stages,
             )
-            self._current, self.summary = (device, placed), placed.summary
+            self._current = (device, placed)
+            self.summary = placed.summary
         return self._current[1]
 
     def release(self) -> None:

@@ -11,7 +11,7 @@ import lightning_gnn as lg
 from lightning_gnn.features import pinning
 from lightning_gnn.kernels.device import InterpretedDevice
 from lightning_gnn.kernels.selftest import triton_problem
-from lightning_gnn.placement import placement as placing
+from lightning_gnn.placement import placing
 from tests.features.stream_model import Hazard, StreamModel
 from tests.features.test_tiers import stored
 from tests.gpu import checks

@@ -14,7 +14,7 @@ from lightning_gnn.features import pinning
 from lightning_gnn.kernels import selftest
 from lightning_gnn.kernels.cpu.buckets import bucket_by_owner
 from lightning_gnn.kernels.device import InterpretedDevice
-from lightning_gnn.placement import placement as placing
+from lightning_gnn.placement import placing
 from tests.gpu import checks
 from tests.helpers import GRAPHS, REPO, datamodule, heterogeneous, homogeneous, shop_spec
 from tests.processes import environment, run, run_ranks, thorough
@@ -46,7 +46,7 @@ def driver(monkeypatch):
     """With it, device="cuda" is the interpreter."""
     driver = Driver()
     monkeypatch.setattr(placing, "open_device", lambda _: driver)
-    monkeypatch.setattr(placing, "_said", set())
+    monkeypatch.setattr(placing, "_warned", set())
     return driver
 
 

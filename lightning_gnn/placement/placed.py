@@ -1,0 +1,32 @@
+"""A graph once it has been placed."""
+
+from dataclasses import dataclass, field
+
+from lightning_gnn.features.device_store import DeviceStore
+from lightning_gnn.features.store import Storage
+from lightning_gnn.features.tiers import HostTiers
+from lightning_gnn.features.transfer import Transfer
+from lightning_gnn.kernels.device import Device
+from lightning_gnn.kernels.interface import Kernels
+
+
+@dataclass
+class PlacedGraph:
+    """A graph as one device reads it. By default, everything is on the host."""
+
+    transfer: Transfer = field(default_factory=Transfer)
+    store: DeviceStore | None = None
+    kernels: Kernels | None = None  # None: sample on the CPU
+    triton: Device | None = None  # where layers may use the Triton kernels
+    summary: str = "CPU sampling and fetching"
+    tiers: HostTiers = field(default_factory=HostTiers)
+
+    def locate(self, storage: Storage) -> Storage:
+        """One of the graph's arrays, as the model's device reads it."""
+        storage = self.tiers.locate(storage)
+        return self.store.rows_of(storage) if self.store else storage
+
+    def close(self) -> None:
+        self.tiers.close()
+        if self.store:
+            self.store.close()
