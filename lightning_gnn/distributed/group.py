@@ -1,8 +1,8 @@
 """The ranks of one cooperative run, and their process groups.
 
 `docs/cooperative.md` has the argument that their collectives cannot deadlock. Each group has one
-user: routing belongs to the lane, heartbeats to the watchdog, and the control and default groups
-to the training thread and the backward passes that it waits for.
+user: routing belongs to the executor's thread, heartbeats to the watchdog, and the control and
+default groups to the training thread and the backward passes that it waits for.
 """
 
 import threading
@@ -30,7 +30,7 @@ class Traffic:
 
 
 class CooperativeGroup:
-    """Collective to make and to close."""
+    """The process groups and threads of a run. Making it and closing it are collective."""
 
     def __init__(self, timeout: timedelta | None) -> None:
         self.world = World.current()
@@ -38,8 +38,9 @@ class CooperativeGroup:
             dist.new_group(backend="gloo", timeout=timeout) for _ in range(3)
         ]
         self.routing, self._control, heartbeat = self._groups
-        self.executor, self._trainer_thread = SerialExecutor(), threading.current_thread()
-        self._watchdog = Watchdog(heartbeat, lambda news: self.executor.fail(RuntimeError(news)))
+        self.executor = SerialExecutor()
+        self._trainer_thread = threading.current_thread()
+        self._watchdog = Watchdog(heartbeat, lambda text: self.executor.fail(RuntimeError(text)))
         self.traffic = Traffic()
         # The last of the empty tensors that chain this step's exchanges in the autograd graph.
         self.token: Tensor | None = None
@@ -63,18 +64,19 @@ class CooperativeGroup:
     def close(self) -> None:
         """Finish the jobs of abandoned passes, which all ranks submitted alike, and leave."""
         self.executor.close()
-        if news := self._watchdog.finish():
-            raise RuntimeError(news)
+        failure = self._watchdog.finish()
+        if failure:
+            raise RuntimeError(failure)
         self._destroy_groups()
 
     def abort(self, error: BaseException) -> str | None:
         """Leave in bounded time. Returns the failure of another rank, if that came first."""
         self.executor.fail(error)
-        news = self._watchdog.fail(error)
+        earlier_failure = self._watchdog.fail(error)
         # A group in use cannot be destroyed. It then goes with the process.
         if self.executor.close(timeout=5) and self._watchdog.has_ended:
             self._destroy_groups()
-        return news
+        return earlier_failure
 
     def _destroy_groups(self) -> None:
         while self._groups:

@@ -16,7 +16,7 @@ from lightning_gnn.private_apis import group_sum, standalone_gloo_group
 
 T = TypeVar("T")
 # A machine may read for hours while the others wait. One that dies is noticed at once.
-PATIENCE = timedelta(days=7)
+BUILD_TIMEOUT = timedelta(days=7)
 _SUM_AT_ONCE = 1 << 20
 
 
@@ -28,7 +28,9 @@ class Hosts:
 
     def __init__(self, rank: int = 0, size: int = 1, store: Any = None) -> None:
         self.rank, self.size = rank, size
-        self._group = standalone_gloo_group(store, rank, size, PATIENCE) if size > 1 else None
+        self._group: Any = None
+        if size > 1:
+            self._group = standalone_gloo_group(store, rank, size, BUILD_TIMEOUT)
 
     def __enter__(self) -> Hosts:
         return self
@@ -53,7 +55,10 @@ class Hosts:
     def rounds(self, items: Iterable[T]) -> Iterator[T | None]:
         """`items`, and then None until every machine has come to the end of its own."""
         iterator = iter(items)
-        while any(self.gather((item := next(iterator, None)) is not None)):
+        while True:
+            item = next(iterator, None)
+            if not any(self.gather(item is not None)):
+                return
             yield item
 
     def swap(self, rows: np.ndarray, counts: Sequence[int]) -> np.ndarray:
@@ -62,7 +67,7 @@ class Hosts:
         return rows if self.size == 1 else swap_bytes(self._group, rows, counts, incoming)
 
     def sum(self, numbers: np.ndarray) -> np.ndarray:
-        """In place, of a flat array."""
+        """Sum a flat array over all machines, in place."""
         self.gather(None)
         if self.size > 1:
             for start in range(0, len(numbers), _SUM_AT_ONCE):

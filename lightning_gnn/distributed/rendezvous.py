@@ -12,17 +12,19 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_gnn.distributed.hosts import PATIENCE, Hosts
+from lightning_gnn.distributed.hosts import BUILD_TIMEOUT, Hosts
 from lightning_gnn.errors import InputError
 
 log = logging.getLogger(__name__)
-_ARRIVAL = timedelta(minutes=30)
+_JOIN_TIMEOUT = timedelta(minutes=30)
 _LAUNCH = "Start it with torchrun, or set MASTER_ADDR, MASTER_PORT and NODE_RANK on every machine."
 _calls = itertools.count()  # every process makes the same builds in the same order
 
 
 @dataclass(frozen=True)
 class Rendezvous:
+    """This machine's place in a spread build, and the key-value store that the machines share."""
+
     rank: int
     size: int
     address: str
@@ -31,9 +33,10 @@ class Rendezvous:
 
     @classmethod
     def of(cls, machines: int | None) -> "Rendezvous":
-        """From the launcher's variables. `machines` may be left to it."""
+        """Read the launcher's variables. Without `machines`, their number comes from there too."""
         size = machines or _number("GROUP_WORLD_SIZE", "SLURM_NNODES")
-        rank, port = _number("GROUP_RANK", "NODE_RANK", "SLURM_NODEID"), _number("MASTER_PORT")
+        rank = _number("GROUP_RANK", "NODE_RANK", "SLURM_NODEID")
+        port = _number("MASTER_PORT")
         address = os.environ.get("MASTER_ADDR")
         if size is None:
             raise InputError(f"Give `spread` the number of machines, as in spread=2. {_LAUNCH}")
@@ -41,55 +44,59 @@ class Rendezvous:
             raise InputError(f"This is not one of {size} machines of a spread build. {_LAUNCH}")
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
         # Without torchrun's store, ours takes the next port and leaves that one to Lightning.
-        port += not _has_agent()
+        if not _has_agent():
+            port += 1
         return cls(rank, size, address, port, f"lightning_gnn/{restart}/{next(_calls)}")
 
     def once_per_machine(self, work: Callable[[], str]) -> str:
         """A machine's first process does the work, and its others wait for the outcome."""
-        leads = not _number("LOCAL_RANK", "SLURM_LOCALID")
-        if leads:
-            log.info("Rendezvous %d machines at %s:%d", self.size, self.address, self.port)
-        if leads and not self.rank and not _has_agent():
-            _serve(self.address, self.port)
-        store, key = self._store(), f"done/{self.rank}"
-        if not leads:
-            store.wait([key], PATIENCE)
+        is_first_process = not _number("LOCAL_RANK", "SLURM_LOCALID")
+        if is_first_process:
+            log.info("Waiting for %d machines at %s:%d", self.size, self.address, self.port)
+            if self.rank == 0 and not _has_agent():
+                _serve(self.address, self.port)
+        store = self._store()
+        key = f"done/{self.rank}"
+        if not is_first_process:
+            store.wait([key], BUILD_TIMEOUT)
             result, failure = json.loads(store.get(key))
             if failure:
                 raise InputError(failure)
             return result
-        result, failure = "", "The build was interrupted."
+        result = ""
+        failure = "The build was interrupted."
         try:
-            result, failure = work(), ""
+            result = work()
+            failure = ""
             return result
         except Exception as error:
             failure = str(error) or repr(error)
             raise
         finally:
             if _number("LOCAL_WORLD_SIZE") != 1:
-                _tell(store, key, json.dumps([result, failure]))
+                _publish(store, key, json.dumps([result, failure]))
 
     def join(self) -> Hosts:
-        """Collective."""
+        """Collective. Wait until all machines have arrived, and connect them."""
         store = self._store()
         store.set(f"here/{self.rank}", "")
         try:
             store.wait([f"here/{rank}" for rank in range(self.size)])
         except RuntimeError:
             raise InputError(
-                f"Not all {self.size} machines joined the build within {_ARRIVAL}. {_LAUNCH}"
+                f"Not all {self.size} machines joined the build within {_JOIN_TIMEOUT}. {_LAUNCH}"
             ) from None
         return Hosts(self.rank, self.size, store)
 
     def _store(self) -> Any:
         try:
-            store = dist.TCPStore(self.address, self.port, timeout=_ARRIVAL)
+            store = dist.TCPStore(self.address, self.port, timeout=_JOIN_TIMEOUT)
         except RuntimeError as error:
             raise InputError(f"Cannot reach machine 0 at {self.address}: {error}") from None
         return dist.PrefixStore(self.name, store)
 
 
-def _tell(store: Any, key: str, outcome: str) -> None:
+def _publish(store: Any, key: str, outcome: str) -> None:
     try:
         store.set(key, outcome)
     except RuntimeError:
@@ -109,8 +116,12 @@ def _has_agent() -> bool:
 
 
 def _number(*names: str) -> int | None:
-    for name in filter(os.environ.get, names):
-        if not os.environ[name].isdecimal():
-            raise InputError(f"{name} must be a number, not {os.environ[name]!r}.")
-        return int(os.environ[name])
+    """The value of the first of these environment variables that is set."""
+    for name in names:
+        value = os.environ.get(name)
+        if not value:
+            continue
+        if not value.isdecimal():
+            raise InputError(f"{name} must be a number, not {value!r}.")
+        return int(value)
     return None

@@ -20,7 +20,7 @@ from lightning_gnn.kernels.interface import Ids, Kernels
 
 @dataclass(frozen=True)
 class SendRecvSplits:
-    """How one node type's rows get from their owners to the ranks that asked for them.
+    """How one node type's rows get from their owners to the ranks that requested them.
 
     A rank has `owned` rows, and wants its first `kept`, then `incoming[r]` from each other rank r.
     """
@@ -31,10 +31,15 @@ class SendRecvSplits:
     outgoing: list[int]
     sent_rows: Tensor  # the owned rows that others want, by rank
 
+    @property
+    def wanted(self) -> int:
+        """The number of rows that this rank has after the exchange."""
+        return self.kept + sum(self.incoming)
+
 
 @dataclass
 class Usage:
-    """What the model has done with a route. All copies of a batch share it."""
+    """What the model has done with an exchange plan. All copies of a batch share it."""
 
     needed: bool = False  # it has looked at something that is wrong without the exchange
     exchanged: bool = False
@@ -42,11 +47,13 @@ class Usage:
 
 @dataclass(frozen=True)
 class ExchangePlan:
+    """What the ranks send each other for one hop, by node type."""
+
     group: CooperativeGroup
     tag: int  # names this hop of this step, alike on all ranks
     splits: dict[str, SendRecvSplits]
     pool: BufferPool
-    id_bytes: int  # that this rank sent to make the route
+    id_bytes: int  # that this rank sent to make the plan
     usage: Usage = field(default_factory=Usage)
 
     @property
@@ -70,14 +77,17 @@ class RoutedIds:
 
 
 class Router:
-    """A process on its own, which owns every node."""
+    """The router of a process on its own, which owns every node."""
 
     def route(self, ids: dict[str, Ids], tag: int) -> RoutedIds:
         return RoutedIds(ids, {}, ids, None)
 
 
 class CooperativeRouter(Router):
-    """`bounds` are each type's ranges by rank, or empty to own by hash. Use it on the lane only."""
+    """Sends ids to their owners. Use it on the thread of the group's executor only.
+
+    `bounds` are each type's ranges of ids by rank, or empty to own by hash.
+    """
 
     def __init__(
         self,
@@ -96,33 +106,37 @@ class CooperativeRouter(Router):
 
     def route(self, ids: dict[str, Ids], tag: int) -> RoutedIds:
         """Collective, in two messages. Owned ids that lead `ids` also lead `wanted` and `owned`."""
-        kernels, rank, size = self._kernels, self._group.world.rank, self._group.world.size
+        kernels = self._kernels
+        rank, size = self._group.world.rank, self._group.world.size
         kernels.resolve(ids.values())
-        wanted, places, kept, asks = {}, {}, {}, {}
+        wanted, places, kept, requests = {}, {}, {}, {}
         for name, given in ids.items():
             ordered, places[name], counts = kernels.bucket(
                 given.exact, self._bounds[name], rank, size
             )
-            wanted[name], kept[name], counts[rank] = Ids.of(ordered), int(counts[rank]), 0
-            asks[name] = np.split(kernels.to_host(ordered[kept[name] :]), np.cumsum(counts)[:-1])
+            wanted[name] = Ids.of(ordered)
+            kept[name] = int(counts[rank])
+            counts[rank] = 0  # its own ids do not travel
+            remote = kernels.to_host(ordered[kept[name] :])
+            requests[name] = np.split(remote, np.cumsum(counts)[:-1])
 
-        asked = self._swap([[asks[name][r] for name in ids] for r in range(size)], tag)
+        received = self._swap([[requests[name][r] for name in ids] for r in range(size)], tag)
 
         owned, splits = {}, {}
         for i, name in enumerate(ids):
-            theirs = [by_type[i] for by_type in asked]
+            theirs = [by_type[i] for by_type in received]
             parts = [wanted[name].exact[: kept[name]], kernels.from_host(np.concatenate(theirs))]
             owned[name], (_, rows) = kernels.compact(parts, self._counts[name])
             kernels.resolve([owned[name]])
-            incoming, outgoing = [len(a) for a in asks[name]], [len(a) for a in theirs]
+            incoming = [len(request) for request in requests[name]]
+            outgoing = [len(request) for request in theirs]
             splits[name] = SendRecvSplits(len(owned[name]), kept[name], incoming, outgoing, rows)
         id_bytes = self._dtype.itemsize * sum(sum(split.incoming) for split in splits.values())
-        return RoutedIds(
-            wanted, places, owned, ExchangePlan(self._group, tag, splits, self._pool, id_bytes)
-        )
+        plan = ExchangePlan(self._group, tag, splits, self._pool, id_bytes)
+        return RoutedIds(wanted, places, owned, plan)
 
     def _swap(self, outgoing: Sequence[Sequence[np.ndarray]], tag: int) -> list[list[np.ndarray]]:
-        """Arrays by rank and type, for those that each rank has for this one."""
+        """Collective. Send arrays by rank and type, and get those that each rank has for us."""
         header = torch.tensor([[tag, *map(len, arrays)] for arrays in outgoing], device="cpu")
         theirs = torch.empty_like(header)
         dist.all_to_all_single(theirs, header, group=self._group.routing)
@@ -141,5 +155,6 @@ class CooperativeRouter(Router):
             header[:, 1:].sum(1).tolist(),
             group=self._group.routing,
         )
-        parts, types = np.split(received, np.cumsum(sizes.numpy())[:-1]), sizes.shape[1]
+        parts = np.split(received, np.cumsum(sizes.numpy())[:-1])
+        types = sizes.shape[1]
         return [parts[start : start + types] for start in range(0, len(parts), types)]

@@ -10,9 +10,9 @@ T = TypeVar("T")
 
 
 class SerialExecutor:
-    """Jobs hold collectives, so none is ever cancelled or skipped unless the whole lane fails.
+    """Jobs hold collectives, so none is ever cancelled or skipped unless the executor fails.
 
-    The thread is a daemon, which an executor's is not: it may be stuck on a rank that has died.
+    Unlike a `ThreadPoolExecutor`'s, the thread is a daemon: it may be stuck on a rank that died.
     """
 
     def __init__(self) -> None:
@@ -20,7 +20,7 @@ class SerialExecutor:
         self._jobs: deque[tuple[Callable[[], Any], Future[Any]]] = deque()  # the first is running
         self._error: BaseException | None = None
         self._closing = False
-        self._thread = threading.Thread(target=self._run, name="lightning_gnn-lane", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="lightning_gnn-routing", daemon=True)
         self._thread.start()
 
     def submit(self, job: Callable[[], T]) -> Future[T]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_gnn import private_apis
 from lightning_gnn.distributed import weights
 from lightning_gnn.distributed.group import CooperativeGroup, Traffic
-from lightning_gnn.distributed.tables import tables_of
+from lightning_gnn.distributed.tables import ShardedTable, tables_of
 from lightning_gnn.distributed.tracker import ExchangeTracker, TrackedBatch
 from lightning_gnn.errors import InputError
 
@@ -28,8 +28,18 @@ _START_METHODS = {
 class CooperativeDDPStrategy(DDPStrategy):
     """DDP in which the ranks share one batch: each node is sampled, read and computed by one.
 
-    The model and the `GraphDataModule` need no change. It takes `DDPStrategy`'s arguments, less
-    those for DDP's gradient buckets and communication hooks. Unused parameters are always allowed.
+    The model and the `GraphDataModule` need no change. Unused parameters are always allowed. The
+    Trainer also knows it as "ddp_cooperative", "ddp_cooperative_spawn" and "ddp_cooperative_fork".
+
+    Args:
+        *args: As for Lightning's `DDPStrategy`.
+        **kwargs: As for `DDPStrategy`, such as `timeout` and `start_method`. Those for DDP's
+            gradient buckets and communication hooks are refused.
+
+    Example:
+        >>> from datetime import timedelta
+        >>> strategy = lg.CooperativeDDPStrategy(timeout=timedelta(minutes=5))
+        >>> trainer = L.Trainer(strategy=strategy, accelerator="cpu", devices=2, logger=False)
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -110,9 +120,10 @@ class CooperativeDDPStrategy(DDPStrategy):
             self._accumulating = False
 
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if group := self.group:
+        if self.group:
             # Every exchange must run backward on every rank, whatever this rank's loss depends on.
-            token, group.token = group.token, None
+            token = self.group.token
+            self.group.token = None
             if token is None:
                 token = closure_loss.new_empty(0, requires_grad=True)
             closure_loss = closure_loss + token.sum().to(closure_loss.dtype)
@@ -122,10 +133,13 @@ class CooperativeDDPStrategy(DDPStrategy):
         return super().backward(closure_loss, *args, **kwargs)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        """Collective. Only rank 0's is whole, and only it is saved."""
+        """Collective. Only rank 0's state is whole, and only it is saved."""
         state = super().lightning_module_state_dict()
-        for prefix, table in tables_of(self.model).items() if self.group and self.model else ():
-            if whole := table.collect(self.root_device):
+        if not self.group:
+            return state
+        for prefix, table in self._sharded_tables().items():
+            whole = table.collect(self.root_device)
+            if whole:
                 state |= {prefix + name: rows for name, rows in whole.items()}
                 del state[f"{prefix}owned"]
         return state
@@ -133,18 +147,26 @@ class CooperativeDDPStrategy(DDPStrategy):
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
         group, self.group = self.group, None
-        if group and (news := group.abort(exception)) and news not in str(exception):
-            _append(exception, news)
+        if not group:
+            return
+        earlier_failure = group.abort(exception)
+        if earlier_failure and earlier_failure not in str(exception):
+            _append(exception, earlier_failure)
 
     def teardown(self) -> None:
         group, self.group = self.group, None
         if group:
             group.close()
             # So that the model that a script goes on with, or a spawning parent gets, is whole.
-            for table in tables_of(self.model).values() if self.model else ():
-                if whole := table.collect(self.root_device):
-                    table.rows, table.owned = whole, None
+            for table in self._sharded_tables().values():
+                whole = table.collect(self.root_device)
+                if whole:
+                    table.rows = whole
+                    table.owned = None
         super().teardown()
+
+    def _sharded_tables(self) -> dict[str, ShardedTable]:
+        return tables_of(self.model) if self.model else {}
 
     def _synchronise(self) -> None:
         assert self.group and self.model is not None
@@ -152,16 +174,19 @@ class CooperativeDDPStrategy(DDPStrategy):
         weights.broadcast(self.model.buffers())
 
     def _evaluate(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if not (group := self.group):
+        group = self.group
+        if not group:
             return step(*args, **kwargs)
-        training, group.traffic = group.traffic, Traffic()  # only training's is logged
+        training_traffic = group.traffic  # only this is logged
+        group.traffic = Traffic()
         try:
             return self._step(step, args, kwargs)
         finally:
-            group.traffic = training
+            group.traffic = training_traffic
 
     def _step(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if not (group := self.group):
+        group = self.group
+        if not group:
             return step(*args, **kwargs)
         batches: list[TrackedBatch] = []
         apply_to_collection(args, TrackedBatch, batches.append)
@@ -170,7 +195,7 @@ class CooperativeDDPStrategy(DDPStrategy):
         for tracker in trackers:
             tracker.begin()
             group.traffic.rows_fetched += tracker.rows_fetched
-            group.traffic.bytes_sent += sum(route.id_bytes for route in tracker.routes)
+            group.traffic.bytes_sent += sum(plan.id_bytes for plan in tracker.plans)
         try:
             output = step(*args, **kwargs)
         except (RuntimeError, IndexError, ValueError, AssertionError) as error:
@@ -189,7 +214,8 @@ class _TrafficLog(L.Callback):
         group: CooperativeGroup | None = getattr(trainer.strategy, "group", None)
         if not group:
             return
-        mine, group.traffic = group.traffic, Traffic()
+        mine = group.traffic
+        group.traffic = Traffic()
         rows, sent = zip(*group.compare([mine.rows_fetched, mine.bytes_sent]))
         imbalance = max(rows) * len(rows) / sum(rows) if sum(rows) else 1.0
         totals = {"rows_fetched": sum(rows), "bytes_exchanged": sum(sent), "imbalance": imbalance}

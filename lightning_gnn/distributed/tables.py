@@ -14,7 +14,10 @@ Rows = dict[str, Tensor]
 
 
 class ShardedTable(nn.Module):
-    """Between runs, rank 0 has all rows, or nobody has any yet. Messages go through `device`."""
+    """A table of which each rank may hold a shard. Messages between ranks go through `device`.
+
+    Between runs, rank 0 has all rows, or no rank has any yet.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -43,12 +46,14 @@ class ShardedTable(nn.Module):
                 )
                 for name, (shape, dtype) in kinds.items()
             }
-        self.world, self.owned = world, owned
+        self.world = world
+        self.owned = owned
 
     def collect(self, device: torch.device) -> Rows | None:
-        """Collective, for a table that is held in parts. All rows, on rank 0's host."""
+        """Collective, for a sharded table. Rank 0 gets all rows on its host, the others None."""
         assert self.owned is not None
-        sizes, mine = self.world.gather(len(self.owned)), self.materialize()
+        sizes = self.world.gather(len(self.owned))
+        mine = self.materialize()
         if self.world.rank:
             for rows in (self.owned, *mine.values()):
                 for part in _parts(rows):
@@ -62,25 +67,30 @@ class ShardedTable(nn.Module):
         return whole
 
     def materialize(self) -> Rows:
-        """`rows`, made first if there are none yet."""
+        """Return `rows`, after making them if there are none yet."""
         raise NotImplementedError
 
 
 def tables_of(model: nn.Module) -> dict[str, ShardedTable]:
-    """Those that are held in parts, by the prefix of their keys in the state."""
-    modules = ((f"{path}." * bool(path), module) for path, module in model.named_modules())
-    return {k: m for k, m in modules if isinstance(m, ShardedTable) and m.owned is not None}
+    """The model's tables that are sharded now, by the prefix of their keys in the state."""
+    return {
+        f"{path}." if path else "": module
+        for path, module in model.named_modules()
+        if isinstance(module, ShardedTable) and module.owned is not None
+    }
 
 
 def concatenate(world: World, tensors: list[Tensor]) -> list[Tensor]:
     """Collective. Each tensor's rows from all ranks. A rank's tensors have one length."""
     sizes = tensors[0].new_zeros(world.size, dtype=torch.int64)
     sizes[world.rank] = len(tensors[0])
-    counts, joined = world.sum(sizes).tolist(), []
+    counts = world.sum(sizes).tolist()
+    joined = []
     for rows in tensors:
         padded = rows.new_zeros(max(*counts, 1), *rows.shape[1:])
         padded[: len(rows)] = rows
-        dist.all_gather(parts := [torch.empty_like(padded) for _ in counts], padded)
+        parts = [torch.empty_like(padded) for _ in counts]
+        dist.all_gather(parts, padded)
         joined.append(torch.cat([part[:count] for part, count in zip(parts, counts)]))
     return joined
 
@@ -94,10 +104,14 @@ def _parts(like: Tensor, count: int | None = None) -> Iterator[slice]:
 def _share(
     source: Tensor | None, like: Tensor, count: int, owned: Tensor | None, device: torch.device
 ) -> Tensor:
-    out, done = like.new_empty(count if owned is None else len(owned), *like.shape[1:]), 0
+    """Collective. Broadcast rank 0's `source` in parts, of which each rank keeps the `owned`."""
+    out = like.new_empty(count if owned is None else len(owned), *like.shape[1:])
+    done = 0
     for part in _parts(like, count):
         rows = like.new_empty(part.stop - part.start, *like.shape[1:], device=device)
-        dist.broadcast(rows if source is None else rows.copy_(source[part]), 0)
+        if source is not None:
+            rows.copy_(source[part])
+        dist.broadcast(rows, 0)
         if owned is not None:
             rows = rows[owned[done : int(torch.searchsorted(owned, part.stop))] - part.start]
         out[done : done + len(rows)] = rows
@@ -110,6 +124,7 @@ def _receive(like: Tensor, count: int, rank: int, device: torch.device) -> Tenso
         return like.cpu()
     out = like.new_empty(count, *like.shape[1:], device="cpu")
     for part in _parts(like, count):
-        dist.recv(rows := torch.empty_like(out[part], device=device), rank)
+        rows = torch.empty_like(out[part], device=device)
+        dist.recv(rows, rank)
         out[part] = rows
     return out

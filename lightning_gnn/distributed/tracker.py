@@ -1,4 +1,4 @@
-"""One batch's routes, and the check that a model has used them."""
+"""One batch's exchange plans, and the check that a model has used them."""
 
 from dataclasses import dataclass
 
@@ -19,24 +19,26 @@ class ExchangeTracker:
     rows_fetched: int
 
     @property
-    def routes(self) -> list[ExchangePlan]:
+    def plans(self) -> list[ExchangePlan]:
         return [*self.blocks, self.outputs]
 
     def begin(self) -> None:
         """Forget what callbacks have looked at: only the step's own use counts."""
-        for route in self.routes:
-            route.usage.needed = route.usage.exchanged = False
+        for plan in self.plans:
+            plan.usage.needed = plan.usage.exchanged = False
 
     def skipped(self) -> str | None:
         """The first exchange that was left out though its rows or edges were used, with the fix."""
-        for i, route in enumerate(self.routes):
-            if route.usage.needed and not route.usage.exchanged:
-                call = "batch.outputs" if route is self.outputs else f"batch.blocks[{i}].inputs"
+        for i, plan in enumerate(self.plans):
+            if plan.usage.needed and not plan.usage.exchanged:
+                call = "batch.outputs" if plan is self.outputs else f"batch.blocks[{i}].inputs"
                 return f"The model did not call `{call}(h)`. {FIX}"
         return None
 
     def check(self) -> None:
-        if problem := self.skipped():
+        """Raise if an exchange was left out."""
+        problem = self.skipped()
+        if problem:
             raise InputError(problem)
 
 

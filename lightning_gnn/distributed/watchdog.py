@@ -19,14 +19,14 @@ _RUNNING, _FINISHED, _FAILED = range(3)
 
 
 class Watchdog:
-    """On news of a failure it calls `alarm`, and ends the process unless that leaves its run."""
+    """When another rank fails, it calls `alarm`, and ends the process unless the run ends soon."""
 
     def __init__(self, group: dist.ProcessGroup, alarm: Callable[[str], None]) -> None:
         self._group = group
         self._alarm = alarm
         self._report = bytes([_RUNNING])
         self._left = threading.Event()
-        self._news: str | None = None
+        self._failure: str | None = None  # of another rank
         self._thread = threading.Thread(
             target=self._run, name="lightning_gnn-watchdog", daemon=True
         )
@@ -49,15 +49,15 @@ class Watchdog:
         self._report = report
         self._left.set()
         self._thread.join(timeout)
-        return self._news
+        return self._failure
 
     def _run(self) -> None:
-        self._news = self._listen()
-        if self._news is None:
+        failure = self._failure = self._listen()
+        if failure is None:
             return
-        self._alarm(self._news)
+        self._alarm(failure)
         if not self._left.wait(GRACE_SECONDS):
-            print(f"{self._news}\nEnding rank {self._group.rank()}.", file=sys.stderr, flush=True)
+            print(f"{failure}\nEnding rank {self._group.rank()}.", file=sys.stderr, flush=True)
             os._exit(1)
 
     def _listen(self) -> str | None:

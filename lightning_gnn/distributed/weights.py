@@ -27,13 +27,19 @@ def broadcast(tensors: Iterable[Tensor]) -> None:
 def average_gradients(group: CooperativeGroup, model: nn.Module) -> None:
     """Collective. A weight that only some ranks used counts as zero on the others."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    mine = [_UNUSED if w.grad is None else _SPARSE if w.grad.is_sparse else _DENSE for w in weights]
-    kinds = map(max, zip(*group.compare(mine)))
+    by_rank = group.compare([_gradient_kind(weight) for weight in weights])
+    kinds = [max(by_weight) for by_weight in zip(*by_rank)]
     used = [(weight, kind) for weight, kind in zip(weights, kinds) if kind != _UNUSED]
     grads = [torch.zeros_like(w) if w.grad is None else w.grad.to_dense() for w, _ in used]
     _in_buckets(grads, lambda flat: dist.all_reduce(flat.div_(group.world.size)))
     for (weight, kind), grad in zip(used, grads):
         weight.grad = grad.to_sparse(1) if kind == _SPARSE else grad
+
+
+def _gradient_kind(weight: Tensor) -> int:
+    if weight.grad is None:
+        return _UNUSED
+    return _SPARSE if weight.grad.is_sparse else _DENSE
 
 
 @torch.no_grad()

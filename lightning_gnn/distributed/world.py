@@ -19,7 +19,7 @@ class World:
 
     @classmethod
     def current(cls) -> World:
-        """That of the default process group, or a single process if there is none."""
+        """The world of the default process group, or a single process if there is none."""
         if dist.is_available() and dist.is_initialized():
             return cls(dist.get_rank(), dist.get_world_size())
         return cls()
@@ -39,13 +39,13 @@ class World:
 
     def broadcast(self, value: Any) -> Any:
         """Collective. Rank 0's value."""
+        box = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box := [value])
-            return box[0]
-        return value
+            dist.broadcast_object_list(box)
+        return box[0]
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """Collective, and in place."""
+        """Collective. Sum a tensor over all ranks, in place."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor

@@ -63,7 +63,7 @@ def test_collectives_have_one_order_and_each_group_one_thread(ranks):
     assert ("default", "MainThread") in logs[0]
     assert {thread for _, thread in logs[0]} == {
         "MainThread",
-        "lightning_gnn-lane",
+        "lightning_gnn-routing",
         "lightning_gnn-watchdog",
     }
     assert all(log.keys() == logs[0].keys() for log in logs)
