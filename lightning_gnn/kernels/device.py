@@ -108,7 +108,8 @@ class Device:
         # Not the runtime API, whose failure would be raised again by torch's next kernel launch.
         with self.use(None):
             self.free_bytes()  # makes torch's context current on this thread
-            if code := getattr(ctypes.CDLL("libcuda.so.1"), function)(*args):
+            code = getattr(ctypes.CDLL("libcuda.so.1"), function)(*args)
+            if code:
                 raise OSError(f"{function} returned CUDA error {code}")
 
 
@@ -150,9 +151,12 @@ def host_bytes() -> int:
     """The machine's memory, or less where this process's control groups limit it."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     groups = Path("/proc/self/cgroup")
-    for line in groups.read_text().splitlines() if groups.exists() else ():
+    lines = groups.read_text().splitlines() if groups.exists() else []
+    for line in lines:
         _, kind, group = line.split(":", 2)
-        for folder in (Path(group), *Path(group).parents) if kind in _LIMITS else ():
+        if kind not in _LIMITS:
+            continue
+        for folder in (Path(group), *Path(group).parents):
             with suppress(OSError, ValueError):  # no such file, or "max"
                 limits.append(int(Path(_LIMITS[kind].format(folder)).read_text()))
     return min(limits)

@@ -18,7 +18,7 @@ def eager(function: F) -> F:
 
 
 def eager_members(cls: C) -> C:
-    """For all public methods and properties."""
+    """Apply `eager` to a class's properties and public methods."""
     for name, member in list(vars(cls).items()):
         if isinstance(member, property) and member.fget:
             setattr(cls, name, member.getter(eager(member.fget)))

@@ -1,4 +1,4 @@
-"""What the sampling loop asks of a set of kernels. Every set gives the same results."""
+"""What the sampling loop needs of a set of kernels. Every set gives the same results."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -125,7 +125,7 @@ class Kernels(ABC):
     def bucket(
         self, ids: Tensor, bounds: np.ndarray, rank: int, size: int
     ) -> tuple[Tensor, Tensor, np.ndarray]:
-        """As `bucket_by_owner`."""
+        """Sort ids by their owners, as `bucket_by_owner` does."""
 
     @abstractmethod
     def take(self, source: Tensor, index: Tensor) -> Tensor:

@@ -76,29 +76,29 @@ def _run(
 ) -> Iterator[tuple[str, Tensor]]:
     frontier = Ids.of(kernels.from_host(np.arange(_NODES - 1, 0, -13)))
     kept = BitSet.of([np.flatnonzero(indices % 3)], len(indices))
-    screened = EdgeMask(kept.table, np.arange(0, len(kept), 7))
-    draws = [(5, False, NO_MASK), (3, True, NO_MASK), (2, False, screened), (-1, False, NO_MASK)]
+    mask = EdgeMask(kept.table, np.arange(0, len(kept), 7))
+    draws = [(5, False, NO_MASK), (3, True, NO_MASK), (2, False, mask), (-1, False, NO_MASK)]
     for hop, (fanout, replace, edge_mask) in enumerate(draws):
-        counted = kernels.sample_neighbors(
+        pending = kernels.sample_neighbors(
             indptr, indices, frontier, fanout, replace, derive_key(hop), edge_mask
         )
-        kernels.resolve([frontier, counted])
-        drawn = counted.finish(len(counted))
-        yield from (("sampling", array) for array in drawn)
-        frontier, local = kernels.compact([frontier.exact, drawn.neighbors], _NODES)
+        kernels.resolve([frontier, pending])
+        edges = pending.finish(len(pending))
+        yield from (("sampling", array) for array in edges)
+        frontier, local = kernels.compact([frontier.exact, edges.neighbors], _NODES)
         yield "deduplication", local[1]
     kernels.resolve([frontier])
     yield "deduplication", frontier.exact
     for bounds in ([], [0, 90, 200, _NODES]):
         ordered, places, _ = kernels.bucket(frontier.exact, np.array(bounds, np.int64), 1, 3)
         yield from (("bucketing", ordered), ("bucketing", places))
-    few, weights = Ids.of(kernels.from_host(np.arange(0, _NODES, 50))), (indices % 4).astype("f4")
+    few = Ids.of(kernels.from_host(np.arange(0, _NODES, 50)))
+    weights = (indices % 4).astype(np.float32)
     labor = PriorityKeys(BY_SOURCE, weights[:0], derive_key(0), derive_key(1), derive_key(2), 2**31)
     for priorities in (PriorityKeys(BY_EDGE, weights, derive_key(0)), labor):
-        kernels.resolve(
-            [counted := kernels.sample_by_priority(indptr, indices, few, 3, priorities, screened)]
-        )
-        yield from (("racing", array) for array in counted.finish(len(counted)))
+        pending = kernels.sample_by_priority(indptr, indices, few, 3, priorities, mask)
+        kernels.resolve([pending])
+        yield from (("priority sampling", array) for array in pending.finish(len(pending)))
     yield "gather", kernels.take(kernels.from_host(x), frontier.exact)
 
 
@@ -108,15 +108,17 @@ def _compare_sums(
     from lightning_gnn.kernels.cuda.aggregate import spread_to_sources, sum_sources
 
     # Without the hub, and with positive terms, so that the tolerance is a relative one.
-    indptr, x = np.append(indptr[:-1], indptr[-2]), np.abs(x)
-    indices, scale, expected = indices[: indptr[-1]], x[:, 0].copy(), np.empty_like(x)
-    h, *edges, factors = map(triton.from_host, (x, indptr, indices, scale))
+    indptr = np.append(indptr[:-1], indptr[-2])
+    indices = indices[: indptr[-1]]
+    x = np.abs(x)
+    scale = x[:, 0].copy()
+    expected = np.empty_like(x)
+    h, offsets, sources, factors = map(triton.from_host, (x, indptr, indices, scale))
+    forward = sum_sources(device, h, offsets, sources, None, factors)
+    backward = spread_to_sources(device, h, offsets, sources, None, factors, _NODES)
     for on_cpu, found in (
-        (aggregate.sum_sources, sum_sources(device, h, edges[0], edges[1], None, factors)),
-        (
-            aggregate.spread_to_sources,
-            spread_to_sources(device, h, edges[0], edges[1], None, factors, _NODES),
-        ),
+        (aggregate.sum_sources, forward),
+        (aggregate.spread_to_sources, backward),
     ):
         on_cpu(x, (indptr, indices, scale[:0], scale), expected, 1)
         if not np.allclose(triton.to_host(found), expected, AGGREGATION_TOLERANCE, 0):

@@ -31,7 +31,8 @@ def sum_sources(
     indptr, indices, weights, scale = edges
 
     def starts_of(sources: np.ndarray) -> np.ndarray:
-        _look_up(sources, rows, *h.shape, starts := _buffers.array(len(sources), np.int64))
+        starts = _buffers.array(len(sources), np.int64)
+        _look_up(sources, rows, *h.shape, starts)
         return starts
 
     def work(start: int, stop: int) -> None:

@@ -25,8 +25,8 @@ from lightning_gnn.kernels.interface import (
 
 
 def as_pending(arrays: SampledArrays) -> PendingSample:
-    drawn = SampledEdges(*map(torch.from_numpy, arrays))
-    return PendingSample(len(drawn.positions), lambda _: drawn)
+    edges = SampledEdges(*map(torch.from_numpy, arrays))
+    return PendingSample(len(edges.positions), lambda _: edges)
 
 
 class CpuKernels(Kernels):

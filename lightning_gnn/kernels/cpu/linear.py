@@ -33,11 +33,12 @@ def backward(
     for_x: np.ndarray | None,
     threads: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Fills `for_x`, and gives the weight's and the bias's. `output` is given after a ReLU."""
+    """Fill `for_x`, and return the weight's and the bias's gradients. A ReLU needs its `output`."""
 
     def work(start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         for_weight, for_bias = np.zeros_like(weight), np.zeros(len(weight), weight.dtype)
-        part, passed = np.empty_like(weight), np.empty((_TILE, len(weight)), weight.dtype)
+        part = np.empty_like(weight)
+        passed = np.empty((_TILE, len(weight)), weight.dtype)
         for rows in _tiles(start, stop):
             tile = passed[: rows.stop - rows.start]
             _let_pass(grad[rows], grad[:0] if output is None else output[rows], tile, for_bias)
@@ -57,7 +58,7 @@ def _tiles(start: int, stop: int) -> list[slice]:
 
 @functools.cache
 def _blas() -> Any:
-    """Its own threads would spin beside torch's and the loader's."""
+    """A handle on BLAS's thread pool, whose threads would spin beside torch's and the loader's."""
     from threadpoolctl import ThreadpoolController  # not at the top: a GPU run needs none
 
     return ThreadpoolController().select(user_api="blas")

@@ -59,7 +59,7 @@ def sides(src: np.ndarray, dst: np.ndarray) -> np.ndarray:
 
 def draw_negatives(
     is_free: Callable[[np.ndarray, np.ndarray], np.ndarray],
-    anyone: Callable[[bool], bool],
+    any_rank: Callable[[bool], bool],
     src: np.ndarray,
     keys: np.ndarray,
     count: int,
@@ -68,26 +68,30 @@ def draw_negatives(
 ) -> np.ndarray:
     """[sources, count] destinations, as a function of each source and its key; -1 if it has none.
 
-    It draws in rounds, as `is_free` may have to ask other machines. `anyone` keeps those in step.
+    It draws in rounds, as `is_free` may be collective. `any_rank` keeps the ranks in step.
     """
-    out, progress = np.full((len(src), count), -1, np.int64), np.zeros((len(src), 3), np.int64)
+    out = np.full((len(src), count), -1, np.int64)
+    progress = np.zeros((len(src), 3), np.int64)
     draws, done, misses = progress.T
     width = count
-    while anyone(len(rows := np.flatnonzero((done < count) & (misses < _TRIES))) > 0):
-        proposed = _propose(
-            keys[rows] + GOLDEN * draws[rows].astype(np.uint64), width, totals, num_dst
-        )
+    while True:
+        rows = np.flatnonzero((done < count) & (misses < _TRIES))
+        if not any_rank(len(rows) > 0):
+            break
+        states = keys[rows] + GOLDEN * draws[rows].astype(np.uint64)
+        proposed = _propose(states, width, totals, num_dst)
         free = is_free(np.repeat(src[rows], width), proposed.ravel())
         _accept(rows, proposed, free.reshape(proposed.shape), progress, out)
         width = count + 8
     # For the rest hardly any node is free, so list those that are.
     stuck = np.flatnonzero(done < count).tolist()
-    while anyone(bool(stuck)):
-        every = np.arange(num_dst if stuck else 0)
-        row = stuck.pop() if stuck else None
-        free = is_free(np.full(len(every), 0 if row is None else src[row]), every)
-        if row is None:
+    while any_rank(bool(stuck)):
+        if not stuck:
+            nothing = np.empty(0, np.int64)
+            is_free(nothing, nothing)  # another rank is waiting in this collective
             continue
+        row = stuck.pop()
+        free = is_free(np.full(num_dst, src[row]), np.arange(num_dst))
         weights = np.cumsum(free * (np.diff(totals, prepend=0) if len(totals) else 1.0))
         if len(weights) and weights[-1] > 0:
             state = (keys[row : row + 1] + GOLDEN * draws[row : row + 1].astype(np.uint64))[0]

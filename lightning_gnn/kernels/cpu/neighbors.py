@@ -27,7 +27,7 @@ class SampledArrays(NamedTuple):
 
 
 class Spans(NamedTuple):
-    """Where each frontier node's edges are: all that are stored, and those that pass a screen."""
+    """Where each frontier node's edges are: all that are stored, and those that a mask allows."""
 
     starts: np.ndarray
     stored: np.ndarray
@@ -170,7 +170,7 @@ def _locate(
     positions: np.ndarray,
     neighbors: np.ndarray,
 ) -> None:
-    """From ranks among the edges that pass a screen to positions, and their sources.
+    """From ranks among the edges that a mask allows to positions, and their sources.
 
     `gaps[h]` counts the edges that pass before the h-th hidden one.
     """

@@ -35,11 +35,9 @@ def sample_by_priority(
     cutoffs: Cutoffs = NO_CUTOFFS,
     replace: bool = False,
 ) -> SampledArrays:
-    """Each node's winners, in the order of their positions. `degrees` counts those that ran."""
-    spans, replace = (
-        measure(indptr, len(indices), frontier, edge_mask, pool),
-        replace and fanout > 0,
-    )
+    """Each node's edges with the lowest keys, by position. `degrees` counts the eligible ones."""
+    spans = measure(indptr, len(indices), frontier, edge_mask, pool)
+    replace = replace and fanout > 0
     offsets, most = lay_out(spans.degrees, fanout, replace, pool)
     out = SampledArrays(
         offsets,
@@ -66,20 +64,22 @@ def _run(
 ) -> None:
     u, last, done = np.uint64, len(frontier) - 1, 0
     widest = 64 + (spans.stored.max() if last >= 0 else 0)
-    runners, keys, spare = np.zeros((3, widest), np.int64)
+    candidates, keys, spare = np.zeros((3, widest), np.int64)
     places = np.empty(max(widest, fanout if replace else 0), np.int64)
     weights = np.ones(widest)
     weighted = len(priorities.weights) > 0
-    screened = len(edge_mask.kept) + len(edge_mask.hidden) + len(cutoffs.times) > 0
+    masked = len(edge_mask.kept) + len(edge_mask.hidden) + len(cutoffs.times) > 0
     for i in range(len(frontier)):
         _look_ahead(indices, priorities.weights, cutoffs, spans, min(i + 3, last))
         start, count = spans.starts[i], spans.stored[i]
-        # Unless some are out, the runners are the positions from `start`, and need no list.
-        listed = screened or (weighted and _count_zeros(priorities.weights, start, count) > 0)
+        # Unless some are ineligible, the candidates are the positions from `start`: no list.
+        listed = masked or (weighted and _count_zeros(priorities.weights, start, count) > 0)
         if listed:
-            count = _enter(indices, spans, edge_mask, priorities.weights, cutoffs, i, runners)
+            count = _list_candidates(
+                indices, spans, edge_mask, priorities.weights, cutoffs, i, candidates
+            )
         if weighted:
-            _collect(priorities.weights, listed, runners, start, count, weights)
+            _collect(priorities.weights, listed, candidates, start, count, weights)
         state = mix(priorities.key + GOLDEN * u(frontier[i]))
         if len(cutoffs.limits):
             state = mix(state + GOLDEN * u(cutoffs.limits[i]))
@@ -91,17 +91,17 @@ def _run(
                 places[j] = j
         else:
             if priorities.by == BY_SOURCE:
-                _collect(indices, listed, runners, start, count, keys)
+                _collect(indices, listed, candidates, start, count, keys)
                 _by_source(priorities, count, keys)
                 for j in range(count if weighted else 0):
-                    position = runners[u(j)] if listed else start + j
+                    position = candidates[u(j)] if listed else start + j
                     keys[u(j)] ^= _shuffle_copy(indices, start, position, state)
             elif priorities.by == BY_EDGE:
                 for j in range(_padded(count)):
                     keys[j] = mix(state + GOLDEN * (j + u(1))) >> u(1)
             else:
                 for j in range(u(count)):
-                    keys[j] = ~_time(indices, cutoffs, runners[j])
+                    keys[j] = ~_time(indices, cutoffs, candidates[j])
             # A guess at a limit that a few more than enough keys are below.
             wanted, limit = won + 2 * np.sqrt(won) + 2, np.int64(MAX_KEY)
             if weighted:
@@ -114,11 +114,11 @@ def _run(
             found = shortlist(keys, count, limit, won, places)
             # Only now, for speed: no change of these bits takes a key across the limit.
             for j in range(u(found if priorities.by == BY_SOURCE and not weighted else 0)):
-                position = runners[u(places[j])] if listed else start + places[j]
+                position = candidates[u(places[j])] if listed else start + places[j]
                 keys[j] ^= _shuffle_copy(indices, start, position, state)
             keep_lowest(keys, found, won, spare, places)
         for j in range(u(won)):
-            position = runners[u(places[j])] if listed else start + places[j]
+            position = candidates[u(places[j])] if listed else start + places[j]
             out.positions[u(done) + j], out.neighbors[u(done) + j] = position, indices[u(position)]
         done += won
         out.indptr[i + 1], out.degrees[i] = done, count
@@ -151,25 +151,25 @@ def _time(indices: np.ndarray, cutoffs: Cutoffs, position: int) -> int:
 
 
 @inlined
-def _enter(
+def _list_candidates(
     indices: np.ndarray,
     spans: Spans,
     edge_mask: EdgeMask,
     weights: np.ndarray,
     cutoffs: Cutoffs,
     i: int,
-    runners: np.ndarray,
+    candidates: np.ndarray,
 ) -> int:
     """List the positions of node i's edges that may be drawn. Each filter is a branch-free pass."""
     u, start, count = np.uint64, spans.starts[i], 0
     if len(edge_mask.kept):
         for position in range(start, start + spans.stored[i]):
-            runners[u(count)] = position
+            candidates[u(count)] = position
             count += has(edge_mask.kept, position)
     else:
         count = spans.stored[i]
         for j in range(u(count)):
-            runners[j] = start + np.int64(j)
+            candidates[j] = start + np.int64(j)
     if count > spans.degrees[i]:
         first, entered, count = rank(edge_mask.kept, start), count, 0
         next_hidden = first - spans.ranks[i]
@@ -177,17 +177,17 @@ def _enter(
             hidden = (
                 next_hidden < len(edge_mask.hidden) and edge_mask.hidden[next_hidden] == first + k
             )
-            runners[count] = runners[k]
+            candidates[count] = candidates[k]
             count, next_hidden = count + (not hidden), next_hidden + hidden
     if len(weights):
         entered, count = count, 0
         for j in range(u(entered)):
-            runners[u(count)] = position = runners[j]
+            candidates[u(count)] = position = candidates[j]
             count += weights[u(position)] > 0
     if len(cutoffs.times):
         entered, count, limit = count, 0, cutoffs.limits[i]
         for j in range(u(entered)):
-            runners[u(count)] = position = runners[j]
+            candidates[u(count)] = position = candidates[j]
             count += _time(indices, cutoffs, position) < limit
     return count
 
@@ -202,11 +202,16 @@ def _count_zeros(values: np.ndarray, start: int, count: int) -> int:
 
 @pasted
 def _collect(
-    values: np.ndarray, listed: bool, runners: np.ndarray, start: int, count: int, out: np.ndarray
+    values: np.ndarray,
+    listed: bool,
+    candidates: np.ndarray,
+    start: int,
+    count: int,
+    out: np.ndarray,
 ) -> None:
     if listed:
         for j in range(np.uint64(count)):
-            out[j] = values[np.uint64(runners[j])]
+            out[j] = values[np.uint64(candidates[j])]
     else:
         for j in range(min(_padded(count), np.uint64(len(values) - start))):
             out[j] = values[np.uint64(start) + j]

@@ -44,17 +44,18 @@ class TritonKernels(Kernels):
         key: np.uint64,
         edge_mask: EdgeMask = NO_MASK,
     ) -> PendingSample:
-        device, nodes, replace = self._device, frontier.padded, replace and fanout > 0
-        bounds, sources, signed_key = (
-            self._locate(indptr),
-            self._locate(indices),
-            int(key.view(np.int64)),
-        )
+        device = self._device
+        nodes = frontier.padded
+        replace = replace and fanout > 0
+        bounds, sources = self._locate(indptr), self._locate(indices)
+        signed_key = int(key.view(np.int64))
         starts, degrees = (device.empty((len(nodes),), torch.int64) for _ in range(2))
-        counts, size = device.empty((len(nodes) + 1,), torch.int64), self._size(frontier)
-        # Where a screen lacks a part, its stand-in is never read.
+        counts = device.empty((len(nodes) + 1,), torch.int64)
+        size = self._size(frontier)
+        # Where the mask lacks a part, `counts` stands in for it, and is never read.
         kept = self._locate(edge_mask.kept) if len(edge_mask.kept) else counts
-        num_hidden, hidden, gaps = len(edge_mask.hidden), counts, counts
+        hidden = gaps = counts
+        num_hidden = len(edge_mask.hidden)
         if num_hidden:
             both = np.stack([edge_mask.hidden, edge_mask.hidden - np.arange(num_hidden)])
             hidden, gaps = self.from_host(both)
@@ -99,14 +100,15 @@ class TritonKernels(Kernels):
         priorities: PriorityKeys,
         edge_mask: EdgeMask = NO_MASK,
     ) -> PendingSample:
-        device, nodes = self._device, frontier.padded
+        device = self._device
+        nodes = frontier.padded
         bounds, sources = self._locate(indptr), self._locate(indices)
-        bars, degrees = (device.empty((n * len(nodes),), torch.int64) for n in (2, 1))
+        thresholds = device.empty((2 * len(nodes),), torch.int64)
+        degrees = device.empty((len(nodes),), torch.int64)
         counts = device.empty((len(nodes) + 1,), torch.int64).zero_()
-        # Where a part is lacking, its stand-in is never read.
-        weights, kept = (
-            self._locate(a) if len(a) else counts for a in (priorities.weights, edge_mask.kept)
-        )
+        # Where an array is lacking, `counts` stands in for it, and is never read.
+        weights = self._locate(priorities.weights) if len(priorities.weights) else counts
+        kept = self._locate(edge_mask.kept) if len(edge_mask.kept) else counts
         logs = self.from_host(LOGS) if len(priorities.weights) else counts
         hidden = self.from_host(edge_mask.hidden) if len(edge_mask.hidden) else counts
         arrays = (
@@ -118,7 +120,7 @@ class TritonKernels(Kernels):
             hidden,
             nodes,
             self._size(frontier),
-            bars,
+            thresholds,
             degrees,
         )
         keys = (
@@ -132,7 +134,7 @@ class TritonKernels(Kernels):
         def run(size: int, *outputs: Tensor, listing: bool) -> None:
             options = {"LIST": listing, "MASKED": bool(len(edge_mask.kept)), **mode, **tile}
             device.launch(
-                priority_sampling.race_edges, (size,), *arrays, *outputs, *numbers, **options
+                priority_sampling.select_edges, (size,), *arrays, *outputs, *numbers, **options
             )
 
         run(len(nodes), counts, counts, counts, listing=False)
@@ -149,7 +151,8 @@ class TritonKernels(Kernels):
         return PendingSample(ends[-1:], finish)
 
     def compact(self, parts: Sequence[Tensor], num_nodes: int) -> tuple[Ids, list[Tensor]]:
-        device, sizes = self._device, [len(part) for part in parts]
+        device = self._device
+        sizes = [len(part) for part in parts]
         size = check_batch_nodes(sum(sizes))
         unique = device.empty((min(size, num_nodes),), torch.int64)
         local = device.empty((size,), torch.int32)
@@ -167,7 +170,8 @@ class TritonKernels(Kernels):
     def bucket(
         self, ids: Tensor, bounds: np.ndarray, rank: int, size: int
     ) -> tuple[Tensor, Tensor, np.ndarray]:
-        device, count = self._device, len(ids)
+        device = self._device
+        count = len(ids)
         ordered = device.empty((count,), torch.int64)
         turns, places = (device.empty((count,), torch.int32) for _ in range(2))
         if not count:

@@ -1,4 +1,4 @@
-"""Counting and indexing the edges that pass a screen, as `kernels.cpu.bits` does."""
+"""Counting and indexing the edges that an `EdgeMask` allows, as `kernels.cpu.bits` does."""
 
 import triton
 import triton.language as tl

@@ -21,7 +21,7 @@ def _keys(
     WEIGHTED: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tensor:
-    """The keys of a tile of one node's edges, of which `entered` ran before; -1 if one is out."""
+    """The keys of a tile of a node's edges, after `entered` eligible ones; -1 if ineligible."""
     indices, weights, logs, kept, hidden, num_hidden, begin = graph
     key, next_key, phase_key, moved = priorities
     live, number = position < stop, position
@@ -56,7 +56,7 @@ def _keys(
 
 
 @kernel()
-def race_edges(
+def select_edges(
     indptr: tl.tensor,
     indices: tl.tensor,
     weights: tl.tensor,
@@ -65,7 +65,7 @@ def race_edges(
     hidden: tl.tensor,
     frontier: tl.tensor,
     size: tl.tensor,
-    bars: tl.tensor,
+    thresholds: tl.tensor,
     degrees: tl.tensor,
     counts: tl.tensor,
     positions: tl.tensor,
@@ -83,21 +83,21 @@ def race_edges(
     SLOTS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """First without `LIST`: `counts[i + 1]` is what node i will draw, and `bars` has the key and
-    position of its worst winner. Then with it, and with the running sums as `counts`.
+    """It runs twice. Without `LIST`, it counts node i's edges into `counts[i + 1]`, and stores the
+    key and position of the last that it keeps in `thresholds`. With `LIST`, and the running sums
+    as `counts`, it lists those edges.
     """
     i = tl.program_id(0).to(tl.int64)
     real = i < tl.load(size)
     node = tl.load(frontier + i, real, 0)
     start = tl.load(indptr + node, real, 0).to(tl.int64)
     stop = tl.load(indptr + node + 1, real, 0).to(tl.int64)
-    graph, priorities = (
-        (indices, weights, logs, kept, hidden, num_hidden, start),
-        (key, next_key, phase_key, moved),
-    )
+    graph = (indices, weights, logs, kept, hidden, num_hidden, start)
+    priorities = (key, next_key, phase_key, moved)
     entered, slot = start * 0, tl.arange(0, SLOTS)
     if LIST:
-        bar, last, done = tl.load(bars + 2 * i), tl.load(bars + 2 * i + 1), tl.load(counts + i)
+        bar, last = tl.load(thresholds + 2 * i), tl.load(thresholds + 2 * i + 1)
+        done = tl.load(counts + i)
     else:
         # Free slots lose to every edge, and those beyond the fan-out to none.
         best = tl.where(slot < fanout, _MAX, -1).to(tl.int64)
@@ -122,7 +122,7 @@ def race_edges(
                 keys = tl.where(position == first, _MAX, keys)
         start += TILE
     if not LIST:
-        tl.store(bars + 2 * i, tl.where(fanout < 0, _MAX, tl.max(best)))
-        tl.store(bars + 2 * i + 1, tl.max(tl.where(best == tl.max(best), places, -_MAX)))
+        tl.store(thresholds + 2 * i, tl.where(fanout < 0, _MAX, tl.max(best)))
+        tl.store(thresholds + 2 * i + 1, tl.max(tl.where(best == tl.max(best), places, -_MAX)))
         tl.store(degrees + i, entered)
         tl.store(counts + i + 1, tl.where(fanout < 0, entered, tl.minimum(entered, fanout)))
