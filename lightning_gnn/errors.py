@@ -11,7 +11,20 @@ _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 
 
 class InputError(ValueError):
-    """Bad data or a bad option. The message names the place, the value and the fix."""
+    """Bad data or a bad option. The message names the place, the value and the fix.
+
+    It is a `ValueError`.
+
+    Args:
+        *args: The message.
+
+    Example:
+        >>> try:
+        ...     graph.split("tran")
+        ... except lg.InputError as error:
+        ...     print(error)
+        split: 'tran' is unknown. Did you mean 'train'? Choose from: train, val, test.
+    """
 
 
 def suggest(name: object, choices: Iterable[object]) -> str:
@@ -55,13 +68,14 @@ def check_rate(option: str, value: Any) -> float:
 def parse_bytes(option: str, value: int | str) -> int:
     if not isinstance(value, str):
         return check_int(option, value, 0)
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)B?", value.upper())):
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)B?", value.upper())
+    if not match:
         raise InputError(f"{option} must be a number of bytes or like '4GB', not {value!r}.")
     return int(float(match[1]) * _UNITS[match[2]])
 
 
 def size_text(count: int) -> str:
-    unit = next(unit for unit in ("T", "G", "M", "K", "") if count >= _UNITS[unit] or not unit)
+    unit = next((unit for unit in "TGMK" if count >= _UNITS[unit]), "")
     return f"{count / _UNITS[unit]:.3g} {unit}B"
 
 

@@ -28,9 +28,10 @@ def as_features(place: str, given: Mapping[str, Any], count: int) -> Frame:
     """The user's tensors, columns and stores, checked."""
     columns = {}
     for name, value in unread(given).items():
-        if isinstance(value, Column):  # a whole stored one stays as it is stored
-            whole = value.is_lazy and value.index is None and value.device.type == "cpu"
-            value = value.to() if whole and not value.is_direct else value.read()
+        if isinstance(value, Column):
+            # A whole column that has to be decoded or fetched stays as it is stored.
+            is_whole = value.is_lazy and value.index is None and value.device.type == "cpu"
+            value = value.to() if is_whole and not value.is_direct else value.read()
         if not isinstance(value, Column | FeatureStore):
             value = as_finite(f"Feature {name!r} {place}", value, count)
         elif len(value) != count:
@@ -47,6 +48,7 @@ def describe_features(features: Frame) -> dict[str, FeatureSchema]:
 
 
 def unread(features: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The values of `features`, without reading them if it is a `Frame`."""
     return features.columns if isinstance(features, Frame) else features
 
 
@@ -78,9 +80,11 @@ def as_finite(place: str, value: Any, count: int) -> Tensor:
 
 
 def as_times(place: str, value: Any, count: int) -> Tensor | None:
-    if value is not None and torch.as_tensor(value).is_floating_point() and len(value):
+    if value is None:
+        return None
+    if torch.as_tensor(value).is_floating_point() and len(value):
         raise InputError(f"{place} must be whole numbers. Scale them to a finer unit, and round.")
-    return None if value is None else as_rows(place, as_integers(place, value), count).long()
+    return as_rows(place, as_integers(place, value), count).long()
 
 
 def as_labels(place: str, value: Any, count: int) -> Tensor:
@@ -114,8 +118,8 @@ def describe(store: Store, count: int) -> TypeSchema:
     features = describe_features(store.features)
     label = None if store.label is None else _describe_label(store.label)
     splits = {name: len(ids) for name, ids in store.splits.items()}
-    lists = store.label_edges if isinstance(store, EdgeStore) else {}
-    pairs = {name: len(each.indices) for name, each in lists.items()}
+    label_edges = store.label_edges if isinstance(store, EdgeStore) else {}
+    pairs = {name: len(table.indices) for name, table in label_edges.items()}
     return TypeSchema(count, features, label, splits, label_edges=pairs)
 
 

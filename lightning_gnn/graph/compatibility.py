@@ -27,7 +27,8 @@ def check_compatible(old: Schema, new: Schema) -> None:
         raise _changed("the direction of sampling", old.direction, new.direction)
     pairs = [(name, node, new.nodes.get(name)) for name, node in old.nodes.items()]
     pairs += [(str(name), edge, new.edges.get(name)) for name, edge in old.edges.items()]
-    pairs += [("small graphs", old.graphs, new.graphs)] if old.graphs and new.graphs else []
+    if old.graphs and new.graphs:
+        pairs.append(("small graphs", old.graphs, new.graphs))
     for name, was, now in pairs:
         if now is None:
             raise InputError(

@@ -16,7 +16,7 @@ class CSR(NamedTuple):
 
     @classmethod
     def of(cls, owners: np.ndarray, ids: np.ndarray, num_owners: int) -> "CSR":
-        """A pair that is given twice counts once."""
+        """From (owner, id) pairs. A pair that is given twice counts once."""
         order = np.lexsort([ids, owners])
         owners, ids = owners[order], ids[order]
         new = np.ones(len(ids), bool)
@@ -25,7 +25,7 @@ class CSR(NamedTuple):
         return cls(indptr, ids[new].astype(np.int64))
 
     def pairs(self) -> tuple[np.ndarray, np.ndarray]:
-        """Every owner and id."""
+        """The owner and the id of every entry."""
         return destinations(self.indptr, np.arange(len(self.indices))), self.indices
 
     def take(self, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -34,7 +34,7 @@ class CSR(NamedTuple):
         return owner, self.indices[places]
 
     def places(self, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The same with places in `indices`, for ids."""
+        """Like `take`, but with each entry's place in `indices` instead of its id."""
         firsts = self.indptr[owners]
         counts = self.indptr[owners + 1] - firsts
         return np.repeat(np.arange(len(owners)), counts), expand(firsts, counts)
@@ -42,7 +42,8 @@ class CSR(NamedTuple):
 
 def check_inside_graphs(place: str, of_src: np.ndarray, of_dst: np.ndarray) -> None:
     """Raise if an edge joins two small graphs. The arrays have the graphs of each edge's ends."""
-    if crossing := np.count_nonzero(of_src != of_dst):
+    crossing = np.count_nonzero(of_src != of_dst)
+    if crossing:
         raise InputError(
             f"{place}: {crossing:,} edge(s) join nodes of two different graphs. Remove them, and "
             "give each node an id that no node of another graph has."

@@ -9,26 +9,32 @@ from lightning_gnn.kernels.cpu.bits import chunks
 
 
 class Division(NamedTuple):
-    """By partition. A part of a spread dataset knows the cut of its own partitions only."""
+    """Counts by partition. A shard of a spread dataset knows the cut of its own partitions only."""
 
     nodes: np.ndarray
-    edges: np.ndarray  # that it stores
-    cut: np.ndarray  # those of them whose other end is elsewhere
-    here: range
+    edges: np.ndarray  # that the partition stores
+    cut: np.ndarray  # those of its edges whose other end is in another partition
+    here: range  # the partitions on this machine
 
 
 def divide(graph: Graph) -> Division:
+    """Count each partition's nodes, edges and cut edges."""
     bounds = {name: np.array(graph.partitions(name)) for name in graph.schema.nodes}
     nodes = np.sum([np.diff(each) for each in bounds.values()], axis=0)
-    edges, cut, count = np.zeros_like(nodes), np.zeros_like(nodes), len(nodes)
-    machine, machines = (graph.part.machine, graph.part.machines) if graph.part else (0, 1)
-    here = range(count * machine // machines, count * (machine + 1) // machines)
+    edges, cut = np.zeros_like(nodes), np.zeros_like(nodes)
+    count = len(nodes)
+    here = range(count)
+    if graph.part:
+        machine, machines = graph.part.machine, graph.part.machines
+        here = range(count * machine // machines, count * (machine + 1) // machines)
     for (src, _, dst), store in graph.flow.edge_stores.items():
         offsets = store.indptr[bounds[dst]].astype(np.int64)
         edges += np.diff(offsets)
-        for partition in here if count > 1 else ():
+        if count == 1:
+            continue
+        for partition in here:
             low, high = bounds[src][partition : partition + 2]
-            for part in chunks(offsets[partition + 1] - offsets[partition]):
-                sources = store.indices[offsets[partition] + part]
+            for chunk in chunks(offsets[partition + 1] - offsets[partition]):
+                sources = store.indices[offsets[partition] + chunk]
                 cut[partition] += np.count_nonzero((sources < low) | (sources >= high))
     return Division(nodes, edges, cut, here)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,18 +18,32 @@ from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph import tensors
 from lightning_gnn.graph.attributes import as_features, describe_features
-from lightning_gnn.graph.schema import SPLITS, Relation, Schema
+from lightning_gnn.graph.schema import SPLITS, Relation, Schema, TypeSchema
 from lightning_gnn.graph.shard import Shard
 from lightning_gnn.graph.storage import Build
 from lightning_gnn.graph.stores import EdgeStore, GraphStore, NodeStore, Store, as_ids
 from lightning_gnn.kernels.interface import NO_MASK
+
+S = TypeVar("S", bound=Store)
 
 
 class Graph:
     """A typed graph with features, labels and splits.
 
     Make one with `build_dataset`, `Graph.open` or `Graph.from_tensors`. Ids are dense per node
-    type and per relation. The type or relation may be left out where there is only one.
+    type and per relation. The type or relation may be left out where there is only one. On a
+    spread dataset, the methods that read labels, splits or edges are collective.
+
+    Attributes:
+        schema: The node types and relations, with their sizes, features and labels.
+
+    Example:
+        >>> edge_index = torch.tensor([[0, 1, 2], [1, 2, 0]])
+        >>> ring = lg.Graph.from_tensors(edge_index, x=torch.randn(3, 4), train=[0, 1])
+        >>> ring.num_nodes(), ring.num_edges()
+        (3, 3)
+        >>> ring.has_edges([0, 1], [1, 0])
+        tensor([ True, False])
     """
 
     def __init__(
@@ -49,7 +63,14 @@ class Graph:
 
     @classmethod
     def open(cls, root: str | os.PathLike[str]) -> Graph:
-        """Map a built dataset. All processes on a machine share one copy, in the page cache."""
+        """Map a built dataset. All processes on a machine share one copy, in the page cache.
+
+        Args:
+            root: The folder that `build_dataset` wrote to, or the folder of one build in it.
+
+        Returns:
+            The graph. No data is read until it is used.
+        """
         build = Build.open(Path(root))
         return cls(*build.load(), build)
 
@@ -86,20 +107,43 @@ class Graph:
             x: The node feature named "x". Contiguous CPU features are shared, not copied.
                 Any feature may be a `FeatureStore`.
             y: Classes (negative: unlabelled), rows of 0s and 1s, or floats to regress.
-            train, val, test: Node ids or boolean masks.
+            train: The training nodes, as ids or a boolean mask.
+            val: The validation nodes, likewise.
+            test: The test nodes, likewise.
             features: More node features, by name.
             edge_features: Edge features by name, or one tensor, which is named "x".
+            edge_weight: A number for each edge, to sample by.
+            edge_time: An integer time for each edge.
+            node_time: An integer time for each node.
             edge_y: Edge labels, of the same kinds as `y`.
-            positives, negatives: Label edges for anchor tasks: anchors over targets, [2, pairs].
-            graph_index, graph_y: Which small graph each node is in, and those graphs' labels.
+            positives: Label edges for anchor tasks: anchors over targets, [2, pairs].
+            negatives: Pairs that are known to be negative, in the same form.
+            graph_index: Which small graph each node is in.
+            graph_y: The labels of those small graphs.
             direction: "out" samples a node's out-edges, so that it hears from their destinations.
+
+        Returns:
+            The graph.
         """
-        by_node = {"x": x, "y": y, "features": features, "node_time": node_time}
-        by_node |= {"num_nodes": num_nodes, "train": train, "val": val, "test": test}
-        by_edge = {"edge_features": edge_features, "edge_weight": edge_weight}
-        by_edge |= {"edge_time": edge_time, "edge_y": edge_y}
-        by_edge |= {"positives": positives, "negatives": negatives}
-        by_node |= {"graph_index": graph_index}
+        by_node = {
+            "x": x,
+            "y": y,
+            "features": features,
+            "node_time": node_time,
+            "num_nodes": num_nodes,
+            "train": train,
+            "val": val,
+            "test": test,
+            "graph_index": graph_index,
+        }
+        by_edge = {
+            "edge_features": edge_features,
+            "edge_weight": edge_weight,
+            "edge_time": edge_time,
+            "edge_y": edge_y,
+            "positives": positives,
+            "negatives": negatives,
+        }
         return cls(*tensors.assemble(edge_index, by_node, by_edge, graph_y, direction))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -137,10 +181,11 @@ class Graph:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for two graphs that were made from the same contents with the same options."""
+        """A digest that is equal for graphs made from the same contents with the same options."""
         if self._additions:
-            added = tensors.fingerprint(self.schema, [Store(features=self._additions[1])])
-            return hashlib.sha256((self._additions[0].fingerprint + added).encode()).hexdigest()
+            base, features, *_ = self._additions
+            added = tensors.fingerprint(self.schema, [Store(features=features)])
+            return hashlib.sha256((base.fingerprint + added).encode()).hexdigest()
         if self._build:
             return self._build.manifest["fingerprint"]
         return tensors.fingerprint(
@@ -158,21 +203,51 @@ class Graph:
         return Graph(self.schema.flow, self.node_stores, edges, self.graph_store, self._build)
 
     def file_of(self, array: Tensor) -> Path | None:
-        """The file that one of the graph's arrays is mapped from, and is the end of."""
+        """The file that one of the graph's arrays is mapped from. The array ends where it does."""
         return self._build.files.get(array.data_ptr()) if self._build else None
 
     def num_nodes(self, node_type: str | None = None) -> int:
+        """Count the nodes of a type.
+
+        Args:
+            node_type: The type, if there are several.
+
+        Returns:
+            The count. The type's ids are 0 to this count - 1.
+        """
         return self.schema.nodes[self.schema.node_type(node_type)].count
 
     def num_edges(self, relation: str | Relation | None = None) -> int:
+        """Count the edges of a relation.
+
+        Args:
+            relation: Its name or its triple, if there are several.
+
+        Returns:
+            The count. The relation's edge ids are 0 to this count - 1.
+        """
         return self.schema.edges[self.schema.relation(relation)].count
 
     def node_features(self, node_type: str | None = None) -> Frame:
-        """Every node's features, by name. Editing them never changes a stored dataset."""
+        """Get every node's features, without reading them.
+
+        Args:
+            node_type: The type, if there are several.
+
+        Returns:
+            A new frame, in the order of ids. Editing it never changes a stored dataset.
+        """
         return self._nodes(node_type).features.to()
 
     def edge_features(self, relation: str | Relation | None = None) -> Frame:
-        """Every edge's features, by name, in the order of edge ids."""
+        """Get every edge's features, without reading them.
+
+        Args:
+            relation: Its name or its triple, if there are several.
+
+        Returns:
+            A new frame, in the order of edge ids.
+        """
         return self._edges(relation).features.to()
 
     def with_features(
@@ -182,45 +257,81 @@ class Graph:
         *,
         relation: str | Relation | None = None,
     ) -> Graph:
-        """A graph that also has these tensors, columns or `FeatureStore`s, by name and in the
-        order of ids, on a node type or a relation. It shares everything else with this one.
+        """Add or replace features of a node type or a relation.
+
+        Args:
+            features: Tensors, columns or stores by name, with rows in the order of ids.
+            node_type: The type that gets them, if there are several.
+            relation: The relation that gets them instead of a node type.
+
+        Returns:
+            A new graph, which shares everything else with this one.
         """
-        key: Any = (
-            self.schema.node_type(node_type) if relation is None else self.schema.relation(relation)
-        )
         schema = self.schema.with_ids(self.schema.id_maps)
         schema.nodes, schema.edges = dict(schema.nodes), dict(schema.edges)
-        graph = Graph(
-            schema, dict(self.node_stores), dict(self.edge_stores), self.graph_store, self._build
-        )
-        types: Any = schema.nodes if relation is None else schema.edges
-        stores: Any = graph.node_stores if relation is None else graph.edge_stores
-        new = as_features(f"of {key!r}", features, types[key].count)
-        frame = Frame(stores[key].features.columns | new.columns, new.num_rows)
-        types[key] = replace(types[key], features=types[key].features | describe_features(new))
-        stores[key] = replace(stores[key], features=frame)
-        if other := getattr(stores[key], "transposed", None):
-            if self.part:
-                raise InputError(
-                    f"{self.part}, which samples out-edges. Add the feature to its spec."
-                )
-            by_id = {name: getattr(stores[key], name) for name in ("label", "time", "weight")}
-            stores[key].transposed = replace(other, features=frame, in_order=False, **by_id)
-        graph._additions = (self, new, node_type, relation)
+        nodes, edges = dict(self.node_stores), dict(self.edge_stores)
+        if relation is None:
+            name = schema.node_type(node_type)
+            added = as_features(f"of {name!r}", features, schema.nodes[name].count)
+            schema.nodes[name], nodes[name] = _extended(schema.nodes[name], nodes[name], added)
+        else:
+            key = schema.relation(relation)
+            added = as_features(f"of {key!r}", features, schema.edges[key].count)
+            schema.edges[key], edges[key] = _extended(schema.edges[key], edges[key], added)
+            self._share_with_transpose(edges[key])
+        graph = Graph(schema, nodes, edges, self.graph_store, self._build)
+        graph._additions = (self, added, node_type, relation)
         return graph
 
+    def _share_with_transpose(self, store: EdgeStore) -> None:
+        """Make the transpose read the store's own rows, by edge id, instead of its copies."""
+        if store.transposed is None:
+            return
+        if self.part:
+            raise InputError(f"{self.part}, which samples out-edges. Add the feature to its spec.")
+        store.transposed = replace(
+            store.transposed,
+            features=store.features,
+            label=store.label,
+            time=store.time,
+            weight=store.weight,
+            in_order=False,
+        )
+
     def labels(self, node_type: str | None = None) -> Tensor | None:
-        """Every node's label, encoded as `schema.label` says; None if the type has none."""
+        """Get every node's label.
+
+        Args:
+            node_type: The type, if there are several.
+
+        Returns:
+            The labels, encoded as `schema.label` says; None if the type has none.
+        """
         store = self._nodes(node_type)
         return None if store.label is None else store.whole(store.label)
 
     def edge_labels(self, relation: str | Relation | None = None) -> Tensor | None:
-        """Every edge's label, in the order of edge ids; None if the relation has none."""
+        """Get every edge's label.
+
+        Args:
+            relation: Its name or its triple, if there are several.
+
+        Returns:
+            The labels in the order of edge ids; None if the relation has none.
+        """
         store = self._edges(relation)
         return None if store.label is None else store.whole(store.label)
 
     def split(self, name: str, node_type: str | None = None) -> Tensor:
-        """The node ids in "train", "val" or "test"."""
+        """Get the nodes in one of the dataset's splits.
+
+        Args:
+            name: "train", "val" or "test".
+            node_type: The type, if there are several.
+
+        Returns:
+            Their int64 ids; empty if the type has no such split.
+        """
         check_choice("split", name, SPLITS)
         store = self._nodes(node_type)
         if name not in store.splits:
@@ -228,24 +339,49 @@ class Graph:
         return store.whole(store.splits[name])
 
     def partitions(self, node_type: str | None = None) -> tuple[int, ...]:
-        """Bounds: partition p holds the ids from entry p up to entry p + 1."""
+        """Get the bounds of a node type's partitions.
+
+        Args:
+            node_type: The type, if there are several.
+
+        Returns:
+            The bounds. Partition p holds the ids from entry p up to entry p + 1.
+        """
         return self._nodes(node_type).partitions
 
     def original_ids(self, ids: Any, node_type: str | None = None) -> np.ndarray:
-        """The user's ids for the graph's: an array of integers or of `str`."""
+        """Map the graph's node ids to yours.
+
+        Args:
+            ids: Ids in the graph, such as `batch.seeds`.
+            node_type: Their type, if there are several.
+
+        Returns:
+            Your ids, as an array of integers or of `str`.
+        """
         name = self.schema.node_type(node_type)
         internal = as_ids(f"original_ids of {name!r}", ids, self.num_nodes(name))
         return self.schema.id_maps[name].original(internal)
 
     def internal_ids(self, original: Any, node_type: str | None = None) -> Tensor:
-        """The graph's ids for the user's."""
+        """Map your node ids to the graph's. An unknown id raises `InputError`.
+
+        Args:
+            original: One of your ids, or a list, array or tensor of them.
+            node_type: Their type, if there are several.
+
+        Returns:
+            The graph's int64 ids.
+        """
         name = self.schema.node_type(node_type)
         if isinstance(original, Tensor):
             original = original.cpu().numpy()
         if isinstance(original, np.ndarray):
             original = original.ravel()
+        elif isinstance(original, str | int):
+            original = [original]
         else:  # NumPy would round a list that mixes integers above 2^63 with others
-            original = [original] if isinstance(original, str | int) else list(original)
+            original = list(original)
         found = self.schema.id_maps[name].internal(original)
         unknown = np.flatnonzero(found < 0)
         if len(unknown):
@@ -256,7 +392,15 @@ class Graph:
         return torch.from_numpy(found)
 
     def original_edge_ids(self, ids: Any, relation: str | Relation | None = None) -> Tensor:
-        """Each edge's row in the user's table, from 0, counted through its files in order."""
+        """Map the graph's edge ids to the rows of your table.
+
+        Args:
+            ids: Edge ids in the graph.
+            relation: Their relation's name or triple, if there are several.
+
+        Returns:
+            Each edge's row, from 0, counted through the table's files in order.
+        """
         edges = torch.from_numpy(as_ids("original_edge_ids", ids, self.num_edges(relation)))
         store = self._edges(relation)
         if store.rows is None:
@@ -264,20 +408,44 @@ class Graph:
         return torch.from_numpy(store.read_rows(store.rows, edges.numpy())).long()
 
     def original_graph_ids(self, ids: Any) -> np.ndarray:
-        """The user's ids for those of a collection's small graphs."""
+        """Map the ids of a collection's small graphs to yours.
+
+        Args:
+            ids: Ids of small graphs, such as a graph task's seeds.
+
+        Returns:
+            Your ids, as an array of integers or of `str`.
+        """
         if not self.graph_store:
             raise InputError("The dataset has no small graphs. Set `graph` on its node tables.")
         known = self.graph_store.ids
         return known.original(as_ids("original_graph_ids", ids, known.count))
 
     def find_edges(self, ids: Any, relation: str | Relation | None = None) -> tuple[Tensor, Tensor]:
-        """The sources and the destinations of edges."""
+        """Find the ends of edges.
+
+        Args:
+            ids: Edge ids in the graph.
+            relation: Their relation's name or triple, if there are several.
+
+        Returns:
+            The sources and the destinations, as int64 ids in the graph.
+        """
         store = self._edges(relation)
         src, dst = store.ends(store.positions_of(as_ids("find_edges", ids, len(store.indices))))
         return torch.from_numpy(src), torch.from_numpy(dst)
 
     def has_edges(self, src: Any, dst: Any, relation: str | Relation | None = None) -> Tensor:
-        """For each pair, whether an edge leads from `src` to `dst`."""
+        """Test whether pairs of nodes are joined by an edge.
+
+        Args:
+            src: The source of each pair, as an id in the graph.
+            dst: The destination of each pair.
+            relation: The relation's name or triple, if there are several.
+
+        Returns:
+            A boolean for each pair.
+        """
         src_type, _, dst_type = self.schema.relation(relation)
         src = as_ids("has_edges: src", src, self.num_nodes(src_type))
         dst = as_ids("has_edges: dst", dst, self.num_nodes(dst_type))
@@ -296,6 +464,13 @@ class Graph:
         nodes = {name: node.count for name, node in self.schema.nodes.items()}
         edges = {name: edge.count for name, edge in self.schema.edges.items()}
         return f"Graph(nodes={nodes}, edges={edges})"
+
+
+def _extended(schema: TypeSchema, store: S, added: Frame) -> tuple[TypeSchema, S]:
+    """Copies of a type's schema and store that also have the `added` features."""
+    frame = Frame(store.features.columns | added.columns, added.num_rows)
+    described = schema.features | describe_features(added)
+    return replace(schema, features=described), replace(store, features=frame)
 
 
 def _add_features(graph: Graph, features: Frame, node_type: Any, relation: Any) -> Graph:

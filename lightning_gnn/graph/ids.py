@@ -35,7 +35,7 @@ class IdMap:
         return stable_hash(self._values) if len(self.parquet) else hash_numbers(self.count)
 
     def original(self, internal: np.ndarray) -> np.ndarray:
-        """Integers, or `str` objects. `internal` must be in range."""
+        """The original ids, as integers or `str` objects. `internal` must be in range."""
         if not len(self.parquet):
             return internal
         return self._values.take(internal).to_numpy(zero_copy_only=False, writable=True)
@@ -44,8 +44,10 @@ class IdMap:
         """Internal ids, -1 where unknown. The integer 7 and the text "7" are one id."""
         import pyarrow as pa
 
-        numeric = isinstance(original, np.ndarray) and original.dtype.kind in "iu"
-        wanted = pa.array(original if numeric else map(str, original), None if numeric else "str")
+        if isinstance(original, np.ndarray) and original.dtype.kind in "iu":
+            wanted = pa.array(original)
+        else:
+            wanted = pa.array(map(str, original), "str")
         return find_ids(wanted, self._values)
 
     @cached_property
@@ -59,7 +61,7 @@ class IdMap:
 
 
 def stable_hash(ids: Any) -> np.ndarray:
-    """Of the ids as text, so that 7 hashes alike in an integer column and among text ids."""
+    """Hash ids as text, so that 7 hashes alike in an integer column and among text ids."""
     import pyarrow as pa
 
     return hash_strings(*text_buffers(ids.cast(pa.large_string())))

@@ -33,7 +33,8 @@ def owner_bounds(graph: Graph, ranks: int) -> dict[str, np.ndarray]:
 
 def owned_ids(graph: Graph, name: str, world: World) -> Tensor:
     """This rank's nodes of a type, ascending."""
-    bounds, parts = owner_bounds(graph, world.size)[name], [np.empty(0, np.int64)]
+    bounds = owner_bounds(graph, world.size)[name]
+    parts = [np.empty(0, np.int64)]
     for ids in chunks(graph.num_nodes(name)):
         ordered, _, counts = bucket_by_owner(ids, bounds, world.rank, world.size, BufferPool())
         parts.append(ordered[: counts[world.rank]].copy())
@@ -53,16 +54,19 @@ def _bounds(graph: Graph, name: str, ranks: int) -> np.ndarray:
 
 def _spread_bounds(graph: Graph, name: str, machines: list[int]) -> np.ndarray:
     """A machine's ranks share its partitions, or its ids where those do not divide evenly."""
-    partitions, bounds = np.array(graph.partitions(name)), [0]
-    for machine, ranks in enumerate(counts := np.bincount(machines)):
-        first, last = ((len(partitions) - 1) * m // len(counts) for m in (machine, machine + 1))
+    partitions = np.array(graph.partitions(name))
+    num_partitions = len(partitions) - 1
+    ranks_by_machine = np.bincount(machines)
+    bounds = [0]
+    for machine, ranks in enumerate(ranks_by_machine):
+        first = num_partitions * machine // len(ranks_by_machine)
+        last = num_partitions * (machine + 1) // len(ranks_by_machine)
         cuts = np.arange(1, ranks + 1)
         if (last - first) % ranks:
-            bounds += list(
-                partitions[first] + (partitions[last] - partitions[first]) * cuts // ranks
-            )
+            num_nodes = partitions[last] - partitions[first]
+            bounds.extend(partitions[first] + num_nodes * cuts // ranks)
         else:
-            bounds += list(partitions[first + (last - first) * cuts // ranks])
+            bounds.extend(partitions[first + (last - first) * cuts // ranks])
     return np.array(bounds, np.int64)
 
 

@@ -12,7 +12,8 @@ def reverse_relations(graph: Graph, relation: Relation) -> list[Relation]:
     """The other relations that are declared as its reverse, are named `rev_NAME` as in PyG, or
     consist mostly of its edges reversed.
     """
-    declared, name = graph.schema.edges[relation].reverse, relation[1]
+    name = relation[1]
+    declared = graph.schema.edges[relation].reverse
     return [
         other
         for other in graph.schema.edges
@@ -32,5 +33,7 @@ def _mirrors(graph: Graph, relation: Relation, other: Relation) -> bool:
     if graph.schema.edges[other].reverse not in (None, other[1]):
         return False  # it is declared as the reverse of a third relation
     size = len(theirs.indices)
-    dst, src = theirs.ends(np.unique(np.linspace(0, size - 1, min(size, _PROBES)).astype(np.int64)))
-    return 2 * len(ours.find(src, dst)[1].nonzero()[0]) > len(src)
+    probes = np.unique(np.linspace(0, size - 1, min(size, _PROBES)).astype(np.int64))
+    dst, src = theirs.ends(probes)
+    _, counts = ours.find(src, dst)
+    return 2 * int(np.count_nonzero(counts)) > len(src)

@@ -35,8 +35,18 @@ class FeatureSchema:
 
 @dataclass(frozen=True)
 class LabelSchema:
-    """`class`: int64 positions in `classes`, -1 if unlabelled. `multilabel`: a row of 0s and 1s,
-    one for each of `classes`. `regression`: `size` numbers. The last two use NaN if unlabelled.
+    """What a label means, and how it is encoded.
+
+    Attributes:
+        kind: "class" for int64 positions in `classes`, with -1 if unlabelled; "multilabel" for a
+            row of 0s and 1s, one for each of `classes`; or "regression" for `size` numbers. The
+            last two use NaN if unlabelled.
+        size: The outputs that a model needs: classes, labels or regression targets.
+        classes: Your value for each class or label, in order. Empty for a regression.
+
+    Example:
+        >>> graph.schema.label()
+        LabelSchema(kind='class', size=3, classes=(0, 1, 2))
     """
 
     kind: str
@@ -72,8 +82,10 @@ class TypeSchema:
             )
             for name, f in plain["features"].items()
         }
-        label = plain["label"]
-        label = label and LabelSchema(label["kind"], label["size"], tuple(label["classes"]))
+        label = None
+        if plain["label"]:
+            stored = plain["label"]
+            label = LabelSchema(stored["kind"], stored["size"], tuple(stored["classes"]))
         optional = {
             key: plain[key] for key in ("derived", "label_edges", "anchors") if key in plain
         }
@@ -85,7 +97,19 @@ class TypeSchema:
 class Schema:
     """Node types and relations, with their sizes, features and labels.
 
-    It may be a hyperparameter: it pickles as plain data, and loads with `weights_only=True`.
+    Get one from `graph.schema`. It may be a hyperparameter: it pickles as plain data, and loads
+    with `weights_only=True`.
+
+    Attributes:
+        nodes: By node type, its `count`, `features`, `label` and the sizes of its `splits`.
+        edges: The same by (source type, relation, destination type).
+        graphs: The same for the small graphs of a collection; otherwise None.
+        direction: "in" or "out": which of a node's edges are sampled.
+
+    Example:
+        >>> schema = graph.schema
+        >>> torch.nn.Linear(schema.feature_size(), schema.num_classes())
+        Linear(in_features=8, out_features=3, bias=True)
     """
 
     # Not a dataclass, which Lightning would try to rebuild when it logs hyperparameters.
@@ -118,31 +142,40 @@ class Schema:
 
     @property
     def node_types(self) -> list[str]:
+        """The names of the node types."""
         return list(self.nodes)
 
     @property
     def relations(self) -> list[Relation]:
-        """As messages flow, which is how blocks name them."""
+        """The triples of the relations in the direction that messages flow, as blocks name them."""
         return list(map(self.flowing, self.edges))
 
     @property
     def flow(self) -> Schema:
-        """With the relations as messages flow."""
+        """This schema, with the relations in the direction that messages flow."""
         if self.direction == "in":
             return self
         edges = {self.flowing(relation): edge for relation, edge in self.edges.items()}
         return Schema(self.nodes, edges, self.id_maps, self.graphs)
 
     def flowing(self, relation: Relation) -> Relation:
-        """Along out-edges, a node hears from their destinations."""
+        """A relation in the direction that messages flow, which is reversed along out-edges."""
         return relation if self.direction == "in" else relation[::-1]
 
     @property
     def is_homogeneous(self) -> bool:
+        """Whether there is just one node type and one relation."""
         return len(self.nodes) == 1 and len(self.edges) == 1
 
     def node_type(self, name: str | None = None) -> str:
-        """Check a node type's name. It may be left out where there is only one."""
+        """Check a node type's name.
+
+        Args:
+            name: The name. It may be left out where there is only one type.
+
+        Returns:
+            The name of the type.
+        """
         if name is None and len(self.nodes) == 1:
             return next(iter(self.nodes))
         if name is None:
@@ -152,10 +185,19 @@ class Schema:
         return name
 
     def relation(self, name: str | Relation | None = None) -> Relation:
-        """Resolve a triple, or a name that only one relation has."""
+        """Resolve a relation.
+
+        Args:
+            name: Its triple, or a name that only one relation has. It may be left out where there
+                is only one relation.
+
+        Returns:
+            Its (source type, relation, destination type).
+        """
         triple = tuple(name) if isinstance(name, list | tuple) else None
         found = [r for r in self.edges if name is None or r == triple or r[1] == name]
-        found = found or [r for r in self.edges if self.flowing(r) == triple]
+        if not found:
+            found = [r for r in self.edges if self.flowing(r) == triple]
         if len(found) > 1:
             raise InputError(f"Name one relation, by its triple if need be: {found}.")
         if not found:
@@ -164,17 +206,40 @@ class Schema:
         return found[0]
 
     def feature_size(self, node_type: str | None = None, name: str = "x") -> int:
-        """The numbers in one row of a node feature; 0 if the type lacks it."""
+        """Get the width of a node feature.
+
+        Args:
+            node_type: The type, if there are several.
+            name: The feature.
+
+        Returns:
+            The numbers in one row; 0 if the type lacks the feature.
+        """
         feature = self.nodes[self.node_type(node_type)].features.get(name)
         return feature.size if feature else 0
 
     def edge_feature_size(self, relation: str | Relation | None = None, name: str = "x") -> int:
-        """The numbers in one row of an edge feature; 0 if the relation lacks it."""
+        """Get the width of an edge feature.
+
+        Args:
+            relation: The relation's name or triple, if there are several.
+            name: The feature.
+
+        Returns:
+            The numbers in one row; 0 if the relation lacks the feature.
+        """
         feature = self.edges[self.relation(relation)].features.get(name)
         return feature.size if feature else 0
 
     def label(self, node_type: str | None = None) -> LabelSchema:
-        """A node type's label. The type may be left out where only one has labels."""
+        """Describe a node type's label.
+
+        Args:
+            node_type: The type, if several have labels.
+
+        Returns:
+            The label's kind, size and classes.
+        """
         labels = {name: node.label for name, node in self.nodes.items() if node.label}
         if node_type is None and len(labels) == 1:
             return next(iter(labels.values()))
@@ -185,32 +250,60 @@ class Schema:
         return labels[node_type]
 
     def edge_label(self, relation: str | Relation | None = None) -> LabelSchema:
-        """A relation's label."""
+        """Describe a relation's label.
+
+        Args:
+            relation: Its name or its triple, if there are several.
+
+        Returns:
+            The label's kind, size and classes.
+        """
         relation = self.relation(relation)
         return _required(self.edges[relation], f"The relation {relation} has", "edge_y")
 
     def graph_label(self) -> LabelSchema:
-        """The label of a collection's small graphs."""
+        """Describe the label of a collection's small graphs.
+
+        Returns:
+            The label's kind, size and classes.
+        """
         return _required(self.graphs, "The dataset has no small graphs, or they have", "graph_y")
 
     def with_ids(self, id_maps: dict[str, IdMap] | None) -> Schema:
         return Schema(self.nodes, self.edges, id_maps, self.graphs, self.direction)
 
     def num_classes(self, node_type: str | None = None) -> int:
-        """The outputs that a model needs: classes, labels or regression targets."""
+        """Count the outputs that a model needs for a node type's label.
+
+        Args:
+            node_type: The type, if several have labels.
+
+        Returns:
+            The number of classes, labels or regression targets.
+        """
         return self.label(node_type).size
 
     def unwrap(self, typed: Mapping[K, Any]) -> Any:
-        """What users see of a dict by type: its one value if the graph is homogeneous."""
+        """Turn a dict by type into the form that batches show.
+
+        Args:
+            typed: A value for each node type or relation.
+
+        Returns:
+            Its one value if the graph is homogeneous; otherwise a copy of the dict.
+        """
         return next(iter(typed.values())) if self.is_homogeneous else dict(typed)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain types only, for manifests and checkpoints."""
+        """The schema as plain types only, for manifests and checkpoints."""
         nodes = [{"name": name, **node.to_dict()} for name, node in self.nodes.items()]
         edges = [{"name": name, **edge.to_dict()} for name, edge in self.edges.items()]
-        more: dict[str, Any] = {"graphs": self.graphs.to_dict()} if self.graphs else {}
-        more |= {"direction": "out"} if self.direction == "out" else {}
-        return json.loads(json.dumps({"nodes": nodes, "edges": edges, **more}))
+        plain: dict[str, Any] = {"nodes": nodes, "edges": edges}
+        if self.graphs:
+            plain["graphs"] = self.graphs.to_dict()
+        if self.direction == "out":
+            plain["direction"] = "out"
+        return json.loads(json.dumps(plain))
 
     @classmethod
     def from_dict(cls, plain: Mapping[str, Any]) -> Schema:

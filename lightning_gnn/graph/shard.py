@@ -49,7 +49,8 @@ class Shard(LocalReader):
     is_local = False
 
     def __init__(self, machine: int, machines: int, folder: Path) -> None:
-        self.machine, self.machines, self.folder = machine, machines, folder
+        self.machine, self.machines = machine, machines
+        self.folder = folder
         self.ranks: list[int] = []  # the machine of each rank
         self._cuts: dict[int, tuple[int, np.ndarray]] = {}  # by an array's address
         self._lookup: Lookup | None = None
@@ -58,13 +59,15 @@ class Shard(LocalReader):
         return f"{self.folder} is part {self.machine} of a dataset on {self.machines} machines"
 
     def place(self, name: str, rows: np.ndarray, cuts: Sequence[int]) -> np.ndarray:
-        """A window on this machine's `rows` of a file."""
+        """An array as long as the whole, in which this machine's `rows` of a file are mapped."""
         whole = window(self.folder / name, rows, cuts[self.machine], cuts[-1])
         self._cuts[whole.ctypes.data] = zlib.crc32(name.encode()), np.array(cuts)
         return whole
 
     def connect(self, group: CooperativeGroup | None, ranks: Sequence[int] = ()) -> None:
-        self.ranks = list(ranks) or self.ranks
+        """Read through `group` from now on; with None, stop. `ranks` has each rank's machine."""
+        if len(ranks):
+            self.ranks = list(ranks)
         self._lookup = Lookup(group, ranks) if group else None
 
     def feature_store(self, array: Tensor) -> ShardRows:

@@ -39,8 +39,8 @@ class SplitRule:
     @property
     def is_local(self) -> bool:
         """Whether a row's split follows from its own hash alone."""
-        counts = any(isinstance(n, int) and n for n in (self.val, self.test))
-        return self.by == "hash" and not counts
+        has_counts = any(isinstance(n, int) and n != 0 for n in (self.val, self.test))
+        return self.by == "hash" and not has_counts
 
     def by_hash(self, hashes: np.ndarray) -> np.ndarray:
         """Each row's position in SPLITS, for a rule that `is_local`."""
@@ -58,7 +58,7 @@ class SplitRule:
         return _keys(hashes)
 
     def last_places(self, place: str, count: int) -> list[int]:
-        """Among `count` sorted rows, those of the last for training and for validation."""
+        """Among `count` sorted rows, the places of the last training and validation rows."""
         val, test = (n if isinstance(n, int) else round(n * count) for n in (self.val, self.test))
         if val + test >= count:
             raise InputError(
@@ -86,16 +86,18 @@ class Fold:
         return cls(*map(int, plain))
 
     def codes(self, folds: np.ndarray) -> np.ndarray:
+        """Each row's position in SPLITS, from its fold."""
         codes = np.zeros(self.count, np.uint8)
-        codes[(self.number + 1) % self.count], codes[self.number] = 1, 2
+        codes[(self.number + 1) % self.count] = SPLITS.index("val")
+        codes[self.number] = SPLITS.index("test")
         return codes[folds]
 
     def by_hash(self, hashes: np.ndarray) -> np.ndarray:
         """Rows with equal hashes stay together, so sizes are approximate."""
         return self.codes(_keys(hashes) % np.uint64(self.count))
 
-    def dealt(self, hashes: np.ndarray, classes: np.ndarray | None) -> np.ndarray:
-        """Folds of equal size, each with its share of every class."""
+    def stratified(self, hashes: np.ndarray, classes: np.ndarray | None) -> np.ndarray:
+        """Like `by_hash`, but the folds are of equal size, each with its share of every class."""
         folds = np.empty(len(hashes), np.int64)
         order = np.lexsort([_keys(hashes)] if classes is None else [_keys(hashes), classes])
         folds[order] = np.arange(len(hashes)) % self.count

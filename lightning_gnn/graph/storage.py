@@ -42,13 +42,13 @@ def is_dataset(path: Path) -> bool:
 def checksum(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
+        for block in iter(lambda: file.read(1 << 20), b""):
             digest.update(block)
     return digest.hexdigest()
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    """A pointer or a manifest."""
+    """Read a pointer or a manifest, and check its format."""
     try:
         record = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -88,12 +88,14 @@ class Build:
             return cls(root)
         tried = None
         # A rebuild may remove the build between our reading the pointer and taking the lock.
-        while (folder := root / BUILDS / str(read_record(root / POINTER).get("build"))) != tried:
+        while True:
+            folder = root / BUILDS / str(read_record(root / POINTER).get("build"))
+            if folder == tried:
+                raise InputError(f"{folder / MANIFEST} is missing. {_REBUILD}")
             try:
                 return cls(folder)
             except FileNotFoundError:
                 tried = folder
-        raise InputError(f"{folder / MANIFEST} is missing. {_REBUILD}")
 
     def load(
         self,
@@ -104,38 +106,18 @@ class Build:
             spread = self.manifest.get("spread")
             if spread:
                 self.shard = Shard(spread["machine"], spread["machines"], self.folder)
-            nodes, edges, id_maps = {}, {}, {}
-            for i, (name, node) in enumerate(schema.nodes.items()):
-                bounds = tuple(self.manifest["partitions"][name])
-                nodes[name] = NodeStore(**self._columns(f"nodes/{i}", node), partitions=bounds)
-                id_maps[name] = self._ids(f"nodes/{i}", node)
-                if small := schema.graphs:
-                    nodes[name].members = self._lists(f"nodes/{i}/members", small.count, node.count)
-            for i, (relation, edge) in enumerate(schema.edges.items()):
-                num_src, num_dst = schema.nodes[relation[0]].count, schema.nodes[relation[2]].count
-                edges[relation] = EdgeStore(
-                    **self._columns(f"edges/{i}", edge),
-                    indptr=self._array(f"edges/{i}/indptr", num_dst + 1),
-                    indices=self._array(f"edges/{i}/indices", edge.count),
-                    out_degree=self._tensor(f"edges/{i}/out-degree", num_src),
-                    rows=self._tensor(f"edges/{i}/rows", edge.count),
-                    weight=self._optional(f"edges/{i}/weight", edge.count),
-                    label_edges={
-                        name: self._lists(f"edges/{i}/{name}", num_src, count)
-                        for name, count in edge.label_edges.items()
-                    },
-                )
-                if schema.direction == "out":
-                    sizes = {"indptr": num_src + 1, "out_degree": num_dst}
-                    sizes |= dict.fromkeys(("indices", "ids", "positions"), edge.count)
-                    arrays = {k: self._array(f"edges/{i}/out/{k}", n) for k, n in sizes.items()}
-                    own = self._own_attributes(f"edges/{i}", edge)
-                    edges[relation] = edges[relation].with_transposed(arrays, own)
+            nodes, id_maps = {}, {}
+            for i, name in enumerate(schema.nodes):
+                nodes[name] = self._node_store(f"nodes/{i}", schema, name)
+                id_maps[name] = self._ids(f"nodes/{i}", schema.nodes[name])
+            edges = {
+                relation: self._edge_store(f"edges/{i}", schema, relation)
+                for i, relation in enumerate(schema.edges)
+            }
             graphs = None
-            if small := schema.graphs:
-                graphs = GraphStore(
-                    **self._columns("graphs", small), ids=self._ids("graphs", small)
-                )
+            if schema.graphs:
+                columns = self._columns("graphs", schema.graphs)
+                graphs = GraphStore(**columns, ids=self._ids("graphs", schema.graphs))
         except (LookupError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{self.folder / MANIFEST} is damaged at the entry {error}. {_REBUILD}"
@@ -148,8 +130,38 @@ class Build:
             if checksum(self.folder / name) != entry["sha256"]:
                 raise InputError(f"{self.folder / name} does not match its checksum. {_REBUILD}")
 
+    def _node_store(self, folder: str, schema: Schema, name: str) -> NodeStore:
+        node = schema.nodes[name]
+        bounds = tuple(self.manifest["partitions"][name])
+        store = NodeStore(**self._columns(folder, node), partitions=bounds)
+        if schema.graphs:
+            store.members = self._csr(f"{folder}/members", schema.graphs.count, node.count)
+        return store
+
+    def _edge_store(self, folder: str, schema: Schema, relation: Relation) -> EdgeStore:
+        edge = schema.edges[relation]
+        num_src, num_dst = schema.nodes[relation[0]].count, schema.nodes[relation[2]].count
+        store = EdgeStore(
+            **self._columns(folder, edge),
+            indptr=self._array(f"{folder}/indptr", num_dst + 1),
+            indices=self._array(f"{folder}/indices", edge.count),
+            out_degree=self._tensor(f"{folder}/out-degree", num_src),
+            rows=self._tensor(f"{folder}/rows", edge.count),
+            weight=self._optional(f"{folder}/weight", edge.count),
+            label_edges={
+                name: self._csr(f"{folder}/{name}", num_src, count)
+                for name, count in edge.label_edges.items()
+            },
+        )
+        if schema.direction != "out":
+            return store
+        sizes = {"indptr": num_src + 1, "out_degree": num_dst}
+        sizes |= dict.fromkeys(("indices", "ids", "positions"), edge.count)
+        arrays = {name: self._array(f"{folder}/out/{name}", size) for name, size in sizes.items()}
+        return store.with_transposed(arrays, self._own_attributes(folder, edge))
+
     def _own_attributes(self, folder: str, schema: TypeSchema) -> dict[str, Any]:
-        """The copies in `out/`, in its order. Not every build has them."""
+        """The edges' attributes as copied to `out/`, in its order. Not every build has them."""
         names = ("feature-0", "label", "time", "weight")
         if not any(f"{folder}/out/{name}.npy" in self.manifest["files"] for name in names):
             return {}
@@ -178,7 +190,7 @@ class Build:
     def _ids(self, folder: str, schema: TypeSchema) -> IdMap:
         return IdMap(schema.count, np.frombuffer(self._map(f"{folder}/ids.parquet"), np.uint8))
 
-    def _lists(self, folder: str, owners: int, count: int) -> CSR:
+    def _csr(self, folder: str, owners: int, count: int) -> CSR:
         return CSR(
             self._array(f"{folder}/indptr", owners + 1), self._array(f"{folder}/indices", count)
         )
@@ -200,12 +212,12 @@ class Build:
         return self.shard.place(f"{name}.npy", mine, cuts)
 
     def _stored(self, name: str, rows: int) -> np.ndarray:
-        data: Any = self._map(f"{name}.npy")
+        data = self._map(f"{name}.npy")
         try:
             np.lib.format.read_magic(data)
             shape, _, dtype = np.lib.format.read_array_header_1_0(data)
             if shape[:1] != (rows,):
-                raise ValueError(f"shape {shape}, where {rows} rows are due")
+                raise ValueError(f"shape {shape}, expected {rows} rows")
             # frombuffer refuses object arrays, so nothing is ever unpickled.
             array = np.frombuffer(data, dtype, math.prod(shape), data.tell()).reshape(shape)
         except (ValueError, SyntaxError, tokenize.TokenError) as error:
@@ -214,7 +226,8 @@ class Build:
         return array
 
     def _map(self, name: str) -> mmap.mmap:
-        path, size = self.folder / name, self.manifest["files"][name]["bytes"]
+        path = self.folder / name
+        size = self.manifest["files"][name]["bytes"]
         if not path.is_file():
             raise InputError(f"{path} is missing. {_REBUILD}")
         if path.stat().st_size != size:

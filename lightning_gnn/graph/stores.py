@@ -111,8 +111,10 @@ class EdgeStore(Store):
     def with_transposed(
         self, arrays: Mapping[str, Any], own: Mapping[str, Any] | None = None
     ) -> EdgeStore:
-        """`arrays` are those that `transpose` makes, with edge ids as `ids`. It may have its `own`
-        attributes.
+        """A copy that also has its edges by source.
+
+        `arrays` are those that `transpose` makes, with edge ids as `ids`. `own` has the
+        transpose's own copies of the attributes, if there are any.
         """
         tensors = {name: torch.from_numpy(arrays[name]) for name in ("out_degree", "ids")}
         fields = {**arrays, **tensors, **(own or {}), "in_order": bool(own), "label_edges": {}}
@@ -120,7 +122,7 @@ class EdgeStore(Store):
 
     @cached_property
     def weights(self) -> np.ndarray | None:
-        """float32, by position."""
+        """The edges' weights as float32, by position."""
         if self.weight is None:
             return None
         weights = self._by_position(self.weight.float())
@@ -135,12 +137,13 @@ class EdgeStore(Store):
 
     @cached_property
     def times(self) -> np.ndarray | None:
-        """By position."""
+        """The edges' times, by position."""
         return None if self.time is None else self._by_position(self.time)
 
     def _by_position(self, values: Tensor) -> np.ndarray:
-        plain = self.ids is None or self.in_order
-        return values.numpy() if plain else values.numpy()[np.asarray(self.ids)]
+        if self.ids is None or self.in_order:
+            return values.numpy()
+        return values.numpy()[np.asarray(self.ids)]
 
     def sources(self, positions: np.ndarray) -> np.ndarray:
         """The source of the edge at each position."""
@@ -217,15 +220,20 @@ def invert(order: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
 def transpose(
     indptr: np.ndarray, indices: np.ndarray, num_src: int, create: Callable[..., np.ndarray]
 ) -> dict[str, np.ndarray]:
-    """The arrays of the edges by source, made by `create(name, shape, dtype)`. Its `ids` are the
-    given positions.
+    """The arrays of the edges by source, each allocated by `create(name, shape, dtype)`.
+
+    The result's `ids` are positions in the given arrays.
     """
-    count, num_dst, offset = len(indices), len(indptr) - 1, indptr.dtype
+    count, num_dst = len(indices), len(indptr) - 1
     dst = np.repeat(np.arange(num_dst, dtype=index_dtype(num_dst)), np.diff(indptr))
-    kinds = {"indptr": (num_src + 1, offset), "indices": (count, dst.dtype), "ids": (count, offset)}
-    kinds |= {"out_degree": (num_dst, offset), "positions": (count, offset)}
-    arrays = {name: create(name, (size,), dtype) for name, (size, dtype) in kinds.items()}
-    fill_csc(dst, indices, *list(arrays.values())[:4])
+    arrays = {
+        "indptr": create("indptr", (num_src + 1,), indptr.dtype),
+        "indices": create("indices", (count,), dst.dtype),
+        "ids": create("ids", (count,), indptr.dtype),
+        "out_degree": create("out_degree", (num_dst,), indptr.dtype),
+        "positions": create("positions", (count,), indptr.dtype),
+    }
+    fill_csc(dst, indices, arrays["indptr"], arrays["indices"], arrays["ids"], arrays["out_degree"])
     invert(arrays["ids"], arrays["positions"])
     return arrays
 
@@ -278,7 +286,7 @@ def check_range(place: str, ids: np.ndarray, count: int) -> None:
 
 
 def is_labelled(label: Tensor) -> Tensor:
-    """One boolean for each row."""
+    """Whether each row has a label."""
     if not label.is_floating_point():
         return label >= 0
     missing = torch.isnan(label)

@@ -65,10 +65,11 @@ def assemble(
     types.update(by_node.get("num_nodes", ()))
     for arguments, known in ((by_node, types), (by_edge, set(pairs))):
         for name, value in arguments.items():
-            for key in set(value) - known:
+            unknown = [key for key in value if key not in known]
+            if unknown:
                 raise InputError(
-                    f"{name} has the key {key!r}, which neither edge_index nor num_nodes has. "
-                    + suggest(key, sorted(known))
+                    f"{name} has the key {unknown[0]!r}, which neither edge_index nor num_nodes "
+                    f"has. {suggest(unknown[0], sorted(known))}"
                 )
 
     # Sorted, so that the order of the caller's dicts changes no batch.
@@ -95,8 +96,10 @@ def fingerprint(schema: Schema, stores: Iterable[Store | None]) -> str:
     def add(value: Any) -> None:
         if isinstance(value, Frame):  # a FeatureStore is known only by its shape and dtype
             add({name: column.storage for name, column in value.columns.items()})
-        elif isinstance(value, dict | tuple):
-            for part in value.values() if isinstance(value, dict) else value:
+        elif isinstance(value, dict):
+            add(tuple(value.values()))
+        elif isinstance(value, tuple):
+            for part in value:
                 add(part)
         elif isinstance(value, Tensor | np.ndarray) and len(value):
             digest.update(torch.as_tensor(value).view(-1).view(torch.uint8).numpy().data)
@@ -115,7 +118,8 @@ def _pairs(relation: Any, value: Any, name: str = "edge_index") -> np.ndarray:
         raise InputError(
             f"edge_index has the key {relation!r}. Use (source type, relation, destination type)."
         )
-    value = np.stack(value.nonzero()) if hasattr(value, "tocoo") else value
+    if hasattr(value, "tocoo"):  # one of SciPy's sparse matrices
+        value = np.stack(value.nonzero())
     pairs = as_integers(f"{name} of {relation}", value)
     if pairs.ndim != 2 or len(pairs) != 2:
         raise InputError(f"{name} of {relation} has shape {pairs.shape}. Give it as [2, edges].")
@@ -130,8 +134,10 @@ def _nodes(name: str, given: dict[str, Any], pairs: dict[Relation, np.ndarray]) 
     ends = (p[side] for r, p in pairs.items() for side in (0, 1) if r[2 * side] == name)
     if "num_nodes" in given:
         count = check_int(f"num_nodes of {name!r}", given["num_nodes"], 0)
+    elif lengths:
+        count = lengths[0]
     else:
-        count = lengths[0] if lengths else 1 + max(int(e.max()) if e.size else -1 for e in ends)
+        count = 1 + max(int(ids.max()) if ids.size else -1 for ids in ends)
     place = f"of node type {name!r}"
     return NodeStore(
         features=as_features(place, features, count),
@@ -145,7 +151,8 @@ def _nodes(name: str, given: dict[str, Any], pairs: dict[Relation, np.ndarray]) 
 def _edges(
     relation: Relation, pairs: np.ndarray, given: dict[str, Any], counts: dict[str, int]
 ) -> EdgeStore:
-    num_src, num_dst, count = counts[relation[0]], counts[relation[2]], pairs.shape[1]
+    num_src, num_dst = counts[relation[0]], counts[relation[2]]
+    count = pairs.shape[1]
     check_range(f"Sources in edge_index of {relation}", pairs[0], num_src)
     check_range(f"Destinations in edge_index of {relation}", pairs[1], num_dst)
     offset = index_dtype(count)
@@ -154,9 +161,13 @@ def _edges(
     src, dst = pairs[0].astype(indices.dtype), pairs[1].astype(index_dtype(num_dst))
     fill_csc(src, dst, indptr, indices, order, out_degree)
     features = given.get("edge_features", {})
-    features = features if isinstance(features, Mapping) else {"x": features}
-    weight, label_edges = given.get("edge_weight"), {}
-    for name in filter(given.__contains__, LABEL_EDGES):
+    if not isinstance(features, Mapping):
+        features = {"x": features}
+    weight, label = given.get("edge_weight"), given.get("edge_y")
+    label_edges = {}
+    for name in LABEL_EDGES:
+        if name not in given:
+            continue
         anchors, targets = _pairs(relation, given[name], name)
         check_range(f"Anchors in {name} of {relation}", anchors, num_src)
         check_range(f"Targets in {name} of {relation}", targets, num_dst)
@@ -165,9 +176,7 @@ def _edges(
         features=as_features(f"of {relation}", features, count),
         time=as_times(f"edge_time of {relation}", given.get("edge_time"), count),
         weight=None if weight is None else as_finite(f"edge_weight of {relation}", weight, count),
-        label=as_labels(f"edge_y of {relation}", given["edge_y"], count)
-        if "edge_y" in given
-        else None,
+        label=None if label is None else as_labels(f"edge_y of {relation}", label, count),
         label_edges=label_edges,
         indptr=indptr,
         indices=indices,
@@ -185,7 +194,7 @@ def _with_transposed(store: EdgeStore, num_src: int) -> EdgeStore:
 def _graphs(
     index: Any, y: Any, nodes: dict[str, NodeStore], edges: dict[Relation, EdgeStore]
 ) -> GraphStore | None:
-    """Also gives each node store its members."""
+    """The store of a collection's small graphs. This also gives each node store its members."""
     if index is None and y is None:
         return None
     graph_of = {}
@@ -193,9 +202,8 @@ def _graphs(
         place = f"graph_index of node type {name!r}"
         if name not in (index or ()):
             raise InputError(f"{place} is missing. Give the small graph of every node.")
-        graph_of[name] = as_rows(
-            place, as_integers(place, index[name]), store.partitions[-1]
-        ).numpy()
+        integers = as_integers(place, index[name])
+        graph_of[name] = as_rows(place, integers, store.partitions[-1]).numpy()
     count = 1 + max(int(ids.max(initial=0)) for ids in graph_of.values()) if y is None else len(y)
     for name, ids in graph_of.items():
         check_range(f"graph_index of node type {name!r}", ids, count)

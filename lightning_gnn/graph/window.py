@@ -20,11 +20,13 @@ def window(path: Path, rows: np.ndarray, first: int, total: int) -> np.ndarray:
     So ids and edge positions are the same on every machine. All other rows are zeros that take
     address space but no memory.
     """
-    size, row_bytes = path.stat().st_size, rows.itemsize * math.prod(rows.shape[1:])
+    size = path.stat().st_size
+    row_bytes = rows.itemsize * math.prod(rows.shape[1:])
     header = size - rows.nbytes
     at = first * row_bytes + -first * row_bytes % mmap.PAGESIZE  # where the file begins
     length = at + size + (total - first - len(rows)) * row_bytes
-    flags, access = mmap.MAP_PRIVATE | NO_RESERVE, mmap.PROT_READ | mmap.PROT_WRITE
+    flags = mmap.MAP_PRIVATE | NO_RESERVE
+    access = mmap.PROT_READ | mmap.PROT_WRITE
     region = mmap.mmap(-1, length, flags | mmap.MAP_ANONYMOUS, access)
     data = np.frombuffer(region, np.uint8)
     system_map = ctypes.CDLL(None, use_errno=True).mmap

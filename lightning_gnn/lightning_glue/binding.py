@@ -14,7 +14,7 @@ class TrainerBound:
     """A module that takes part in a run."""
 
     def attach(self, trainer: L.Trainer, graph: Graph | None) -> None:
-        """Collective."""
+        """Collective. Prepare for a run of `trainer` on `graph`."""
         raise NotImplementedError
 
 
@@ -30,7 +30,9 @@ class ModuleBinder(L.Callback):
         callbacks[:] = [self, *(each for each in callbacks if not isinstance(each, ModuleBinder))]
 
     def bind(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        for module in (module for module in pl_module.modules() if module not in self._done):
+        for module in pl_module.modules():
+            if module in self._done:
+                continue
             self._done.add(module)
             if isinstance(module, SchemaBound):
                 module.bind(self._graph.schema)

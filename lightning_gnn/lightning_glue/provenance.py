@@ -14,6 +14,7 @@ from lightning_gnn.loading.splits import SplitCache
 
 
 def record(graph: Graph, splits: SplitCache) -> dict[str, Any]:
+    """What a checkpoint keeps, for `check_record`."""
     return {
         "version": 1,
         "fingerprint": graph.fingerprint,
@@ -26,10 +27,10 @@ def record(graph: Graph, splits: SplitCache) -> dict[str, Any]:
 def check_record(
     saved: dict[str, Any], graph: Graph, splits: SplitCache, trainer: L.Trainer | None
 ) -> None:
-    """Without a running Trainer, as for resuming a fit."""
+    """Raise or warn if a checkpoint's record does not fit. No Trainer counts as a resumed fit."""
     old, new = saved["fingerprint"], graph.fingerprint
     if old == new:
-        predicting = trainer and trainer.state.fn == TrainerFn.PREDICTING
+        predicting = trainer is not None and trainer.state.fn == TrainerFn.PREDICTING
         trained_on = None if predicting else saved.get("trained on")
         if trained_on and trained_on != splits["train"].digest():
             warnings.warn(

@@ -40,12 +40,12 @@ class TrainerView:
 
     @property
     def group(self) -> CooperativeGroup | None:
-        strategy = self._trainer and self._trainer.strategy
+        strategy = self._trainer.strategy if self._trainer else None
         return strategy.group if isinstance(strategy, CooperativeDDPStrategy) else None
 
     @property
     def steps_done(self) -> int | None:
-        """In this epoch of a fit, also one that was interrupted."""
+        """The batches done in this epoch of a fit, even an interrupted one; None outside a fit."""
         if not self._trainer or self._trainer.state.fn != TrainerFn.FITTING:
             return None
         return batches_processed(self._trainer)
@@ -57,7 +57,7 @@ class TrainerView:
 
     @property
     def lazy_features(self) -> set[str]:
-        """Those that the model reads straight from the store, as it can alone on the CPU."""
+        """The features that the model reads straight from the store, as one CPU process can."""
         if not self.running or self.device != torch.device("cpu") or self.group:
             return set()
         modules = self.running.lightning_module.modules()

@@ -20,12 +20,13 @@ from lightning_gnn.tasks.splitting import Splitting, overlap, rest_of, split_ite
 
 DEFAULT_FRACTION = 0.3
 DEFAULT_SPLIT = SplitRule(val=0.1, test=0.1)
+_NO_IDS = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
 class AnchorLabels:
     positives: CSR
-    all_positives: CSR  # with those that no split asks about, which are still no negatives
+    all_positives: CSR  # with those that are in no split, which must still not be negatives
     negatives: CSR
     anchors: dict[str, np.ndarray]  # by split, "predict" included
     messages: MessageGraph
@@ -39,44 +40,39 @@ def label_edges(
     splitting: Splitting,
     excluder: EdgeExcluder,
 ) -> AnchorLabels:
-    """From the relation's label tables, or else from a `fraction` of its edges."""
-    edges, name = graph.edge_stores[relation], relation[0]
+    """Take the labels from the relation's label tables, or else from a `fraction` of its edges."""
+    edges = graph.edge_stores[relation]
+    name = relation[0]
+    count = graph.num_nodes(name)
     tables = {
         kind: edges.read_label_edges(kind) for kind in LABEL_EDGES if kind in edges.label_edges
     }
-    count, none = graph.num_nodes(name), np.empty(0, np.int64)
-    positives = tables["positives"] if fraction is None else _choose(graph, relation, fraction)
-    eligible = np.diff(positives.indptr) > 0
-    given = {
-        split: by_type[name]
-        for split in (*SPLITS, "predict")
-        if (by_type := splitting.ids(split, {name: count}, graph.schema.node_type))
-    }
+    all_positives = tables["positives"] if fraction is None else _choose(graph, relation, fraction)
+    given = {}
+    for split in (*SPLITS, "predict"):
+        by_type = splitting.ids(split, {name: count}, graph.schema.node_type)
+        if by_type:
+            given[split] = by_type[name]
     if splitting.has_ids:
-        anchors = {split: given.get(split, none) for split in SPLITS}
-        if "train" not in given:
-            anchors["train"] = rest_of(count, [anchors["val"], anchors["test"]])
-        for i, split in enumerate(SPLITS):
-            ids, later = anchors[split], [anchors[other] for other in SPLITS[i + 1 :]]
-            anchors[split] = ids[~overlap(split, ids, later, "anchor(s)", "They are left out.")]
+        anchors = _given_anchors(given, count)
     else:
-        stored = graph.schema.edges[relation].anchors.get("split")
-        default = SplitRule.parse("anchors.split", stored) if stored else DEFAULT_SPLIT
-        rule, store = splitting.rule or splitting.fold or default, graph.node_stores[name]
-        anchors = split_items(repr(name), rule, graph.schema.id_maps[name].hashes, store, eligible)
+        anchors = _anchors_by_rule(graph, relation, splitting, np.diff(all_positives.indptr) > 0)
 
-    stage = np.zeros(count, np.uint8)
-    stage[anchors["val"]], stage[anchors["test"]] = 1, 2
-    (src, dst), everything = positives.pairs(), positives
-    asked = slice(None) if fraction else stage[src] > 0
-    messages = MessageGraph(graph, excluder.hold_out(relation, [(src[asked], dst[asked])]))
+    stage = np.zeros(count, np.uint8)  # each anchor's position in SPLITS
+    stage[anchors["val"]] = 1
+    stage[anchors["test"]] = 2
+    src, dst = all_positives.pairs()
+    hidden = slice(None) if fraction else stage[src] > 0
+    messages = MessageGraph(graph, excluder.hold_out(relation, [(src[hidden], dst[hidden])]))
+    positives = all_positives
     if name == relation[2]:
         # Learning that u retrieves v would answer the later question of whether v retrieves u.
-        flipped = are_edges(*positives, NO_MASK.kept, src, dst) & (stage[dst] > stage[src])
-        positives = CSR.of(src[~flipped], dst[~flipped], count) if flipped.any() else positives
-    eligible = np.diff(positives.indptr) > 0
+        flipped = are_edges(*all_positives, NO_MASK.kept, src, dst) & (stage[dst] > stage[src])
+        if flipped.any():
+            positives = CSR.of(src[~flipped], dst[~flipped], count)
+    has_positive = np.diff(positives.indptr) > 0
     for split, ids in anchors.items():
-        anchors[split] = ids[eligible[ids]]
+        anchors[split] = ids[has_positive[ids]]
         if split in given and len(anchors[split]) < len(ids):
             warnings.warn(
                 f"{len(ids) - len(anchors[split]):,} {split} anchor(s) have no positive. They are "
@@ -84,16 +80,40 @@ def label_edges(
                 stacklevel=2,
             )
     anchors["predict"] = given.get("predict", np.arange(count))
-    src, dst = tables["negatives"].pairs() if "negatives" in tables else (none, none)
-    true = ~are_edges(*everything, NO_MASK.kept, dst, src)  # a pair in both tables is a positive
-    negatives = CSR.of(src[true], dst[true], count)
+    src, dst = tables["negatives"].pairs() if "negatives" in tables else (_NO_IDS, _NO_IDS)
+    # A pair in both tables is a positive.
+    is_negative = ~are_edges(*all_positives, NO_MASK.kept, dst, src)
+    negatives = CSR.of(src[is_negative], dst[is_negative], count)
     return AnchorLabels(
-        positives, everything, negatives, anchors, messages, are_edges_too=fraction is None
+        positives, all_positives, negatives, anchors, messages, are_edges_too=fraction is None
     )
 
 
+def _given_anchors(given: dict[str, np.ndarray], count: int) -> dict[str, np.ndarray]:
+    """The user's anchors, each in its latest split only. By default, training gets the rest."""
+    anchors = {split: given.get(split, _NO_IDS) for split in SPLITS}
+    if "train" not in given:
+        anchors["train"] = rest_of(count, [anchors["val"], anchors["test"]])
+    for i, split in enumerate(SPLITS):
+        ids = anchors[split]
+        later = [anchors[other] for other in SPLITS[i + 1 :]]
+        anchors[split] = ids[~overlap(split, ids, later, "anchor(s)", "They are left out.")]
+    return anchors
+
+
+def _anchors_by_rule(
+    graph: Graph, relation: Relation, splitting: Splitting, eligible: np.ndarray
+) -> dict[str, np.ndarray]:
+    name = relation[0]
+    stored = graph.schema.edges[relation].anchors.get("split")
+    default = SplitRule.parse("anchors.split", stored) if stored else DEFAULT_SPLIT
+    rule = splitting.rule or splitting.fold or default
+    hashes = graph.schema.id_maps[name].hashes
+    return split_items(repr(name), rule, hashes, graph.node_stores[name], eligible)
+
+
 def _choose(graph: Graph, relation: Relation, fraction: float) -> CSR:
-    """By a stable hash of the pair, so that both directions and all copies go together."""
+    """Choose edges by a stable hash of the pair, so both directions and all copies go together."""
     marks = (
         mix_all(hashes) / 2.0**64 <= fraction for hashes, _ in pair_hash_parts(graph, relation)
     )

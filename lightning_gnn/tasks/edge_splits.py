@@ -1,9 +1,10 @@
-"""Splitting a task's target relations, and holding out what validation and test ask about."""
+"""Splitting a task's target relations, and holding out the validation and test edges."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,26 +32,33 @@ class Chosen:
         return len(self.positions)
 
     def parts(self) -> Iterator[np.ndarray]:
-        return (
-            self.positions.parts() if isinstance(self.positions, BitSet) else iter([self.positions])
-        )
+        if isinstance(self.positions, BitSet):
+            return self.positions.parts()
+        return iter([self.positions])
 
     def as_set(self, size: int) -> BitSet:
-        return (
-            self.positions if isinstance(self.positions, BitSet) else BitSet.of(self.parts(), size)
-        )
+        if isinstance(self.positions, BitSet):
+            return self.positions
+        return BitSet.of(self.parts(), size)
 
-    def less(self, edges: BitSet) -> "Chosen":
+    def without(self, edges: BitSet) -> "Chosen":
         if isinstance(self.positions, BitSet):
             return Chosen(self.positions - edges)
         kept = ~edges.has(self.positions)
-        return Chosen(
-            self.positions[kept], None if self.rows is None else self.rows[kept], self.listed
-        )
+        rows = None if self.rows is None else self.rows[kept]
+        return Chosen(self.positions[kept], rows, self.listed)
+
+
+class _Assignment(NamedTuple):
+    seeds: dict[Relation, dict[str, Chosen]]  # before overlaps between splits are removed
+    held_out: dict[str, dict[Relation, BitSet]]  # for "val" and "test"
 
 
 class EdgeSplits:
-    """With `by_label`, seeds must be labelled; otherwise a pair of nodes is in just one split."""
+    """The seeds and the held-out edges of each split.
+
+    With `by_label`, seeds must be labelled; otherwise a pair of nodes is in just one split.
+    """
 
     def __init__(
         self,
@@ -60,7 +68,9 @@ class EdgeSplits:
         excluder: EdgeExcluder,
         by_label: bool,
     ) -> None:
-        self._graph, self._excluder, self._splitting = graph, excluder, splitting
+        self._graph = graph
+        self._excluder = excluder
+        self._splitting = splitting
         self._by_label = by_label
         counts = {relation: graph.num_edges(relation) for relation in targets}
         self._given = {
@@ -73,75 +83,78 @@ class EdgeSplits:
                 times_for(str(relation), rule, graph.edge_stores[relation])
 
     def seeds(self, split: str) -> dict[Relation, Chosen]:
+        """A split's seeds, less those that are in a later split or lack a label."""
         if split == "predict":
             return {r: self._predicted(r) for r in self._rules}
-        later = self.held_out(*SPLITS[SPLITS.index(split) + 1 :])
+        later_splits = SPLITS[SPLITS.index(split) + 1 :]
+        later = self.held_out(*later_splits)
         seeds = {}
-        for relation, splits in self._splits[0].items():
+        for relation, splits in self._assignment.seeds.items():
             chosen = splits[split]
-            rest = self._is_rest(relation, split)
-            if relation in later and (rest or not self._by_label or self._is_undirected(relation)):
+            is_rest = self._is_rest(relation, split)
+            listed_for = None if is_rest else split
+            by_pair = is_rest or not self._by_label or self._is_undirected(relation)
+            if relation in later and by_pair:
                 why = "join the same two nodes as an edge of a later split"
-                chosen = _drop(chosen, later[relation], relation, None if rest else split, why)
-            for other in SPLITS[SPLITS.index(split) + 1 :]:
+                chosen = _drop(chosen, later[relation], relation, listed_for, why)
+            for other in later_splits:
                 theirs = splits[other].as_set(self._graph.num_edges(relation))
                 chosen = _drop(chosen, theirs, relation, split, f"are {other} edges too")
-            if (labelled := self._labelled(relation)) is not None:
-                chosen = _drop(
-                    chosen, ~labelled, relation, None if rest else split, "have no label"
-                )
+            labelled = self._labelled(relation)
+            if labelled is not None:
+                chosen = _drop(chosen, ~labelled, relation, listed_for, "have no label")
             seeds[relation] = chosen
         return seeds
 
     def held_out(self, *splits: str) -> dict[Relation, BitSet]:
-        """Of "val", "test" and the user's "predict": every edge that joins one of their pairs."""
+        """Every edge that joins a pair of these splits: "val", "test" or the user's "predict"."""
         edges: dict[Relation, BitSet] = {}
         for split in splits:
             if split != "predict":
-                unite(edges, self._splits[1][split])
+                unite(edges, self._assignment.held_out[split])
                 continue
             for relation, ids in (self._given[split] or {}).items():
                 positions = self._graph.edge_stores[relation].positions_of(ids)
-                unite(
-                    edges,
-                    self._excluder.hold_out(relation, [self._excluder.ends(relation, positions)]),
-                )
+                ends = self._excluder.ends(relation, positions)
+                unite(edges, self._excluder.hold_out(relation, [ends]))
         return edges
 
     @cached_property
-    def _splits(
-        self,
-    ) -> tuple[dict[Relation, dict[str, Chosen]], dict[str, dict[Relation, BitSet]]]:
-        chosen = {}
-        held: dict[str, dict[Relation, BitSet]] = {"val": {}, "test": {}}
+    def _assignment(self) -> _Assignment:
+        seeds: dict[Relation, dict[str, Chosen]] = {}
+        held_out: dict[str, dict[Relation, BitSet]] = {"val": {}, "test": {}}
         for relation, rule in self._rules.items():
             sets, single = self._by_rule(relation, rule) if rule else self._stored(relation)
-            chosen[relation] = {
-                split: self._listed(relation, given[relation])
-                if (given := self._given[split])
-                else Chosen(sets[split] & single)
-                for split in SPLITS
-            }
+            seeds[relation] = {}
+            for split in SPLITS:
+                given = self._given[split]
+                if given:
+                    seeds[relation][split] = self._listed(relation, given[relation])
+                else:
+                    seeds[relation][split] = Chosen(sets[split] & single)
             # A pair's hash puts all of its edges into one split, which saves searching for them.
-            closed = rule and rule.is_local and self._labelled(relation) is None
-            for split, edges in held.items():
-                ends = (self._excluder.ends(relation, p) for p in chosen[relation][split].parts())
+            closed = rule is not None and rule.is_local and self._labelled(relation) is None
+            for split, edges in held_out.items():
+                ends = (self._excluder.ends(relation, p) for p in seeds[relation][split].parts())
                 unite(edges, self._excluder.hold_out(relation, ends, own=not closed))
-                unite(edges, {relation: sets[split]} if closed else {})
-        return chosen, held
+                if closed:
+                    unite(edges, {relation: sets[split]})
+        return _Assignment(seeds, held_out)
 
     @property
     def is_unlabelled(self) -> bool:
-        """Then there is no label to leak, and prediction holds out no split."""
+        """Whether no target has labels. Then none can leak, and prediction holds out no split."""
         return all(map(self._lacks_labels, self._rules))
 
     def _lacks_labels(self, relation: Relation) -> bool:
         return self._by_label and self._graph.edge_stores[relation].label is None
 
     def _predicted(self, relation: Relation) -> Chosen:
-        if given := self._given["predict"]:
+        given = self._given["predict"]
+        if given:
             return self._listed(relation, given[relation])
-        test, labelled = self._splits[0][relation]["test"], self._labelled(relation)
+        test = self._assignment.seeds[relation]["test"]
+        labelled = self._labelled(relation)
         if self._lacks_labels(relation):
             labelled = BitSet.of([], self._graph.num_edges(relation))
         if labelled is None:
@@ -168,15 +181,19 @@ class EdgeSplits:
     def _by_rule(
         self, relation: Relation, rule: SplitRule | Fold
     ) -> tuple[dict[str, BitSet], BitSet]:
-        store, labelled = self._graph.edge_stores[relation], self._labelled(relation)
-        size, place, parts, marks = len(store.indices), str(relation), [], []
+        store = self._graph.edge_stores[relation]
+        size = len(store.indices)
+        place = str(relation)
+        labelled = self._labelled(relation)
+        parts, marks = [], []
         for hashes, forward in pair_hash_parts(self._graph, relation):
             # A rule that cuts the sorted edges needs all hashes first.
             parts.append(rule.by_hash(hashes) if rule.is_local else hashes)
             marks.append(forward)
         single = self._single(relation, marks)
         if isinstance(rule, SplitRule) and not rule.is_local and size:
-            every, times = np.arange(size), times_for(place, rule, store)
+            every = np.arange(size)
+            times = times_for(place, rule, store)
             eligible = (single if labelled is None else single & labelled).has(every)
             times = None if times is None else times[store.ids_at(every)]
             codes = assign_splits(place, rule, np.concatenate(parts), times, eligible)
@@ -185,10 +202,12 @@ class EdgeSplits:
             split: BitSet.of_marks((codes == code for codes in parts), size)
             for code, split in enumerate(SPLITS)
         }
-        return sets if labelled is None else {s: v & labelled for s, v in sets.items()}, single
+        if labelled is not None:
+            sets = {split: edges & labelled for split, edges in sets.items()}
+        return sets, single
 
     def _single(self, relation: Relation, forward: Iterable[np.ndarray]) -> BitSet:
-        """Each row of the user's table once: an undirected one is stored in both directions."""
+        """One edge for each row of the user's table, which is stored twice if undirected."""
         size = self._graph.num_edges(relation)
         if self._is_undirected(relation):
             return BitSet.of_marks(forward, size)
@@ -198,6 +217,7 @@ class EdgeSplits:
         return self._graph.schema.edges[relation].reverse == relation[1]
 
     def _labelled(self, relation: Relation) -> BitSet | None:
+        """The edges that have a label; None if all have, or labels do not matter."""
         store = self._graph.edge_stores[relation]
         if store.label is None or not self._by_label:
             return None
@@ -209,7 +229,8 @@ class EdgeSplits:
 
 def pair_hash_parts(graph: Graph, relation: Relation) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """`pair_hashes` of a relation's edges, from the original ids, in parts of `CHUNK`."""
-    store, size = graph.edge_stores[relation], graph.num_edges(relation)
+    store = graph.edge_stores[relation]
+    size = graph.num_edges(relation)
     by_node = [graph.schema.id_maps[name].hashes for name in relation[::2]]
     for start in range(0, size, CHUNK):
         sources = store.read_range(store.indices, start, start + CHUNK)
@@ -224,8 +245,8 @@ def _stored_parts(store: EdgeStore, split: str) -> Iterator[np.ndarray]:
 
 
 def _drop(chosen: Chosen, edges: BitSet, relation: Relation, split: str | None, why: str) -> Chosen:
-    """It warns if the edges were listed for a `split`."""
-    rest = chosen.less(edges)
+    """Remove `edges` from `chosen`, with a warning if any of them was listed for a `split`."""
+    rest = chosen.without(edges)
     if split and len(rest) < len(chosen):
         warnings.warn(
             f"{len(chosen) - len(rest):,} {split} edge(s) of {relation[1]!r} {why}. They are left "

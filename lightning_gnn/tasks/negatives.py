@@ -29,15 +29,32 @@ _SIDES = {"val": 0, "test": 1}
 
 @dataclass(frozen=True)
 class Positives:
-    """One rank's positives of one relation, for a negative sampler."""
+    """One rank's positive edges of one relation, as a `NegativeSampler` gets them.
+
+    Attributes:
+        graph: The whole graph.
+        relation: The (source type, relation, destination type) of the edges.
+        split: "train", "val", "test" or "predict".
+        src: The sources, as int64 ids in the graph.
+        dst: The destinations, likewise.
+        keys: 63 random bits for each positive, which are the same at any number of ranks.
+        shared_key: Random bits that are the same for the whole global batch.
+
+    Example:
+        >>> class AnyNode(lg.NegativeSampler):
+        ...     def sample(self, positives):
+        ...         count = positives.graph.num_nodes(positives.relation[2])
+        ...         return positives.keys[:, None] % count
+        >>> task = lg.LinkTask(negatives=AnyNode())
+    """
 
     graph: Graph
     relation: Relation
     split: str
-    src: Tensor  # int64 ids in the graph
+    src: Tensor
     dst: Tensor
-    keys: Tensor  # 63 random bits for each, the same at any number of ranks
-    shared_key: int  # the same for the whole global batch
+    keys: Tensor
+    shared_key: int
     _seeds: np.ndarray  # their places among the relation's seeds
 
 
@@ -47,13 +64,26 @@ DrawNegatives = Callable[[Positives], tuple[np.ndarray, ...]]
 
 
 class NegativeSampler:
-    """Subclass this and write `sample` for negatives of your own."""
+    """The base of a link task's sources of negatives. Subclass it and write `sample`.
+
+    Example:
+        >>> class NextTwo(lg.NegativeSampler):
+        ...     def sample(self, positives):
+        ...         return (positives.dst[:, None] + torch.tensor([1, 2])) % 100
+        >>> task = lg.LinkTask(negatives=NextTwo())
+    """
 
     def sample(self, positives: Positives) -> Any:
-        """Destination ids, [positives, k], with -1 for none. Known positives are then dropped.
+        """Choose negative destinations for each positive's source.
 
         Draw from `positives.keys` alone, and results do not depend on the number of ranks.
         It is called from several threads.
+
+        Args:
+            positives: This rank's positives of one relation.
+
+        Returns:
+            Destination ids, [positives, k], with -1 for none. Known positives are then dropped.
         """
         raise NotImplementedError
 
@@ -64,7 +94,8 @@ class NegativeSampler:
         count = seeds.graph.num_nodes(relation[2])
 
         def draw(positives: Positives) -> tuple[np.ndarray, np.ndarray]:
-            src, place = positives.src.numpy(), f"The result of {type(self).__name__}.sample"
+            src = positives.src.numpy()
+            place = f"The result of {type(self).__name__}.sample"
             given = self.sample(positives) if len(src) else src
             seed, dst = _flat(_matrix(place, given, len(src), count))
             free = ~store.has(kept, src[seed], dst)
@@ -73,7 +104,7 @@ class NegativeSampler:
         return draw
 
     def _reads_table(self, split: str) -> bool:
-        """The splits for which this holds are `tabled`, and share the dataset's table."""
+        """Whether a split's negatives come from the dataset's table. `tabled` lists all such."""
         return False
 
     def __repr__(self) -> str:
@@ -84,43 +115,50 @@ class RandomNegatives(NegativeSampler):
     """Keeps each positive's source, and draws `count` destinations that it has no edge to.
 
     Args:
+        count: The negatives for each positive.
         by: "uniform", or "degree": in proportion to in-degree to the power of 0.75. Or "pairs",
             which draws uniform sources too, so that the scores of different sources compare.
         shared: Draw `count` for the whole global batch, which reads far fewer nodes. A positive
             skips those that it has an edge to. For training only.
+
+    Example:
+        >>> task = lg.LinkTask(negatives=lg.RandomNegatives(5, by="degree"))
     """
 
     def __init__(self, count: int = 1, *, by: str = "uniform", shared: bool = False) -> None:
         check_choice("by", by, ("uniform", "degree", "pairs"))
         check_choice(f"shared, by {by}", shared, (False,) if by == "pairs" else (True, False))
         self.count = check_int("The count of negatives", count, 0)
-        self.by, self.shared = by, bool(shared)
+        self.by = by
+        self.shared = bool(shared)
 
     def _bind(
         self, seeds: EdgeSeeds, relation: Relation, split: str, tabled: list[str]
     ) -> DrawNegatives:
-        (store, kept), loops = _known(seeds, relation, split), relation[0] != relation[2]
+        store, kept = _known(seeds, relation, split)
+        bipartite = relation[0] != relation[2]  # then equal ids are different nodes
         totals = np.empty(0)
         if self.by == "degree":
             totals = np.cumsum(seeds.messages.in_degree(relation) ** _DEGREE_POWER)
         num_dst = seeds.graph.num_nodes(relation[2])
 
         def is_free(src: np.ndarray, dst: np.ndarray) -> np.ndarray:
-            free = loops | (src != dst)
+            free = bipartite | (src != dst)
             if split in _SIDES:
                 free &= sides(src, dst) == _SIDES[split]
             free[free] = ~store.has(kept, src[free], dst[free])
             return free
 
         def draw(positives: Positives) -> tuple[np.ndarray, np.ndarray]:
-            src, keys = positives.src.numpy(), positives.keys.numpy().view(np.uint64)
+            src = positives.src.numpy()
+            keys = positives.keys.numpy().view(np.uint64)
             if not self.shared:
                 dst = draw_negatives(
                     is_free, store.any_rank, src, keys, self.count, totals, num_dst
                 )
                 return _flat(dst)
             pool = pick_many(np.uint64(positives.shared_key), self.count, totals, num_dst)
-            dst = np.where(loops | (pool != src[:, None]), pool, -1)
+            dst = np.where(bipartite | (pool != src[:, None]), pool, -1)
             dst[tuple(store.joined(kept, src, pool))] = -1
             return _flat(dst)
 
@@ -141,11 +179,18 @@ class RandomNegatives(NegativeSampler):
 class GivenNegatives(NegativeSampler):
     """The user's negatives, which are taken as they are.
 
+    For a split without any here, they come from the dataset's `val_negatives` or `test_negatives`;
+    or else a positive takes its source's pairs in `negatives`, which the splits divide evenly.
+
     Args:
-        train, val, test: Destination ids, [positives, k], with -1 for none: a row for each id that
-            the task is given for that split. A dict by relation for several targets. Where there
-            are none, they come from the dataset's `val_negatives` or `test_negatives`; or else a
-            positive takes its source's pairs in `negatives`, which the splits divide evenly.
+        train: Destination ids, [positives, k], with -1 for none: a row for each edge id that the
+            task is given for training. A dict by relation for several targets.
+        val: The same for validation.
+        test: The same for the test.
+
+    Example:
+        >>> negatives = lg.GivenNegatives(val=torch.tensor([[7, 8], [9, -1]]))
+        >>> task = lg.LinkTask(val=[0, 1], eval_negatives=negatives)
     """
 
     def __init__(self, *, train: Any = None, val: Any = None, test: Any = None) -> None:
@@ -157,37 +202,45 @@ class GivenNegatives(NegativeSampler):
     def _bind(
         self, seeds: EdgeSeeds, relation: Relation, split: str, tabled: list[str]
     ) -> DrawNegatives:
-        graph, chosen = seeds.graph, seeds.chosen[relation]
-        place, given = f"The {split} negatives of {relation}", {}
+        graph = seeds.graph
+        chosen = seeds.chosen[relation]
+        place = f"The {split} negatives of {relation}"
+        given = {}
         if self._given[split] is not None:
-            given = for_targets(
-                place, self._given[split], list(seeds.chosen), graph.schema.relation
-            )
+            targets = list(seeds.chosen)
+            given = for_targets(place, self._given[split], targets, graph.schema.relation)
         if not given:
-            store = graph.edge_stores[relation]
-            if f"{split}_negatives" in store.label_edges:
-                return _by_source(store, store.label_edges[f"{split}_negatives"])
-            if f"{split}_pool" in store.label_edges:
-                return Pool(store, store.label_edges[f"{split}_pool"], len(chosen))
-            if "negatives" not in store.label_edges:
-                raise InputError(
-                    f"{place} are missing. Give `GivenNegatives({split}=...)`, or a `negatives` "
-                    "table in the spec."
-                )
-            src, dst = store.read_label_edges("negatives").pairs()
-            hashes = [graph.schema.id_maps[name].hashes for name in relation[::2]]
-            turns = mix_all(hashes[0][src] + hashes[1][dst]) % np.uint64(len(tabled))
-            mine = turns == tabled.index(split)
-            share = CSR.of(src[mine], dst[mine], graph.num_nodes(relation[0]))
-            return lambda positives: share.take(positives.src.numpy())
-        if (rows := chosen.rows) is None:
+            return _from_dataset(place, seeds, relation, split, tabled)
+        rows = chosen.rows
+        if rows is None:
             raise InputError(
                 f"{place} need their positives. Give the task `{split}=` edge ids too."
             )
-        matrix = _matrix(
-            place, given.get(relation, []), chosen.listed, graph.num_nodes(relation[2])
-        )
+        num_dst = graph.num_nodes(relation[2])
+        matrix = _matrix(place, given.get(relation, []), chosen.listed, num_dst)
         return lambda positives: _flat(matrix[rows[positives._seeds]])
+
+
+def _from_dataset(
+    place: str, seeds: EdgeSeeds, relation: Relation, split: str, tabled: list[str]
+) -> DrawNegatives:
+    graph = seeds.graph
+    store = graph.edge_stores[relation]
+    if f"{split}_negatives" in store.label_edges:
+        return _by_source(store, store.label_edges[f"{split}_negatives"])
+    if f"{split}_pool" in store.label_edges:
+        return Pool(store, store.label_edges[f"{split}_pool"], len(seeds.chosen[relation]))
+    if "negatives" not in store.label_edges:
+        raise InputError(
+            f"{place} are missing. Give `GivenNegatives({split}=...)`, or a `negatives` "
+            "table in the spec."
+        )
+    src, dst = store.read_label_edges("negatives").pairs()
+    hashes = [graph.schema.id_maps[name].hashes for name in relation[::2]]
+    turns = mix_all(hashes[0][src] + hashes[1][dst]) % np.uint64(len(tabled))
+    mine = turns == tabled.index(split)
+    share = CSR.of(src[mine], dst[mine], graph.num_nodes(relation[0]))
+    return lambda positives: share.take(positives.src.numpy())
 
 
 @dataclass(frozen=True)
@@ -202,7 +255,8 @@ class Pool:
 
     def __call__(self, positives: Positives) -> tuple[np.ndarray, ...]:
         size = len(self.pairs.indices)
-        firsts, lasts = ((positives._seeds + i) * size // self.num_seeds for i in (0, 1))
+        firsts = positives._seeds * size // self.num_seeds
+        lasts = (positives._seeds + 1) * size // self.num_seeds
         places = expand(firsts, lasts - firsts)
         seed = np.repeat(np.arange(len(firsts)), lasts - firsts)
         dst = self.store.read_rows(self.pairs.indices, places)

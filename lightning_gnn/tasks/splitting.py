@@ -37,7 +37,8 @@ class Splitting:
         self, split: str, counts: Mapping[Any, int], resolve: Callable[[Any], Any]
     ) -> dict[Any, np.ndarray] | None:
         """The user's ids for each of the targets in `counts`; None if there are none."""
-        if (given := self.given.get(split)) is None:
+        given = self.given.get(split)
+        if given is None:
             return None
         by_target = for_targets(split, given, list(counts), resolve)
         return {
@@ -46,8 +47,10 @@ class Splitting:
         }
 
     def rule_for(self, store: Store, default: SplitRule | None) -> SplitRule | Fold | None:
-        """None where the splits are the dataset's or the user's."""
-        return self.rule or self.fold or (None if store.splits or self.has_ids else default)
+        """The rule to split by; None where the splits are the dataset's or the user's."""
+        if self.rule or self.fold:
+            return self.rule or self.fold
+        return None if store.splits or self.has_ids else default
 
 
 def for_targets(
@@ -59,8 +62,9 @@ def for_targets(
             raise InputError(f"The task has the targets {targets}, so {option} must be a dict.")
         return {targets[0]: given}
     resolved = {resolve(key): value for key, value in given.items()}
-    for key in resolved.keys() - set(targets):
-        raise InputError(f"{option} has an entry for {key!r}, but the targets are {targets}.")
+    for key in resolved:
+        if key not in targets:
+            raise InputError(f"{option} has an entry for {key!r}, but the targets are {targets}.")
     return resolved
 
 
@@ -78,7 +82,7 @@ def split_items(
     if isinstance(rule, Fold):
         classes = None if label is None or label.is_floating_point() else label.numpy()[eligible]
         codes = np.full(len(hashes), NO_SPLIT, np.uint8)
-        codes[eligible] = rule.dealt(hashes[eligible], classes)
+        codes[eligible] = rule.stratified(hashes[eligible], classes)
     else:
         codes = assign_splits(place, rule, hashes, times_for(place, rule, store), eligible)
     return {name: np.flatnonzero(codes == code) for code, name in enumerate(SPLITS)}
@@ -100,7 +104,8 @@ def overlap(
     split: str, ids: np.ndarray, later: Sequence[np.ndarray], what: str, then: str
 ) -> np.ndarray:
     """Which of `ids` are in a later split too. It warns if any are."""
-    if (both := np.isin(ids, np.concatenate([ids[:0], *later]))).any():
+    both = np.isin(ids, np.concatenate([ids[:0], *later]))
+    if both.any():
         count = np.count_nonzero(both)
         warnings.warn(f"{count:,} {split} {what} are in a later split too. {then}", stacklevel=2)
     return both
