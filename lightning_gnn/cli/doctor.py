@@ -36,15 +36,20 @@ def doctor(config: Config) -> None:
         )
 
     target = torch.device("cuda" if gpus else "cpu")
-    device, problem = open_device(target), None
+    device = open_device(target)
+    problem = None
     if device:
         problem = triton_problem(device)
         print(f"Triton check on {device.device}: {problem or 'equal to the CPU kernels'}")
     else:
         print("Triton check: not run, as it needs a GPU")
     data = make_datamodule(config.values, device=target)
-    built_for = "cannot use any GPU" if torch.version.cuda else "was built without CUDA"
-    reason = (problem or "from sizes and free memory") if gpus else f"this torch {built_for}"
+    if gpus:
+        reason = problem or "from sizes and free memory"
+    elif torch.version.cuda:
+        reason = "this torch cannot use any GPU"
+    else:
+        reason = "this torch was built without CUDA"
     print(f"Path for {config.values['data']['source'] or 'the generated graph'}: ", end="")
     print(f"{data.placement_summary} ({reason})", flush=True)
     data.teardown()

@@ -16,24 +16,27 @@ _STEPS_SHOWN = 8
 
 
 def check(path: str) -> Any:
-    """Before any long work. Returns matplotlib's class of figures."""
+    """Check that `path` can be plotted to, before any long work. Returns matplotlib's `Figure`."""
     check_choice("plot: the file's ending", Path(path).suffix.lower(), (".png", ".svg", ".pdf"))
     return import_extra("matplotlib.figure", "plot", "plot=").Figure
 
 
 def timeline(spans: Sequence[Span], path: str) -> None:
+    """Plot the stages of the first few steps, with a row for each thread."""
     stop = [span.stop for span in spans if span.stage == "model"][:_STEPS_SHOWN][-1]
     spans = [span for span in spans if span.start < stop]
-    start, threads = min(span.start for span in spans), sorted({span.thread for span in spans})
+    start = min(span.start for span in spans)
+    threads = sorted({span.thread for span in spans})
     figure = check(path)(figsize=(11, 1.6 + 0.45 * len(threads)), layout="constrained")
     axes = figure.subplots()
     for name, colour in _COLOURS.items():
-        if own := [span for span in spans if span.stage == name]:
-            rows = [threads.index(span.thread) for span in own]
-            lefts, rights = (1e3 * (np.array(each) - start) for each in list(zip(*own))[2:])
-            axes.barh(
-                rows, rights - lefts, 0.7, lefts, color=colour, label=name, ec="white", lw=0.5
-            )
+        own = [span for span in spans if span.stage == name]
+        if not own:
+            continue
+        rows = [threads.index(span.thread) for span in own]
+        lefts = 1e3 * (np.array([span.start for span in own]) - start)
+        rights = 1e3 * (np.array([span.stop for span in own]) - start)
+        axes.barh(rows, rights - lefts, 0.7, lefts, color=colour, label=name, ec="white", lw=0.5)
     names = [
         name.removeprefix("lightning_gnn-").replace("MainThread", "training") for name in threads
     ]
@@ -44,6 +47,7 @@ def timeline(spans: Sequence[Span], path: str) -> None:
 
 
 def dataset(graph: Graph, path: str) -> None:
+    """Plot the distribution of in-degrees, and the balance of the partitions."""
     figure = check(path)(figsize=(11, 4), layout="constrained")
     degrees, balance = figure.subplots(1, 2)
     for relation, store in graph.edge_stores.items():
@@ -56,9 +60,8 @@ def dataset(graph: Graph, path: str) -> None:
     )
     degrees.set_xlim(left=0)
     degrees.legend()
-    found = divide(graph)
-    for shift, name in ((-0.2, "nodes"), (0.2, "edges")):
-        sizes = getattr(found, name)
+    division = divide(graph)
+    for shift, name, sizes in ((-0.2, "nodes", division.nodes), (0.2, "edges", division.edges)):
         balance.bar(np.arange(len(sizes)) + shift, sizes / (sizes.mean() or 1), 0.4, label=name)
     balance.set(xlabel="partition", ylabel="size over the mean")
     balance.locator_params(axis="x", integer=True, min_n_ticks=1)

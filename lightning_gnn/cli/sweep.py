@@ -39,9 +39,10 @@ def run_sweep(command: str, overrides: Sequence[str], config_dir: str | None) ->
     for number, job in enumerate(jobs):
         log.info("Job %d of %d: %s", number + 1, len(jobs), " ".join(job))
         line = [command, *job, f"output_dir={quote(str(folder / str(number)))}"]
-        line += ["--config-dir", config_dir] if config_dir else []
+        if config_dir:
+            line += ["--config-dir", config_dir]
         if subprocess.run([sys.executable, "-m", "lightning_gnn", *line], check=False).returncode:
             failed.append(number + 1)
     if failed:
         log.error("These jobs failed: %s", failed)
-    return int(bool(failed))
+    return 1 if failed else 0

@@ -32,6 +32,18 @@ class CachedStore(FeatureStore):
     Args:
         source: A store or a tensor.
         cache_bytes: For the rows and their index of 36 bytes each, as a number or like "4GB".
+
+    Attributes:
+        capacity: The number of rows that fit.
+        hits: The rows that have come from the cache so far.
+        misses: The rows that have come from `source` so far.
+
+    Example:
+        >>> store = lg.CachedStore(torch.randn(100, 8), "1MB")
+        >>> for _ in range(2):
+        ...     rows = store.read(torch.tensor([3, 7])).result()
+        >>> store.hits, store.misses
+        (2, 2)
     """
 
     fork_safe = True
@@ -42,7 +54,8 @@ class CachedStore(FeatureStore):
                 f"CachedStore takes a store or tensor on the host, not {source!r:.80}."
             )
         super().__init__(source.shape, source.dtype)
-        self.source, self.cache_bytes = source, parse_bytes("cache_bytes", cache_bytes)
+        self.source = source
+        self.cache_bytes = parse_bytes("cache_bytes", cache_bytes)
         slot_bytes = self.nbytes // max(len(self), 1) + slru.BYTES_PER_SLOT
         self.capacity = min(self.cache_bytes // slot_bytes, len(self), _MAX_SLOTS)
         with torch.inference_mode(False):
@@ -52,20 +65,32 @@ class CachedStore(FeatureStore):
 
     def _reset(self) -> None:
         self.hits = self.misses = 0
-        self._pool, self._lock = BufferPool(), threading.Lock()
+        self._pool = BufferPool()
+        self._lock = threading.Lock()
         self._index: slru.Slru | None = None  # made at the first read
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CachedStore, (self.source, self.cache_bytes)
 
     def read(self, ids: Tensor) -> Pending:
+        """Start reading rows, from the cache where it has them.
+
+        Args:
+            ids: int64 row ids on the host, which are in range and may repeat.
+
+        Returns:
+            An object whose `result()` gives the rows.
+        """
         if in_worker():  # it lasts for one pass, and its cache would be one more copy
             return start_read(self.source, ids)
         with self._lock:
-            self._index = index = self._index or slru.Slru.empty(self.capacity)
+            if self._index is None:
+                self._index = slru.Slru.empty(self.capacity)
+            index = self._index
             slots = slru.look_up(index, ids.numpy())
             hit, missed = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
-            self.hits, self.misses = self.hits + len(hit), self.misses + len(missed)
+            self.hits += len(hit)
+            self.misses += len(missed)
         wanted = ids.numpy()[missed]
         try:
             # The source works while the hits are copied.

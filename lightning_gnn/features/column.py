@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -39,7 +39,16 @@ class Move:
 
 
 class Scheme(NamedTuple):
-    """What one row is."""
+    """The form of one row of a column.
+
+    Attributes:
+        shape: The shape of a row, without the leading dimension.
+        dtype: The dtype that it is read as.
+
+    Example:
+        >>> graph.node_features().schemes["x"]
+        Scheme(shape=(8,), dtype=torch.float32)
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -49,8 +58,25 @@ class Scheme(NamedTuple):
 
 
 class Column:
-    """The rows of a tensor or a `FeatureStore`. `select` and `to` only record their step, and the
-    first `read` does one gather, one transfer and one cast.
+    """The rows of a tensor or a `FeatureStore`, read lazily.
+
+    `select` and `to` only record their step. The first `read` does one gather, one transfer and one
+    cast, and keeps the result.
+
+    Args:
+        storage: A tensor, a NumPy array or a store.
+        index: The ids of the rows to take, unchecked. By default, all rows.
+        dtype: What to cast the rows to. By default, as stored.
+        device: Where to read them to. By default, where they are stored.
+        scale: For quantised rows, a factor over an offset for each number of a row. It makes the
+            rows float32.
+
+    Example:
+        >>> column = graph.node_features().column("x").select([4, 2]).to(torch.float16)
+        >>> column.is_lazy
+        True
+        >>> column.read().shape
+        torch.Size([2, 8])
     """
 
     def __init__(
@@ -62,12 +88,13 @@ class Column:
         *,
         scale: Tensor | None = None,
     ) -> None:
-        """`scale` has a factor over an offset for each number of a row, and makes it float32."""
-        storage = torch.from_numpy(storage) if isinstance(storage, np.ndarray) else storage
+        if isinstance(storage, np.ndarray):
+            storage = torch.from_numpy(storage)
         if not isinstance(storage, Storage) or (isinstance(storage, Tensor) and not storage.dim()):
             raise InputError(f"A column takes a tensor with rows, not {storage!r:.80}.")
         len(storage)  # a store that skipped its `__init__` says so
-        self.storage, self.scale = storage, scale
+        self.storage = storage
+        self.scale = scale
         self.device = device or storage.device
         self._index = index  # stays where it was made, wherever the rows go
         self._casts: tuple[torch.dtype, ...] = ()
@@ -80,14 +107,17 @@ class Column:
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype that `read` gives."""
         return self._casts[-1] if self._casts else self._stored_dtype
 
     @property
     def scheme(self) -> Scheme:
+        """The shape and dtype of one row."""
         return Scheme(tuple(self.storage.shape[1:]), self.dtype)
 
     @property
     def index(self) -> Tensor | None:
+        """The ids of the rows in `storage`; None for all of them."""
         return self._index.read() if isinstance(self._index, Column) else self._index
 
     @property
@@ -103,18 +133,27 @@ class Column:
 
     def start(self, allocate: Allocator | None = None) -> None:
         """Begin the read, for `read` to finish."""
-        if self.is_lazy and not self._pending:
-            index = self.index
-            if index is None and isinstance(self.storage, FeatureStore):
-                index = torch.arange(len(self))
-            self._pending = None if index is None else start_read(self.storage, index, allocate)
+        if not self.is_lazy or self._pending:
+            return
+        index = self.index
+        if index is None and isinstance(self.storage, FeatureStore):
+            index = torch.arange(len(self))
+        self._pending = None if index is None else start_read(self.storage, index, allocate)
 
     def read(self, allocate: Allocator | None = None) -> Tensor:
-        """The rows. `allocate` gives the memory for those that are made on the host."""
+        """Read the rows, unless that has been done.
+
+        Args:
+            allocate: Gives the memory for rows that are made on the host, from a shape and a dtype.
+
+        Returns:
+            The rows.
+        """
         if self._rows is None:
             self.start(allocate)
             pending, self._pending = self._pending, None
-            rows: Any = pending.result() if pending else self.storage
+            # Without a pending read, the column is a whole tensor.
+            rows = pending.result() if pending else cast(Tensor, self.storage)
             rows = rows.to(self.device)  # first, so that compact rows travel as they are
             if self.scale is not None:
                 factor, offset = self.scale.to(self.device, non_blocking=True)
@@ -127,12 +166,28 @@ class Column:
         return self._rows
 
     def select(self, rows: Any) -> Column:
-        """Some rows, by ids, a boolean mask or a slice."""
+        """Choose some rows, without reading them.
+
+        Args:
+            rows: Ids, a boolean mask or a slice.
+
+        Returns:
+            A new column.
+        """
         return self.at(row_ids(rows, len(self)))
 
     def to(self, device: Any = None, dtype: torch.dtype | None = None, **_: Any) -> Column:
-        """On another device, as another dtype, or both."""
-        device, dtype = (None, device) if isinstance(device, torch.dtype) else (device, dtype)
+        """Move or cast the rows, without reading them.
+
+        Args:
+            device: The device to read them to. A dtype may take its place, as in `Tensor.to`.
+            dtype: The dtype to cast them to.
+
+        Returns:
+            A new column.
+        """
+        if isinstance(device, torch.dtype):
+            device, dtype = None, device
         column = self._derive()
         column._casts = column._casts_to(dtype or self.dtype)
         if device is not None:
@@ -140,17 +195,20 @@ class Column:
         return column
 
     def at(self, ids: Tensor | Column) -> Column:
-        """`select`, for ids that are known to be good."""
+        """Like `select`, for ids that are known to be in range."""
         column = self._derive()
-        if (index := column.index) is not None:
-            ids = index[(ids.read() if isinstance(ids, Column) else ids).to(index.device)]
+        index = column.index
+        if index is not None:
+            chosen = ids.read() if isinstance(ids, Column) else ids
+            ids = index[chosen.to(index.device)]
         column._index = ids
         return column
 
     def head(self, count: int) -> Column:
         """The first `count` rows, without reading any."""
         column = self._derive()
-        if (index := column.index) is not None:
+        index = column.index
+        if index is not None:
             column._index = index[:count]
         elif isinstance(column.storage, Tensor):
             column.storage = column.storage[:count]
@@ -160,7 +218,10 @@ class Column:
 
     def located(self, locate: Locate) -> Column:
         """The same rows, read through the tier that `locate` gives, and onto its device."""
-        if not self.is_lazy or (tier := locate(self.storage)) is self.storage:
+        if not self.is_lazy:
+            return self
+        tier = locate(self.storage)
+        if tier is self.storage:
             return self
         column = self._derive()
         column.storage, column.device = tier, tier.device
@@ -169,25 +230,27 @@ class Column:
     def moved(self, move: Move) -> Column:
         if not self.is_lazy:
             return Column(move.send(self.read()))
-        self.show(move.keep)
+        self.for_each_tensor(move.keep)
         column = self._derive()
         column.device = move.device
         return column.located(move.locate)
 
-    def show(self, visit: Callable[[Tensor], object]) -> None:
-        """Call `visit` on each tensor that the column holds."""
+    def for_each_tensor(self, function: Callable[[Tensor], object]) -> None:
+        """Call `function` on each tensor that the column holds."""
         for part in (self.storage, self._index, self._rows):
             if isinstance(part, Column):
-                part.show(visit)
+                part.for_each_tensor(function)
             elif isinstance(part, Tensor):
-                visit(part)
+                function(part)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Only the column's own rows are pickled."""
         if self.is_lazy and self._index is None and isinstance(self.storage, FeatureStore):
             return self.by_reference()
         rows = self._derive().read()
-        return Column, (rows if rows.untyped_storage().nbytes() <= rows.nbytes else rows.clone(),)
+        if rows.untyped_storage().nbytes() > rows.nbytes:
+            rows = rows.clone()  # a view would be pickled with all of its buffer
+        return Column, (rows,)
 
     def __copy__(self) -> Column:
         column = object.__new__(Column)
@@ -195,7 +258,7 @@ class Column:
         return column
 
     def by_reference(self) -> tuple[Any, ...]:
-        """For pickle, where the other side has the storage."""
+        """A result for `__reduce__` that refers to the storage, which the other side must have."""
         return _blank_column, (), vars(self._derive())
 
     def __repr__(self) -> str:
@@ -214,7 +277,9 @@ class Column:
         chain = [self._stored_dtype, *self._casts]
         if len(chain) > 1 and _is_exact(chain[-2], chain[-1]):
             chain.pop()
-        return tuple(chain[1:] + [dtype] * (dtype != chain[-1]))
+        if dtype != chain[-1]:
+            chain.append(dtype)
+        return tuple(chain[1:])
 
 
 def row_ids(rows: Any, count: int) -> Tensor:
@@ -229,7 +294,8 @@ def row_ids(rows: Any, count: int) -> Tensor:
             f"Rows are chosen by a list of ids, a mask of {count:,} booleans or a slice, not by "
             f"{ids.dtype} of shape {tuple(ids.shape)}."
         )
-    check_rows(ids := ids.to(torch.int64, copy=True), count)
+    ids = ids.to(torch.int64, copy=True)
+    check_rows(ids, count)
     return ids
 
 

@@ -58,7 +58,8 @@ class DeviceStore:
 
     def adopt(self, arrays: Sequence[Tensor]) -> None:
         """Copy those that are not on the device yet. This may follow `ready`."""
-        if new := [array for array in arrays if _key(array) not in self._resident]:
+        new = [array for array in arrays if _key(array) not in self._resident]
+        if new:
             with torch.inference_mode(False), self.gpu.use(None):
                 self.load(new)
                 self._adopted += new  # or another array could take an address that is a key here
@@ -75,7 +76,8 @@ class DeviceStore:
                 elif _key(array) not in done:
                     pin = pinning.pin(self.gpu, array, file_of(array))
                     done[_key(array)] = (array, pin.tensor)
-                    private += 0 if pin.shared else array.nbytes
+                    if not pin.shared:
+                        private += array.nbytes
                     self._probe(array, pin.tensor)
         except OSError:
             _unpin_all(self.gpu, done)
@@ -86,7 +88,8 @@ class DeviceStore:
     def cache(self, array: Storage, hottest: np.ndarray, budget: int) -> int:
         """Keep as many of the `hottest` rows on the device as fit. Returns the bytes taken."""
         pinned = _key(array) in self._pinned
-        overhead, row_bytes = 4 * len(array) * pinned, array.nbytes // len(array)
+        overhead = 4 * len(array) if pinned else 0  # the slots are then on the device too
+        row_bytes = array.nbytes // len(array)
         chosen = torch.from_numpy(np.sort(hottest[: max(budget - overhead, 0) // row_bytes]))
         if not len(chosen):
             return 0
@@ -102,7 +105,7 @@ class DeviceStore:
         return overhead + cache.rows.nbytes
 
     def ready(self) -> None:
-        """The copies were queued on this stream, and others are about to read them."""
+        """Wait for the copies, which were queued on this stream, so that others may read them."""
         self.gpu.drain()
 
     def locate(self, array: np.ndarray) -> Tensor:
@@ -115,15 +118,18 @@ class DeviceStore:
         return _OnDevice(self, array)
 
     def start(self, array: Storage, index: Tensor) -> Pending:
-        """Of `array[index]`. The index may be on either side."""
-        key, gpu = _key(array), self.gpu
+        """Start reading `array[index]` onto the device. The index may be on either side."""
+        gpu = self.gpu
+        key = _key(array)
         cache = self._caches.get(key)
-        if key in self._resident or key in self._pinned:
-            pinned = key not in self._resident
-            source = self._pinned[key][1] if pinned else self._resident[key]
-            rows = self._launch(source, gpu.upload(index), pinned, cache if pinned else None, None)
+        if key in self._resident:
+            rows = self._launch(self._resident[key], gpu.upload(index), False, None, None)
             return Later(lambda: rows)
-        index = gpu.download(index) if gpu.holds(index) else index
+        if key in self._pinned:
+            rows = self._launch(self._pinned[key][1], gpu.upload(index), True, cache, None)
+            return Later(lambda: rows)
+        if gpu.holds(index):
+            index = gpu.download(index)
         if not cache:
             return self._stage(array, index)
         slots = cache.slots.numpy()[index.numpy()]
@@ -137,7 +143,7 @@ class DeviceStore:
         return Later(finish)
 
     def hit_rate(self) -> float | None:
-        """The share of rows so far that came from a cache; None if no cache was asked for any."""
+        """The share of rows so far that came from a cache; None before any lookup in one."""
         if self._counters is None:
             return None
         self.gpu.drain()  # every loader stream adds to the counters
@@ -187,7 +193,8 @@ class DeviceStore:
 class _OnDevice(FeatureStore):
     def __init__(self, store: DeviceStore, array: Storage) -> None:
         super().__init__(array.shape, array.dtype, store.device)
-        self._store, self._array = store, array
+        self._store = store
+        self._array = array
 
     def read(self, ids: Tensor) -> Pending:
         return self._store.start(self._array, ids)

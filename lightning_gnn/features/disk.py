@@ -27,11 +27,19 @@ _MIN_ROWS = 16  # for a thread
 class DiskStore(FeatureStore):
     """A `.npy` file, read in sorted, merged requests by several threads.
 
-    Where the file system allows it, reads bypass the page cache, and `direct` is true.
-
     Args:
+        path: The file. Its array must be in row-major order.
         threads: Requests in flight. They wait for the disk, so there may be more than cores.
         dtype: To take the stored bytes as, such as bfloat16, which NumPy lacks.
+
+    Attributes:
+        direct: Whether reads bypass the page cache, as they do where the file system allows it.
+
+    Example:
+        >>> np.save("extra.npy", np.ones((100, 4), np.float32))
+        >>> store = lg.DiskStore("extra.npy")
+        >>> graph.with_features({"extra": store}).schema.feature_size(name="extra")
+        4
     """
 
     fork_safe = True
@@ -40,7 +48,8 @@ class DiskStore(FeatureStore):
     def __init__(
         self, path: str | os.PathLike[str], *, threads: int = 32, dtype: torch.dtype | None = None
     ) -> None:
-        self.path, self._threads = Path(path).absolute(), check_int("threads", threads, 1)
+        self.path = Path(path).absolute()
+        self._threads = check_int("threads", threads, 1)
         shape, stored, self._header = _describe(self.path)
         if dtype and dtype.itemsize != stored.itemsize:
             raise InputError(f"{path} holds {stored}, which cannot be taken as {dtype}.")
@@ -54,6 +63,14 @@ class DiskStore(FeatureStore):
         return _reopen, (self.path, self._threads, self.dtype)
 
     def read(self, ids: Tensor) -> Pending:
+        """Start reading rows from the file.
+
+        Args:
+            ids: int64 row ids on the host, which may repeat.
+
+        Returns:
+            An object whose `result()` waits for the rows and gives them.
+        """
         check_rows(ids, len(self))
         if self._process != os.getpid():
             self._reset()  # a fork has none of the threads
@@ -61,12 +78,12 @@ class DiskStore(FeatureStore):
         if not out.numel():
             return Later(lambda: out)
         places = np.argsort(ids.numpy())
-        rows, target = ids.numpy()[places], as_bytes(out)
+        rows = ids.numpy()[places]
+        target = as_bytes(out)
         size = max(len(rows) // (2 * self._threads), _MIN_ROWS)
         with self._lock:
-            self._executor = self._executor or ThreadPoolExecutor(
-                self._threads, "lightning_gnn-disk"
-            )
+            if self._executor is None:
+                self._executor = ThreadPoolExecutor(self._threads, "lightning_gnn-disk")
             jobs = [
                 self._executor.submit(self._read, rows[i : i + size], places[i : i + size], target)
                 for i in range(0, len(rows), size)
@@ -88,7 +105,9 @@ class DiskStore(FeatureStore):
         self._pool.clear()
 
     def _reset(self) -> None:
-        self._process, self._lock, self._pool = os.getpid(), threading.Lock(), BufferPool()
+        self._process = os.getpid()
+        self._lock = threading.Lock()
+        self._pool = BufferPool()
         self._executor = None
         self._local = threading.local()
 
@@ -96,7 +115,8 @@ class DiskStore(FeatureStore):
         if not hasattr(self._local, "bounce"):
             self._local.bounce = _aligned(max(_REQUEST_BYTES, (self._width // ALIGN + 2) * ALIGN))
         file = (self._descriptor, self._header, self._width)
-        if (offset := read_rows(*file, rows, places, self._local.bounce, out)) >= 0:
+        offset = read_rows(*file, rows, places, self._local.bounce, out)
+        if offset >= 0:
             raise OSError(f"Cannot read {self.path} at byte {offset:,}. Was it cut or changed?")
 
 

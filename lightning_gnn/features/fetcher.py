@@ -38,10 +38,16 @@ class Fetcher(Generic[K]):
         return cls({key: [n for n in names if n in wanted] for key, names in available.items()})
 
     def columns(self, frames: Mapping[K, Frame], lazy: Collection[str] = ()) -> list[Column]:
-        """Less any that a transform has deleted, and `lazy` ones that can be read in place."""
-        chosen = ((frames[key], name) for key, names in self.names.items() for name in names)
-        found = ((name, frame.column(name)) for frame, name in chosen if name in frame)
-        return [column for name, column in found if not (name in lazy and column.is_direct)]
+        """The columns to read, less those that a transform deleted and `lazy` ones in tensors."""
+        columns = []
+        for key, names in self.names.items():
+            for name in names:
+                if name not in frames[key]:
+                    continue
+                column = frames[key].column(name)
+                if not (name in lazy and column.is_direct):
+                    columns.append(column)
+        return columns
 
 
 def fetch(columns: Sequence[Column], allocate: Allocator | None) -> None:
@@ -55,7 +61,8 @@ def fetch(columns: Sequence[Column], allocate: Allocator | None) -> None:
 def _check(option: str, names: Iterable[str], available: Iterable[str]) -> list[str]:
     if isinstance(names, str) or not isinstance(names, Iterable):
         raise InputError(f'{option} must be a list of names, such as ["x"], not {names!r}.')
-    names, known = list(names), sorted(set(available))
+    names = list(names)
+    known = sorted(set(available))
     for name in names:
         if name not in known:
             raise InputError(f"{option}: there is no feature {name!r}. {suggest(name, known)}")

@@ -44,9 +44,11 @@ def unpin(device: Device, tensor: Tensor) -> None:
     key = (tensor.data_ptr(), tensor.nbytes)
     with _lock:
         _pins[key].users -= 1
-        if not _pins[key].users and (address := (pinned := _pins.pop(key)).address):
-            device.unregister(address)
-            del pinned  # only now, as it keeps the memory mapped
+        if _pins[key].users:
+            return
+        pinned = _pins.pop(key)  # this reference keeps the memory mapped until it is unregistered
+        if pinned.address:
+            device.unregister(pinned.address)
 
 
 def _register(device: Device, tensor: Tensor, file: Path | None) -> Pin:
@@ -57,7 +59,8 @@ def _register(device: Device, tensor: Tensor, file: Path | None) -> Pin:
             warnings.simplefilter("ignore")  # that torch has no read-only tensors
             data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
             whole = torch.frombuffer(data, dtype=torch.uint8)
-        stored, ours = whole[-tensor.nbytes :], tensor.view(-1).view(torch.uint8)
+        stored = whole[-tensor.nbytes :]
+        ours = tensor.view(-1).view(torch.uint8)
         # The file lacks any edit that the user has made in this process.
         if all(map(torch.equal, stored.split(_COMPARED_BYTES), ours.split(_COMPARED_BYTES))):
             with suppress(OSError):

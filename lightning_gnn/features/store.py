@@ -5,7 +5,7 @@ import multiprocessing
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -34,14 +34,36 @@ class Later:
 
 
 class FeatureStore(ABC):
-    """Rows of one feature, wherever they are kept. It stands in for a tensor in a `Frame`."""
+    """Rows of one feature, wherever they are kept. It stands in for a tensor in a `Frame`.
 
-    fork_safe = False  # whether a loader's worker process may read it: a fork inherits no thread
+    Subclass it, call `super().__init__`, and write `read`. Rows go by the graph's internal ids.
+
+    Args:
+        shape: That of the whole feature, with the number of rows first.
+        dtype: That of the rows that `read` gives.
+        device: Where `read` gives them.
+
+    Attributes:
+        fork_safe: Set it to True if a loader's worker process may read the store. A worker is a
+            fork, and so inherits no thread.
+
+    Example:
+        >>> class Squares(lg.FeatureStore):
+        ...     def read(self, ids):
+        ...         return ids[:, None].float() ** 2
+        >>> extended = graph.with_features({"square": Squares((100, 1), torch.float32)})
+        >>> extended.node_features().select([3])["square"]
+        tensor([[9.]])
+    """
+
+    fork_safe = False
 
     def __init__(
         self, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu"
     ) -> None:
-        self.shape, self.dtype, self.device = torch.Size(shape), dtype, torch.device(device)
+        self.shape = torch.Size(shape)
+        self.dtype = dtype
+        self.device = torch.device(device)
 
     def __len__(self) -> int:
         if not hasattr(self, "shape"):
@@ -50,36 +72,42 @@ class FeatureStore(ABC):
 
     @property
     def nbytes(self) -> int:
+        """The size of all rows together."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     @abstractmethod
     def read(self, ids: Tensor) -> Tensor | Pending:
-        """The rows of int64 `ids`, which are on the host, in range, and may repeat.
+        """Read some rows. It is called from several threads.
 
-        Return at once with something whose `result()` gives them, so that reads overlap; or just
-        return them. It is called from several threads.
+        Args:
+            ids: int64 row ids on the host, which are in range and may repeat.
+
+        Returns:
+            The rows; or, so that reads overlap, an object whose `result()` gives them, such as a
+            `concurrent.futures.Future`.
         """
 
     def start(self, index: Tensor, allocate: Allocator | None = None) -> Pending:
-        """`read`, with its ids and its result checked."""
-        ids, name = index.cpu().long(), type(self).__name__
+        """Call `read`, with its ids and its result checked."""
+        name = type(self).__name__
+        ids = index.cpu().long()
         check_rows(ids, len(self))
-        due = (len(ids), *self.shape[1:])
+        shape = (len(ids), *self.shape[1:])
         if not len(ids):
-            return Later(lambda: torch.empty(due, dtype=self.dtype, device=self.device))
+            return Later(lambda: torch.empty(shape, dtype=self.dtype, device=self.device))
         if in_worker() and not self.fork_safe:
             raise InputError(
                 f"A worker tried to read {name}, whose threads a fork lacks. Ask for the rows "
                 "with `Fetch`, read them in `after_fetch`, or set `fork_safe = True` on it."
             )
-        answer: Any = self.read(ids)
+        answer = self.read(ids)
 
         def finish() -> Tensor:
             rows = torch.as_tensor(answer.result() if hasattr(answer, "result") else answer)
-            if (tuple(rows.shape), rows.dtype) != (due, self.dtype):
+            if (tuple(rows.shape), rows.dtype) != (shape, self.dtype):
                 raise InputError(
-                    f"{name}.read gave {rows.dtype} of shape {tuple(rows.shape)}, "
-                    f"where {self.dtype} of shape {due} is due."
+                    f"{name}.read gave {rows.dtype} of shape {tuple(rows.shape)}; "
+                    f"expected {self.dtype} of shape {shape}."
                 )
             return rows
 
@@ -90,7 +118,7 @@ Storage = Tensor | FeatureStore
 
 
 def start_read(storage: Storage, index: Tensor, allocate: Allocator | None = None) -> Pending:
-    """Of `storage[index]`. `allocate` gives the memory for rows that are gathered on the host."""
+    """Start reading `storage[index]`. `allocate` gives the memory for a gather on the host."""
     if isinstance(storage, FeatureStore):
         return storage.start(index, allocate)
     return Later(lambda: _gather(storage, index, allocate))

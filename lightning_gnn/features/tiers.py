@@ -11,7 +11,7 @@ from lightning_gnn.features.store import FeatureStore, Storage
 
 
 class HostTiers:
-    """By default there are none, and every array is read where it is."""
+    """The disk readers and caches of arrays. An array without one is read where it is."""
 
     def __init__(self) -> None:
         self._tiers: dict[int, tuple[Storage, FeatureStore]] = {}  # by the identity of the first
@@ -24,15 +24,17 @@ class HostTiers:
     def read_from_disk(
         self, arrays: Sequence[Storage], file_of: Callable[[Tensor], Path | None]
     ) -> None:
-        """Those that are mapped from a file."""
+        """Read the arrays that are mapped from a file through a `DiskStore` instead."""
         for array in arrays:
-            if isinstance(array, Tensor) and array.numel() and (file := file_of(array)):
+            file = file_of(array) if isinstance(array, Tensor) and array.numel() else None
+            if file:
                 self.disks.append(DiskStore(file, dtype=array.dtype))
                 self._tiers[id(array)] = array, self.disks[-1]
 
     def cache(self, arrays: Sequence[Storage], budget: int) -> None:
-        """Share the budget by size among those that are not read from memory."""
-        slow = [(a, t) for a in arrays if isinstance(t := self.locate(a), FeatureStore)]
+        """Share the budget by size among the arrays that are not read from memory."""
+        located = [(array, self.locate(array)) for array in arrays]
+        slow = [(array, tier) for array, tier in located if isinstance(tier, FeatureStore)]
         total = max(sum(tier.nbytes for _, tier in slow), 1)
         for array, tier in slow:
             self.caches.append(CachedStore(tier, budget * tier.nbytes // total))

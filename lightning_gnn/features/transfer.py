@@ -29,7 +29,7 @@ class Transfer:
 
 
 class DeviceTransfer(Transfer):
-    """Each step has one side stream, so its own work needs no events. With none, the current."""
+    """Gives each step one side stream, so its work needs no events. With none, uses the current."""
 
     def __init__(self, device: Device, num_streams: int) -> None:
         self._device = device

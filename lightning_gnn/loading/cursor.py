@@ -23,8 +23,11 @@ class Cursor:
     def set_epoch(self, epoch: int) -> None:
         """Lightning calls this before each epoch's first batch, a resumed epoch's included."""
         if epoch != self.epoch or not self._resuming:
-            self.epoch, self.step, self._resuming = epoch, 0, False
-        self._announced, self._trainer_counts = True, False
+            self.epoch = epoch
+            self.step = 0
+            self._resuming = False
+        self._announced = True
+        self._trainer_counts = False
 
     def begin(self, order: dict[str, Any], num_steps: int, steps_done: int | None) -> "Cursor":
         """The position of a new pass, for it to advance. `steps_done` is a running fit's count."""
@@ -32,12 +35,14 @@ class Cursor:
         if self._trainer_counts:
             position = Cursor()
             position.epoch = self.epoch
-            position.step = self.step if self._resuming and self.step == steps_done else 0
+            if self._resuming and self.step == steps_done:
+                position.step = self.step
         else:
             finished = self._resuming and not self._announced and self.step >= num_steps
             if finished or not (self._announced or self._resuming):
                 self.set_epoch(self.epoch + 1)
-            position, self._resuming = self, False
+            position = self
+            self._resuming = False
         for name, value in order.items():
             if position.step and self._order[name] != value:
                 raise InputError(
@@ -45,7 +50,8 @@ class Cursor:
                     f"{self._order[name]!r}, but this run has {value!r}, so seeds would repeat "
                     "or be lost. Restore that setting, or resume from the end of an epoch."
                 )
-        self._order, self._announced = order, False
+        self._order = order
+        self._announced = False
         return position
 
     def state_dict(self, steps_done: int | None) -> dict[str, Any]:
@@ -53,8 +59,12 @@ class Cursor:
         return {"epoch": self.epoch, "step": step, "order": dict(self._order)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.epoch, self.step, self._order = state["epoch"], state["step"], state["order"]
-        self._announced, self._resuming, self._trainer_counts = False, True, False
+        self.epoch = state["epoch"]
+        self.step = state["step"]
+        self._order = state["order"]
+        self._announced = False
+        self._resuming = True
+        self._trainer_counts = False
 
     def forget_resume(self) -> None:
         """A restored position must not outlive the run that it was restored for."""

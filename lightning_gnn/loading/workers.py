@@ -24,8 +24,8 @@ from lightning_gnn.features.column import Column
 from lightning_gnn.features.store import WORKER_NAME
 from lightning_gnn.private_apis import numba_compiler_lock
 
-# The parent's ends of all pipes. A child closes them, or it would keep its elders from ever
-# seeing their parent's end.
+# The parent's ends of all pipes. A child closes its copies, or the workers that were forked before
+# it would never see their pipes close.
 _ends: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
@@ -42,14 +42,18 @@ class Workers:
         for number in range(count):
             ours, theirs = context.Pipe()
             _ends.add(ours)
-            arguments, name = (theirs, work, self._shared), f"{WORKER_NAME}-{number}"
-            process = context.Process(target=_serve, args=arguments, name=name, daemon=True)
+            process = context.Process(
+                target=_serve,
+                args=(theirs, work, self._shared),
+                name=f"{WORKER_NAME}-{number}",
+                daemon=True,
+            )
             with numba_compiler_lock(), theirs:  # another thread may be loading a kernel
                 process.start()
             self._workers.append((process, ours, threading.Lock()))
 
     def run(self, step: int) -> Any:
-        """From any thread. A worker's exception is raised here, with its traceback."""
+        """Get a step's result, from any thread. A worker's exception is raised here."""
         process, pipe, lock = self._workers[step % len(self._workers)]
         with lock:
             try:
@@ -72,7 +76,7 @@ class Workers:
 
 
 def seed_globals(key: int) -> None:
-    """Or every worker, in every pass, would repeat the numbers that it inherited."""
+    """Seed the global generators, so that workers do not repeat the numbers they inherited."""
     random.seed(key)
     np.random.seed(key % 2**32)
     torch.default_generator.manual_seed(key)
@@ -119,7 +123,8 @@ def _portable(error: Exception) -> Exception:
 
 
 def _dumps(value: Any, shared: dict[int, Any]) -> memoryview:
-    _Pickler(file := io.BytesIO(), shared).dump(value)
+    file = io.BytesIO()
+    _Pickler(file, shared).dump(value)
     return file.getbuffer()
 
 

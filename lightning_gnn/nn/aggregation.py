@@ -35,26 +35,30 @@ def aggregate(
 
     `root_features` has a row for each destination, which is joined to the right of its sum.
     """
-    if (carry := adjacency.carry) is not None:
+    carry = adjacency.carry
+    if carry is not None:
         total = aggregate(h, replace(adjacency, carry=None), None, weights)
         carry["sum"] = carry.get("sum", 0) + total.to(torch.promote_types(total.dtype, torch.float))
         return _finished(carry["sum"], scale, root_features, total.dtype)
-    gpu, csc = adjacency.triton, (adjacency.indptr, adjacency.indices)
+    gpu = adjacency.triton
+    indptr, indices = adjacency.indptr, adjacency.indices
+    # Our own kernels have no gradients for the factors.
     learned = any(factor is not None and factor.requires_grad for factor in (scale, weights))
     source, rows = (dense(h), None) if gpu or learned else _source(h)
+    if gpu and gpu.device == source.device and not learned:
+        total = _TritonAggregate.apply(source, gpu, indptr, indices, weights, scale)
+        return _finished(total, None, root_features, total.dtype)
     if gpu or learned or not is_native(source):
-        if gpu and gpu.device == source.device and not learned:
-            total = _TritonAggregate.apply(source, gpu, *csc, weights, scale)
-            return _finished(total, None, root_features, total.dtype)
-        total = bag_sums(source, adjacency.indices, adjacency.indptr, weights)
+        total = bag_sums(source, indices, indptr, weights)
         return _finished(total, scale, root_features, total.dtype)
-    edges = (csc[0].numpy(), csc[1].numpy(), *(_factor(f, source.dtype) for f in (weights, scale)))
-    if root_features is not None and _leads(root_features, source, rows):
+    factors = (_factor(weights, source.dtype), _factor(scale, source.dtype))
+    edges = (indptr.numpy(), indices.numpy(), *factors)
+    if root_features is None:
+        return _Aggregate.apply(source, None, False, rows, edges)
+    if _leads(root_features, source, rows):
         # Through a slice, autograd would pad its gradient to the size of all sources.
         return _Aggregate.apply(source, None, True, rows, edges)
-    return _Aggregate.apply(
-        source, None if root_features is None else dense(root_features), False, rows, edges
-    )
+    return _Aggregate.apply(source, dense(root_features), False, rows, edges)
 
 
 def bag_sums(h: Tensor, indices: Tensor, indptr: Tensor, weights: Tensor | None) -> Tensor:
@@ -80,7 +84,9 @@ def bag_sums(h: Tensor, indices: Tensor, indptr: Tensor, weights: Tensor | None)
 def _finished(
     total: Tensor, scale: Tensor | None, root_features: Rows | None, dtype: torch.dtype
 ) -> Tensor:
-    total = (total if scale is None else total * scale.to(total.dtype)[:, None]).to(dtype)
+    if scale is not None:
+        total = total * scale.to(total.dtype)[:, None]
+    total = total.to(dtype)
     return total if root_features is None else torch.cat([total, dense(root_features)], dim=1)
 
 
@@ -94,7 +100,7 @@ def _source(h: Rows) -> tuple[Tensor, Tensor | None]:
 
 
 def _leads(part: Rows, source: Tensor, rows: Tensor | None) -> bool:
-    """Whether `part` is the first of the sources."""
+    """Whether `part` consists of the first rows of the sources."""
     if isinstance(part, Tensor):
         return rows is None and _is_prefix(part, source)
     if rows is None or part.storage is not source or not (part.is_lazy and part.is_direct):
@@ -117,7 +123,9 @@ class _TritonAggregate(torch.autograd.Function):
     def forward(ctx: Any, h: Tensor, gpu: Device, *edges: Any) -> Tensor:
         from lightning_gnn.kernels.cuda import aggregate
 
-        ctx.gpu, ctx.num_src, ctx.spread = gpu, len(h), aggregate.spread_to_sources
+        ctx.gpu = gpu
+        ctx.num_src = len(h)
+        ctx.spread = aggregate.spread_to_sources
         ctx.save_for_backward(*edges)
         ctx.set_materialize_grads(False)
         return aggregate.sum_sources(gpu, h, *edges)
@@ -141,10 +149,14 @@ class _Aggregate(torch.autograd.Function):
         rows: Tensor | None,
         edges: Edges,
     ) -> Tensor:
-        ctx.edges, ctx.shape, ctx.with_own = edges, h.shape, with_own
+        ctx.edges = edges
+        ctx.shape = h.shape
+        ctx.with_own = with_own
         ctx.set_materialize_grads(False)
         width = h.shape[1]
-        extra = width * with_own if root_features is None else root_features.shape[1]
+        extra = width if with_own else 0
+        if root_features is not None:
+            extra = root_features.shape[1]
         out = activations.tensor((len(edges[0]) - 1, width + extra), h.dtype)
         places = np.empty(0, np.int64) if rows is None else rows.numpy()
         sum_sources(as_array(h), edges, out.numpy(), torch.get_num_threads(), places, with_own)
@@ -158,7 +170,8 @@ class _Aggregate(torch.autograd.Function):
         if grad is None:
             return None, None, None, None, None
         for_h, for_root = ctx.needs_input_grad[:2]
-        width, out = ctx.shape[1], None
+        width = ctx.shape[1]
+        out = None
         if for_h:
             out = activations.tensor(ctx.shape, grad.dtype)
             spread_to_sources(as_array(grad), ctx.edges, out.numpy(), torch.get_num_threads())

@@ -20,6 +20,19 @@ class NodeEmbedding(AdaptsLoadedState, SchemaBound):
 
     Its state holds the nodes' original ids. On another build, each row moves to its node's new
     place, and a node that is new gets the mean row, with a warning.
+
+    Args:
+        schema: The graph's schema.
+        size: The width of a row.
+        node_type: The type, if there are several.
+
+    Attributes:
+        weight: The parameter, [nodes, size].
+
+    Example:
+        >>> embedding = lg.nn.NodeEmbedding(graph.schema, 4)
+        >>> embedding(torch.tensor([0, 5, 9])).shape
+        torch.Size([3, 4])
     """
 
     def __init__(self, schema: Schema, size: int, node_type: str | None = None) -> None:
@@ -31,6 +44,14 @@ class NodeEmbedding(AdaptsLoadedState, SchemaBound):
         self.weight = nn.Parameter(torch.randn(count, check_int("size", size, 1)) / size**0.5)
 
     def forward(self, ids: Tensor) -> Tensor:
+        """Look up rows.
+
+        Args:
+            ids: Node ids in the graph, of any shape.
+
+        Returns:
+            Their rows, [*ids.shape, size].
+        """
         return F.embedding(ids, self.weight)
 
     def bind(self, schema: Schema) -> None:
@@ -64,7 +85,8 @@ class NodeEmbedding(AdaptsLoadedState, SchemaBound):
     def _replace_weight(self, rows: Tensor) -> None:
         # The same Parameter, which an optimiser may hold already, and never an inference tensor.
         with torch.inference_mode(False):
-            self.weight.data, self.weight.grad = rows.clone(), None
+            self.weight.data = rows.clone()
+            self.weight.grad = None
 
     def _remap(self, rows: Tensor, old: IdMap, new: IdMap) -> Tensor:
         found = find_rows(old, new, self.node_type).to(rows.device)
@@ -77,7 +99,8 @@ def find_rows(old: IdMap, new: IdMap, node_type: str) -> Tensor:
     """For each node of a new build, its row in the old one, or -1."""
     original = new.original(np.arange(new.count))
     found = old.internal(original)
-    if (unknown := found < 0).all():
+    unknown = found < 0
+    if unknown.all():
         raise InputError(
             f"None of this dataset's {new.count:,} {node_type!r} nodes has an embedding "
             "in the model. Use the dataset that it was trained on, or train anew."

@@ -25,7 +25,8 @@ from lightning_gnn.lightning_glue.trainer_view import TrainerView
 from lightning_gnn.nn.embedding import find_rows
 from lightning_gnn.private_apis import ManagesOwnTensors, assert_on_device, live_callbacks
 
-_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+_BETAS = (0.9, 0.999)
+_EPSILON = 1e-8
 _MOMENTS = ("exp_avg", "exp_avg_sq", "steps")
 _MAX_WAITING = 100  # backward passes without a step, where no Trainer takes them
 _UNDRIVEN = (
@@ -36,12 +37,26 @@ _VALUES_AT_ONCE = 1 << 22
 
 
 class SparseEmbedding(ManagesOwnTensors, ShardedTable, SchemaBound, TrainerBound):
-    """A learned row for each node of one type, as `NodeEmbedding`, whose step costs only as much
-    as the rows that it touches.
+    """Like `NodeEmbedding`, but a step costs only as much as the rows that it touches.
 
     It has no Parameter, and updates itself by Adam with a step count for each row. A Trainer makes
     it do so at each optimiser step; without one, call `step()`. In cooperative mode a rank holds
     only the rows that it owns.
+
+    Args:
+        schema: The graph's schema.
+        size: The width of a row.
+        node_type: The type, if there are several.
+        lr: The learning rate of its own Adam.
+        weight_decay: The L2 penalty on the rows that a step touches.
+
+    Example:
+        >>> embedding = lg.nn.SparseEmbedding(graph.schema, 4, lr=0.01)
+        >>> before = embedding.weight.clone()
+        >>> embedding(torch.tensor([0, 5])).sum().backward()
+        >>> embedding.step()
+        >>> (embedding.weight != before).any(1).nonzero().flatten()
+        tensor([0, 5])
     """
 
     def __init__(
@@ -54,15 +69,18 @@ class SparseEmbedding(ManagesOwnTensors, ShardedTable, SchemaBound, TrainerBound
         weight_decay: float = 0.0,
     ) -> None:
         super().__init__()
-        self.node_type, self.size = schema.node_type(node_type), check_int("size", size, 1)
-        self.lr, self.weight_decay = check_rate("lr", lr), check_rate("weight_decay", weight_decay)
+        self.node_type = schema.node_type(node_type)
+        self.size = check_int("size", size, 1)
+        self.lr = check_rate("lr", lr)
+        self.weight_decay = check_rate("weight_decay", weight_decay)
         # None for a schema from a checkpoint: the ids then arrive with the weights.
         self._ids = schema.id_maps.get(self.node_type)
         self._count = schema.nodes[self.node_type].count
         self._seed = int(torch.randint(2**62, ()))
         self._like = torch.empty(0)  # has the module's device and dtype
         self._waiting: list[tuple[Tensor, Tensor]] = []  # places in `rows`, and their gradients
-        self._driven, self._learns = False, True
+        self._driven = False  # whether a Trainer calls `step`
+        self._learns = True
 
     @property
     def weight(self) -> Tensor:
@@ -71,7 +89,16 @@ class SparseEmbedding(ManagesOwnTensors, ShardedTable, SchemaBound, TrainerBound
 
     @eager
     def forward(self, ids: Tensor) -> Tensor:
-        weight, places = self.weight, self._places(ids.flatten())
+        """Look up rows. In training, their gradients are kept for the next `step`.
+
+        Args:
+            ids: Node ids in the graph, of any shape. In cooperative mode, `batch.input_ids` only.
+
+        Returns:
+            Their rows, [*ids.shape, size].
+        """
+        weight = self.weight
+        places = self._places(ids.flatten())
         rows = weight.index_select(0, places)
         if self.training and self._learns and torch.is_grad_enabled():
             if not self._driven and len(self._waiting) > _MAX_WAITING:
@@ -83,10 +110,31 @@ class SparseEmbedding(ManagesOwnTensors, ShardedTable, SchemaBound, TrainerBound
 
     @torch.no_grad()
     def step(self, loss_scale: float | None = None) -> None:
-        """Update the rows that have had a gradient since the last step. Collective under DDP."""
-        rows, weight = self.materialize(), self.weight
-        none = (weight.new_empty(0, dtype=torch.int64), weight[:0])
-        places, grads = (torch.cat(parts) for parts in zip(none, *self._waiting))
+        """Update the rows that have had a gradient since the last step. Collective under DDP.
+
+        Args:
+            loss_scale: The factor by which a gradient scaler multiplied the loss. With one, a row
+                whose gradient is not finite is skipped.
+        """
+        rows = self.materialize()
+        weight = rows["weight"]
+        places, grad = self._take_gradients(weight, loss_scale)
+        old = weight[places]
+        steps = rows["steps"][places] + 1
+        grad += self.weight_decay * old
+        exp_avg = rows["exp_avg"][places].lerp_(grad, 1 - _BETAS[0])
+        exp_avg_sq = rows["exp_avg_sq"][places].lerp_(grad.square_(), 1 - _BETAS[1])
+        rows["steps"][places] = steps
+        rows["exp_avg"][places] = exp_avg
+        rows["exp_avg_sq"][places] = exp_avg_sq
+        corrections = [1 - beta ** steps[:, None].to(old.dtype) for beta in _BETAS]
+        denominator = exp_avg_sq.div_(corrections[1]).sqrt_().add_(_EPSILON)
+        weight[places] = old.addcdiv_(exp_avg.div_(corrections[0]), denominator, value=-self.lr)
+
+    def _take_gradients(self, weight: Tensor, loss_scale: float | None) -> tuple[Tensor, Tensor]:
+        """The distinct places of the rows to update, and their gradients averaged over ranks."""
+        empty = (weight.new_empty(0, dtype=torch.int64), weight[:0])
+        places, grads = (torch.cat(parts) for parts in zip(empty, *self._waiting))
         self._waiting.clear()
         if self.owned is None and self.world.size > 1:
             places, grads = concatenate(self.world, [places, grads])
@@ -94,20 +142,10 @@ class SparseEmbedding(ManagesOwnTensors, ShardedTable, SchemaBound, TrainerBound
         grad = grads.new_zeros(len(places), self.size).index_add_(0, inverse, grads)
         grad /= self.world.size * (loss_scale or 1)
         # A gradient of zero counts as none, since which of the two a row gets depends on the ranks.
-        live = (grad != 0).any(1) & (grad.isfinite().all(1) if loss_scale else True)
-        places, grad = places[live], grad[live]
-        old, steps = weight[places], rows["steps"][places] + 1
-        grad += self.weight_decay * old
-        first = rows["exp_avg"][places].lerp_(grad, 1 - _BETAS[0])
-        second = rows["exp_avg_sq"][places].lerp_(grad.square_(), 1 - _BETAS[1])
-        rows["steps"][places], rows["exp_avg"][places], rows["exp_avg_sq"][places] = (
-            steps,
-            first,
-            second,
-        )
-        fresh = [1 - beta ** steps[:, None].to(old.dtype) for beta in _BETAS]
-        spread = second.div_(fresh[1]).sqrt_().add_(_EPSILON)
-        weight[places] = old.addcdiv_(first.div_(fresh[0]), spread, value=-self.lr)
+        usable = (grad != 0).any(1)
+        if loss_scale:
+            usable &= grad.isfinite().all(1)
+        return places[usable], grad[usable]
 
     def materialize(self) -> Rows:
         with torch.inference_mode(False):
@@ -120,9 +158,10 @@ class SparseEmbedding(ManagesOwnTensors, ShardedTable, SchemaBound, TrainerBound
         ids = schema.id_maps[schema.node_type(self.node_type)]
         old = self._ids or IdMap(self._count)
         if self.rows and old.digest != ids.digest and (self._ids or ids.count != old.count):
-            self._refuse_part(self.owned is not None)
+            self._refuse_shard(self.owned is not None)
             self.rows = _remap(self.rows, old, ids, self.node_type)
-        self._ids, self._count = ids, ids.count
+        self._ids = ids
+        self._count = ids.count
 
     def follows_ids(self, node_type: str) -> bool:
         return True
@@ -163,15 +202,16 @@ class SparseEmbedding(ManagesOwnTensors, ShardedTable, SchemaBound, TrainerBound
         return places
 
     def _initial(self) -> Tensor:
-        """A function of the seed and the id, so that no rank needs the whole table."""
+        """The first rows: a function of the seed and the id, so no rank needs the whole table."""
         ids = np.arange(self._count) if self.owned is None else self.owned.cpu().numpy()
-        weight, key = np.empty((len(ids), self.size), np.float32), derive_key(self._seed)
-        for start in range(0, len(ids), size := max(_VALUES_AT_ONCE // self.size, 1)):
-            cells = ids[start : start + size, None] * self.size + np.arange(self.size)
+        weight = np.empty((len(ids), self.size), np.float32)
+        key = derive_key(self._seed)
+        scale = math.sqrt(3 / self.size) / 2**63
+        step = max(_VALUES_AT_ONCE // self.size, 1)
+        for start in range(0, len(ids), step):
+            cells = ids[start : start + step, None] * self.size + np.arange(self.size)
             bits = mix_all(key + GOLDEN * cells.ravel().view(np.uint64)).view(np.int64)
-            weight[start : start + size] = bits.reshape(cells.shape) * (
-                math.sqrt(3 / self.size) / 2**63
-            )
+            weight[start : start + step] = bits.reshape(cells.shape) * scale
         return torch.from_numpy(weight)
 
     def _take(self, weight: Tensor, moments: Rows) -> None:
@@ -183,7 +223,8 @@ class SparseEmbedding(ManagesOwnTensors, ShardedTable, SchemaBound, TrainerBound
 
     def _settle(self) -> None:
         """Rows follow the module's device, but never go below single precision."""
-        device, dtype = self._like.device, torch.promote_types(self._like.dtype, torch.float32)
+        device = self._like.device
+        dtype = torch.promote_types(self._like.dtype, torch.float32)
         for name, rows in self.rows.items():
             self.rows[name] = rows.to(device, dtype if rows.is_floating_point() else None)
         self.owned = None if self.owned is None else self.owned.to(device)
@@ -203,7 +244,7 @@ class SparseEmbedding(ManagesOwnTensors, ShardedTable, SchemaBound, TrainerBound
     def load_tensors(
         self, state: dict[str, Any], prefix: str, missing: list[str], errors: list[str]
     ) -> None:
-        self._refuse_part(f"{prefix}owned" in state)
+        self._refuse_shard(f"{prefix}owned" in state)
         rows = {
             name: state[prefix + name] for name in ("weight", *_MOMENTS) if prefix + name in state
         }
@@ -215,7 +256,8 @@ class SparseEmbedding(ManagesOwnTensors, ShardedTable, SchemaBound, TrainerBound
             return
         saved = IdMap(len(rows["weight"]), state[f"{prefix}_extra_state"].cpu().numpy())
         if self._ids is None:
-            self._ids, self._count = saved, saved.count
+            self._ids = saved
+            self._count = saved.count
         elif saved.digest != self._ids.digest:
             rows = _remap(rows, saved, self._ids, self.node_type)
         with torch.inference_mode(False):
@@ -225,8 +267,8 @@ class SparseEmbedding(ManagesOwnTensors, ShardedTable, SchemaBound, TrainerBound
             }
             self._take(rows.pop("weight"), rows)
 
-    def _refuse_part(self, is_part: bool) -> None:
-        if is_part:
+    def _refuse_shard(self, is_shard: bool) -> None:
+        if is_shard:
             raise InputError(
                 f"These are one rank's rows of the embedding of {self.node_type!r}. For all of "
                 "them, use `trainer.save_checkpoint`, or rank 0's model after the run."
@@ -244,8 +286,10 @@ class _Stepper(L.Callback):
 
     def on_save_checkpoint(self, _: L.Trainer, model: L.LightningModule, saved: Any) -> None:
         # Weight averaging saves a copy of the model, whose tables have never been trained.
-        live = saved.get("current_model_state", {})
-        for path, module in model.named_modules() if live else ():
+        live = saved.get("current_model_state")
+        if not live:
+            return
+        for path, module in model.named_modules():
             if isinstance(module, SparseEmbedding):
                 prefix = f"{path}."
                 kept = {k: v for k, v in saved["state_dict"].items() if not k.startswith(prefix)}
@@ -254,7 +298,8 @@ class _Stepper(L.Callback):
     def teardown(self, trainer: L.Trainer, model: L.LightningModule, stage: str) -> None:
         for module in model.modules():
             if isinstance(module, SparseEmbedding):
-                module.world, module._driven = World(), False
+                module.world = World()
+                module._driven = False
 
 
 def _remap(rows: Rows, old: IdMap, new: IdMap, node_type: str) -> Rows:

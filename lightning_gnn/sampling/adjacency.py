@@ -14,12 +14,29 @@ from lightning_gnn.private_apis import edit_count
 
 @dataclass(frozen=True)
 class Adjacency:
-    """CSC: destination d's sources are `indices[indptr[d]:indptr[d + 1]]`, as local positions."""
+    """One relation's edges in one block, as CSC over the block's local node positions.
 
-    indptr: Tensor  # int32 [destinations + 1]
-    indices: Tensor  # int32 [edges]
+    Destination d's sources are `indices[indptr[d]:indptr[d + 1]]`. Get one from `block.adjacency`.
+    The layers of `lightning_gnn.nn` take it in place of `edge_index`.
+
+    Attributes:
+        indptr: Where each destination's edges start, as int32 [destinations + 1].
+        indices: Each edge's source, as int32 [edges].
+        num_src: The number of sources.
+        same_type: Whether both ends have one node type. Destination d is then also source d.
+
+    Example:
+        >>> adjacency = next(iter(data.train_dataloader())).blocks[-1].adjacency
+        >>> adjacency.num_dst
+        16
+        >>> int(adjacency.counts().sum()) == adjacency.edge_index().shape[1]
+        True
+    """
+
+    indptr: Tensor
+    indices: Tensor
     num_src: int
-    same_type: bool = True  # then destination d is also source d
+    same_type: bool = True
     # In the whole message graph; None for edges that did not come from a sampler.
     src_degree: Column | None = None
     dst_degree: Column | None = None
@@ -31,14 +48,24 @@ class Adjacency:
 
     @property
     def num_dst(self) -> int:
+        """The number of destinations."""
         return len(self.indptr) - 1
 
     def counts(self) -> Tensor:
-        """The edges of each destination."""
+        """Count each destination's edges in this block.
+
+        Returns:
+            The counts, as int32 [destinations].
+        """
         return self.indptr.diff()
 
     def degrees(self) -> tuple[Tensor, Tensor] | None:
-        """The sources' out-degrees and the destinations' in-degrees, of edges that may be drawn."""
+        """Get the nodes' degrees in the whole graph, among the edges that may be sampled.
+
+        Returns:
+            The sources' out-degrees and the destinations' in-degrees; None if the edges did not
+            come from a sampler.
+        """
         if self.src_degree is None or self.dst_degree is None:
             return None
         out_degree = self.src_degree.read()
@@ -49,11 +76,20 @@ class Adjacency:
         return out_degree, self.dst_degree.read()
 
     def destinations(self) -> Tensor:
-        """Each edge's destination, int64."""
+        """List each edge's destination.
+
+        Returns:
+            The local positions, as int64 [edges].
+        """
         return torch.repeat_interleave(self.counts().long(), output_size=len(self.indices))
 
     def edge_index(self) -> Tensor:
-        """Sources over destinations. The tensor remembers its origin, for `of_edge_index`."""
+        """Convert the edges to PyG's form.
+
+        Returns:
+            Sources over destinations, as int64 [2, edges]. The tensor remembers its origin, for
+            `of_edge_index`.
+        """
         # Inference tensors do not count their edits.
         with torch.inference_mode(False):
             edge_index = torch.stack([self.indices.long(), self.destinations()])
@@ -62,7 +98,16 @@ class Adjacency:
 
     @classmethod
     def of_edge_index(cls, edge_index: Tensor, num_src: int, num_dst: int) -> Adjacency:
-        """The adjacency that an unedited `edge_index` was made from, or else a new one."""
+        """Convert edges from PyG's form.
+
+        Args:
+            edge_index: Sources over destinations, [2, edges].
+            num_src: The number of sources.
+            num_dst: The number of destinations.
+
+        Returns:
+            The adjacency that an unedited `edge_index` was made from, or else a new one.
+        """
         origin = getattr(edge_index, "_adjacency", None)
         if origin and origin[1] == edit_count(edge_index):
             return origin[0]
@@ -72,11 +117,14 @@ class Adjacency:
         return cls(indptr.int(), src[dst.argsort(stable=True)].int(), num_src)
 
     def moved(self, move: Move) -> Adjacency:
+        hidden = None
+        if self.hidden:
+            hidden = (move.send(self.hidden[0]), move.send(self.hidden[1]))
         return replace(
             self,
             indptr=move.send(self.indptr),
             indices=move.send(self.indices),
             src_degree=None if self.src_degree is None else self.src_degree.moved(move),
             dst_degree=None if self.dst_degree is None else self.dst_degree.moved(move),
-            hidden=self.hidden and (move.send(self.hidden[0]), move.send(self.hidden[1])),
+            hidden=hidden,
         )

@@ -17,7 +17,7 @@ _KEEP_LISTS = (tm.classification.BinaryPrecisionRecallCurve, RankMetrics)
 
 
 def losses(label: LabelSchema, logits: Tensor, y: Tensor) -> Tensor:
-    """One leading row for each seed."""
+    """The unreduced loss, with one leading row for each seed."""
     logits = widen(logits)
     if label.kind == "class":
         return F.cross_entropy(logits, y, reduction="none")
@@ -46,10 +46,11 @@ class Scores(nn.Module):
         self.metrics = nn.ModuleDict(metrics)
         self.count = tm.SumMetric()
         self.names = [name for k, m in metrics.items() for name in getattr(m, "names", [k])]
-        self._each, self._arguments = metrics, arguments
+        self._each = metrics
+        self._arguments = arguments
 
     def update(self, *values: Any) -> None:
-        """Call it for empty batches too."""
+        """Add a batch. Call it for empty batches too."""
         self.count.update(len(values[0]))
         for name, metric in self._each.items():
             # Counting metrics reject an empty batch. Those that keep lists need it, to give this
@@ -62,9 +63,10 @@ class Scores(nn.Module):
         scores: dict[str, Tensor] = {}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*called before the ``update``")  # on an empty rank
-            for name, metric in self._each.items() if self.count.compute() else ():
-                value = metric.compute()
-                scores |= value if isinstance(value, dict) else {name: value}
+            if self.count.compute():
+                for name, metric in self._each.items():
+                    value = metric.compute()
+                    scores |= value if isinstance(value, dict) else {name: value}
         self.reset()
         if "mrr" in scores and scores["mrr"].isnan():  # no positive had a negative
             return dict.fromkeys(scores, scores["mrr"])
@@ -76,15 +78,17 @@ class Scores(nn.Module):
 
 
 def label_scores(label: LabelSchema) -> Scores:
-    """They take `predictions` and labels."""
+    """The metrics of a label. They take `predictions` and labels."""
     return Scores(_metrics(label), partial(_label_arguments, label))
 
 
 def link_scores(ks: Sequence[int]) -> Scores:
-    """They take what `RankMetrics` does, with logits as the scores."""
-    curves = {"auroc": tm.classification.BinaryAUROC(validate_args=False)}
-    precision = tm.classification.BinaryAveragePrecision(validate_args=False)
-    metrics = {**curves, "average_precision": precision, "ranks": RankMetrics(ks)}
+    """The metrics of links. They take what `RankMetrics` does, with logits as the scores."""
+    metrics: dict[str, tm.Metric] = {
+        "auroc": tm.classification.BinaryAUROC(validate_args=False),
+        "average_precision": tm.classification.BinaryAveragePrecision(validate_args=False),
+        "ranks": RankMetrics(ks),
+    }
     return Scores(metrics, _link_arguments)
 
 
@@ -97,10 +101,10 @@ def _as_given(_: str, *values: Tensor) -> tuple[Tensor, ...]:
 
 
 def _link_arguments(name: str, logits: Tensor, y: Tensor, *more: Any) -> tuple[Any, ...]:
+    if name == "ranks":
+        return logits, y, *more
     # Into (0, 1) in the same order. A sigmoid would round all large logits to one tie.
-    return (
-        (logits, y, *more) if name == "ranks" else (F.softsign(logits.double()) / 2 + 0.5, y.long())
-    )
+    return F.softsign(logits.double()) / 2 + 0.5, y.long()
 
 
 def _label_arguments(

@@ -36,8 +36,20 @@ class _Means(tm.Metric):
 
 
 class RankMetrics(_Means):
-    """MRR and Hits@k of each positive among its own negatives, or among all of a pool. One with
-    none is left out. Update it on empty batches too.
+    """MRR and Hits@k of each positive among its own negatives, or among all of a pool.
+
+    It is a torchmetrics metric. A tie counts as half a loss, and a positive without negatives is
+    left out. Update it on empty batches too.
+
+    Args:
+        ks: The k of each Hits@k.
+
+    Example:
+        >>> metric = lg.RankMetrics(ks=[1])
+        >>> scores = torch.tensor([0.9, 0.2, 0.1, 0.7])  # two positives, then a negative of each
+        >>> metric.update(scores, torch.tensor([1, 1, 0, 0]), torch.tensor([0, 1, 0, 1]))
+        >>> {name: float(value) for name, value in metric.compute().items()}
+        {'mrr': 0.75, 'hits@1': 0.5}
     """
 
     pool: list[Tensor]
@@ -47,29 +59,43 @@ class RankMetrics(_Means):
         self.add_state("pool", [], "cat")
 
     def compute(self) -> dict[str, Tensor]:
+        """Average over the positives of all ranks since the last reset.
+
+        Returns:
+            "mrr", and "hits@k" for each k.
+        """
         if not len(self.pool):
             return super().compute()
         scores, labels = dim_zero_cat(self.pool).view(-1, 2).T
-        own, theirs = scores[labels > 0], scores[labels == 0].nan_to_num(torch.inf).sort().values
-        below, up_to = (
-            torch.searchsorted(theirs, own.nan_to_num(-torch.inf), right=r) for r in (False, True)
-        )
-        ranks = 1 + len(theirs) - (below + up_to).double() / 2
+        # NaN loses, on either side.
+        positives = scores[labels > 0].nan_to_num(-torch.inf)
+        negatives = scores[labels == 0].nan_to_num(torch.inf).sort().values
+        below = torch.searchsorted(negatives, positives)
+        up_to = torch.searchsorted(negatives, positives, right=True)
+        ranks = 1 + len(negatives) - (below + up_to).double() / 2
         # As OGB counts them, a hit must beat the k-th negative outright.
-        columns = [1 / ranks, *(len(theirs) - below < k for k in self.ks)]
+        columns = [1 / ranks, *(len(negatives) - below < k for k in self.ks)]
         return dict(zip(self.names, (column.double().mean() for column in columns)))
 
     def update(
         self, scores: Tensor, pair_labels: Tensor, pair_seed: Tensor, pooled: bool = False
     ) -> None:
-        """A score for each pair of one relation, in a link task's batch; and `batch.pooled`."""
+        """Add the pairs of one relation from a link task's batch.
+
+        Args:
+            scores: A score for each pair. Higher is more likely.
+            pair_labels: `batch.pair_labels`: 1 for a positive, and 0 for a negative.
+            pair_seed: `batch.pair_seed`: the positive that each pair belongs to.
+            pooled: `batch.pooled`: whether every positive is ranked against all negatives.
+        """
         if pooled:
             self.pool.append(torch.stack([scores.double(), pair_labels.double()], 1).flatten())
             return
         positive = pair_labels > 0
-        owner, theirs, own = pair_seed[~positive], scores[~positive], scores[positive]
+        own, negatives = scores[positive], scores[~positive]
+        owner = pair_seed[~positive]  # each negative's positive
         # Written so that NaN loses.
-        lost = (~(theirs < own[owner])).double() - (theirs == own[owner]).double() / 2
+        lost = (~(negatives < own[owner])).double() - (negatives == own[owner]).double() / 2
         ranks = lost.new_ones(len(own)).index_add(0, owner, lost)[owner.unique()]
         self._add([1 / ranks, *(ranks <= k for k in self.ks)])
 
@@ -81,13 +107,10 @@ class RetrievalMetrics(_Means):
         super().__init__(ks, "recall", "ndcg")
 
     def update(self, ranks: Tensor, anchor: Tensor) -> None:
-        """Each positive's rank, and its anchor, ascending from 0."""
+        """Add each positive's rank, with the number of its anchor. These ascend from 0."""
         counts = torch.bincount(anchor)
-        ideal = (
-            1
-            + torch.arange(len(anchor), device=anchor.device)
-            - (counts.cumsum(0) - counts)[anchor]
-        )
+        firsts = counts.cumsum(0) - counts
+        ideal = 1 + torch.arange(len(anchor), device=anchor.device) - firsts[anchor]
 
         def total(values: Tensor) -> Tensor:
             return ranks.new_zeros(len(counts)).index_add(0, anchor, values.to(ranks.dtype))

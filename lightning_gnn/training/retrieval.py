@@ -1,6 +1,7 @@
 """Ranking anchors' positives among all candidates, which stream past and are never kept."""
 
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,21 +15,28 @@ TILE = 1 << 22  # scores at once
 TIE = 1e-6
 
 
+class _Anchors(NamedTuple):
+    ids: Tensor
+    rows: Tensor  # their embeddings
+    owner: Tensor  # for each positive, its anchor's position; ascending
+    scores: Tensor  # for each positive
+
+
 class Ranking:
     """Collects anchors, and then counts the candidates that beat each of their positives."""
 
     def __init__(self) -> None:
         self.num_anchors = 0  # over all ranks
-        self._parts: list[tuple[Tensor, ...]] = []
-        self._mine = 0
+        self._parts: list[_Anchors] = []
+        self._mine = 0  # this rank's anchors
 
     @property
     def is_full(self) -> bool:
         return self.num_anchors >= MAX_ANCHORS
 
     def add(self, ids: Tensor, rows: Tensor, owner: Tensor, scores: Tensor, total: int) -> None:
-        """One batch's anchors, and for each positive, ascending by anchor, which and its score."""
-        self._parts.append((ids, rows.detach(), owner + self._mine, scores.detach()))
+        """Add a batch's anchors, of which all ranks have `total`. See `_Anchors` for the rest."""
+        self._parts.append(_Anchors(ids, rows.detach(), owner + self._mine, scores.detach()))
         self._mine += len(ids)
         self.num_anchors += total
 
@@ -44,25 +52,30 @@ class Ranking:
         Each rank gives its share of the candidates' ids and rows, at most `width` at once. `known`
         pairs do not compete; all ranks call it equally often.
         """
-        mine = [torch.cat(each) for each in zip(*self._parts)]
-        device, everyone = mine[1].device, world.gather([part.cpu() for part in mine])
-        firsts = np.cumsum([0, *(len(theirs[0]) for theirs in everyone)])
-        owner = torch.cat([theirs[2] + int(first) for theirs, first in zip(everyone, firsts)])
-        ids, rows, scores = (torch.cat([theirs[i] for theirs in everyone]) for i in (0, 1, 3))
-        rows, scores = rows.to(device), scores.to(device)
+        mine = _Anchors(*(torch.cat(parts) for parts in zip(*self._parts)))
+        device = mine.rows.device
+        everyone = [_Anchors(*theirs) for theirs in world.gather([part.cpu() for part in mine])]
+        firsts = np.cumsum([0, *(len(theirs.ids) for theirs in everyone)])
+        owner = torch.cat([theirs.owner + int(first) for theirs, first in zip(everyone, firsts)])
+        ids = torch.cat([theirs.ids for theirs in everyone])
+        rows = torch.cat([theirs.rows for theirs in everyone]).to(device)
+        scores = torch.cat([theirs.scores for theirs in everyone]).to(device)
+        # A candidate that beats a positive counts 2, and one that ties with it counts 1.
         halves = torch.zeros(len(owner), dtype=torch.int64, device=device)
-        for others, other_rows in candidates:
-            for start in range(0, len(owner), size := max(TILE // width, 1)):
-                part, (low, high) = slice(start, start + size), owner[start : start + size][[0, -1]]
-                theirs = rows[low : high + 1] @ other_rows.T
-                excluded = known(ids[low : high + 1].numpy(), others.cpu().numpy())
-                theirs[tuple(torch.from_numpy(excluded).to(device))] = -torch.inf
-                lead = scores[part, None] - theirs[(owner[part] - low).to(device)]
+        for candidate_ids, candidate_rows in candidates:
+            step = max(TILE // width, 1)
+            for start in range(0, len(owner), step):
+                part = slice(start, start + step)
+                low, high = owner[part][[0, -1]]
+                tile = rows[low : high + 1] @ candidate_rows.T
+                excluded = known(ids[low : high + 1].numpy(), candidate_ids.cpu().numpy())
+                tile[tuple(torch.from_numpy(excluded).to(device))] = -torch.inf
+                lead = scores[part, None] - tile[(owner[part] - low).to(device)]
                 # Written so that NaN loses.
                 halves[part] += 2 * (~(lead > TIE)).sum(1) - (lead.abs() <= TIE).sum(1)
-        before = sum(len(theirs[2]) for theirs in everyone[: world.rank])
-        beaten = world.sum(halves)[before : before + len(mine[2])] / 2
-        return 1 + beaten.double() + _place_among_own(mine[2], mine[3]), mine[2]
+        before = sum(len(theirs.owner) for theirs in everyone[: world.rank])
+        beaten = world.sum(halves)[before : before + len(mine.owner)] / 2
+        return 1 + beaten.double() + _place_among_own(mine.owner, mine.scores), mine.owner
 
 
 def _place_among_own(owner: Tensor, scores: Tensor) -> Tensor:
