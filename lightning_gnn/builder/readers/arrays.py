@@ -12,16 +12,16 @@ from lightning_gnn.errors import InputError
 
 
 def map_array(path: Path, name: object, check_width: bool = True) -> np.ndarray:
-    """`name` stands for the file in messages."""
+    """Map a `.npy` file read-only. Messages call it `name`."""
     try:
         with path.open("rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of odd headers, which are then refused or harmless
-            old = np.lib.format.read_magic(file) == (1, 0)
-            read = (
-                np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-            )
-            shape, fortran, dtype = read(file)
-            start, size = file.tell(), path.stat().st_size
+            if np.lib.format.read_magic(file) == (1, 0):
+                shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
+            else:
+                shape, fortran, dtype = np.lib.format.read_array_header_2_0(file)
+            start = file.tell()
+            size = path.stat().st_size
     except (
         OSError,
         ValueError,
@@ -38,11 +38,12 @@ def map_array(path: Path, name: object, check_width: bool = True) -> np.ndarray:
             f"{name} has the shape {shape}. Give a row for each row of the table, of 1 to "
             f"{limits.FEATURE_WIDTH:,} numbers."
         )
-    if (due := start + math.prod(shape) * dtype.itemsize) != size or max(shape) > limits.NODES:
+    end = start + math.prod(shape) * dtype.itemsize
+    if end != size or max(shape) > limits.NODES:
         raise InputError(
-            f"{name} ends at byte {size:,}, but its shape {shape} ends at byte {due:,}. Save or "
+            f"{name} ends at byte {size:,}, but its shape {shape} ends at byte {end:,}. Save or "
             "copy it again."
         )
-    if due == start:
+    if end == start:
         return np.empty(shape, dtype)
     return np.asarray(np.memmap(path, dtype, "r", start, shape, "F" if fortran else "C"))

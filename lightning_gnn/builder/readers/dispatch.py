@@ -22,8 +22,9 @@ def format_of(file: File) -> str | None:
 
 
 def read_file(request: ReadRequest) -> Iterator[Columns]:
-    """Parts of about `chunk_bytes`, none of them empty."""
-    if not (name := request.table.format or format_of(request.file)):
+    """Yield a file's rows in parts of about `chunk_bytes`, none of which is empty."""
+    name = request.table.format or format_of(request.file)
+    if not name:
         suffixes = ", ".join(suffix for each in FORMATS.values() for suffix in each)
         raise request.error(
             f"the format of {request.file} is unknown. End its name in one of {suffixes}, or set "
@@ -31,8 +32,8 @@ def read_file(request: ReadRequest) -> Iterator[Columns]:
         )
     try:
         for columns in _READERS[name].read(request):
-            if len(next(iter(columns.values()), ())):
-                yield {key: _plain(array) for key, array in columns.items()}
+            if any(len(array) for array in columns.values()):
+                yield {key: _normalize(array) for key, array in columns.items()}
     except UnicodeError as error:
         raise request.error(
             f"cannot decode {request.file} ({error}). Save it as UTF-8, or set `encoding`."
@@ -41,7 +42,8 @@ def read_file(request: ReadRequest) -> Iterator[Columns]:
         raise request.error(f"cannot read {request.file}: {str(error)[:300]}") from None
 
 
-def _plain(array: Any) -> Any:
+def _normalize(array: Any) -> Any:
+    """Decode dictionaries, and make all text `large_string`, with null for an empty cell."""
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
     if pa.types.is_null(array.type) or pa.types.is_string_view(array.type):

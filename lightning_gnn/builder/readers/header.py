@@ -20,58 +20,68 @@ class Header:
     skip: int  # lines before the first row
     delimiter: str
     names: list[str]
-    wanted: dict[str, str]
+    wanted: dict[str, str]  # for each requested column, its name in the file
 
 
 def find_header(request: ReadRequest, lines: list[str]) -> Header | None:
-    """From a file's first lines. None for an empty file that needs no header.
+    """Find the header among a file's first lines. Returns None for an empty file that needs none.
 
     One line decides the delimiter, so that a ragged row further down is an error with its number
     and not a reason to guess otherwise.
     """
     filled = {i: line for i, line in enumerate(lines) if not _BLANK.fullmatch(line)}
-    if names := list(request.table.columns):
-        return _unnamed(request, filled, names)
+    if request.table.columns:
+        return _header_from_spec(request, filled, list(request.table.columns))
     if request.columns is None:
-        return _any(request, filled)
+        return _guess_header(request, filled)
     wanted = set(map(folded, request.columns))
     # A comment can be the header, as in SNAP's edge lists, but only if no other line is.
-    for commented in (False, True):
+    for in_comments in (False, True):
         for i, line in filled.items():
-            if commented != (_is_comment(line) and len(filled) > 1):
+            is_comment = _is_comment(line) and len(filled) > 1
+            if is_comment != in_comments:
                 continue
-            line = line.lstrip("#% ") if commented else line
+            if is_comment:
+                line = line.lstrip("#% ")
             for delimiter in _candidates(request, line):
-                if wanted <= set(map(folded, names := cells(line, delimiter))):
-                    _report(request, [text for j, text in filled.items() if j < i])
+                names = cells(line, delimiter)
+                if wanted <= set(map(folded, names)):
+                    _warn_of_skipped(request, [text for j, text in filled.items() if j < i])
                     return Header(i + 1, delimiter, names, request.match(names))
-    guess = _any(request, filled, matched=False)
-    request.match(guess.names if guess else [], _ADVICE)
+    guess = _guess_header(request, filled, matched=False)
+    request.match(guess.names if guess else [], _ADVICE)  # raises if it can name a missing column
     raise request.error(f"{request.file} has its header in a comment. Remove the mark before it.")
 
 
 def cells(line: str, delimiter: str) -> list[str]:
     if delimiter == SPACES:
         line = line.replace("\t", " ").strip()
-    return [c.strip() for c in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+    row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return [cell.strip() for cell in row]
 
 
 def _candidates(request: ReadRequest, line: str) -> list[str]:
+    """Return the delimiters that the line may have, the most likely first."""
     if request.table.delimiter:
         return [request.table.delimiter]
     best = max(_DELIMITERS, key=lambda each: len(cells(line, each)))
-    return [best, *(each for each in _DELIMITERS if each != best and each in line), SPACES]
+    others = [each for each in _DELIMITERS if each != best and each in line]
+    return [best, *others, SPACES]
 
 
-def _unnamed(request: ReadRequest, filled: dict[int, str], names: list[str]) -> Header | None:
+def _header_from_spec(
+    request: ReadRequest, filled: dict[int, str], names: list[str]
+) -> Header | None:
+    """Find the first row of a file that has no header, and whose columns the spec names."""
     for i, line in filled.items():
-        options = _candidates(request, line)
-        fitting = [each for each in options if len(cells(line, each)) == len(names)]
+        candidates = _candidates(request, line)
+        fitting = [each for each in candidates if len(cells(line, each)) == len(names)]
         # "#1,#2" is a row; "# from,to", "#a note", and "#from,to" above numbers are not.
-        numbered = next((text for j, text in filled.items() if j > i), "")[:1].isdecimal()
-        if _is_comment(line) or (line[0] in "#%" and (numbered or not fitting)):
+        next_line = next((text for j, text in filled.items() if j > i), "")
+        above_numbers = next_line[:1].isdecimal()
+        if _is_comment(line) or (line[0] in "#%" and (above_numbers or not fitting)):
             continue
-        delimiter = (fitting or options)[0]
+        delimiter = fitting[0] if fitting else candidates[0]
         if list(map(folded, cells(line, delimiter))) == list(map(folded, names)):
             raise request.error(f"{request.file} has a header, {names}. Remove `columns`.")
         return Header(i, delimiter, names, request.match(names))
@@ -80,8 +90,10 @@ def _unnamed(request: ReadRequest, filled: dict[int, str], names: list[str]) -> 
     return None
 
 
-def _any(request: ReadRequest, filled: dict[int, str], matched: bool = True) -> Header | None:
-    """The first line that is as wide as the last, and has few empty cells."""
+def _guess_header(
+    request: ReadRequest, filled: dict[int, str], matched: bool = True
+) -> Header | None:
+    """Take as the header the first line that is as wide as the last and has few empty cells."""
     rows = {i: line for i, line in filled.items() if not _is_comment(line)}
     if not rows:
         return None
@@ -89,18 +101,25 @@ def _any(request: ReadRequest, filled: dict[int, str], matched: bool = True) -> 
     delimiter = _candidates(request, last)[0]
     if len(cells(last, delimiter)) == 1 and len({len(row.split()) for row in rows.values()}) == 1:
         delimiter = SPACES
-    width, split = len(cells(last, delimiter)), {i: cells(v, delimiter) for i, v in rows.items()}
-    i = next((i for i, c in split.items() if len(c) == width and c.count("") < 2), min(rows))
-    names = [name for name in dict.fromkeys(split[i]) if name]
-    return Header(i + 1, delimiter, split[i], request.match(names) if matched else {})
+    width = len(cells(last, delimiter))
+    cells_by_line = {i: cells(line, delimiter) for i, line in rows.items()}
+    position = min(rows)
+    for i, row in cells_by_line.items():
+        if len(row) == width and row.count("") < 2:
+            position = i
+            break
+    names = cells_by_line[position]
+    distinct = [name for name in dict.fromkeys(names) if name]
+    return Header(position + 1, delimiter, names, request.match(distinct) if matched else {})
 
 
 def _is_comment(line: str) -> bool:
     return bool(re.match(r"[#%]($|[ #%])", line))
 
 
-def _report(request: ReadRequest, skipped: list[str]) -> None:
-    if titles := [line for line in skipped if line[0] not in "#%"]:
+def _warn_of_skipped(request: ReadRequest, skipped: list[str]) -> None:
+    titles = [line for line in skipped if line[0] not in "#%"]
+    if titles:
         log.warning(
             "%s: skipped %d line(s) above the header of %s, such as %.60r.",
             request.table.place,

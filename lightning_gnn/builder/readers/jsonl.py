@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -10,16 +11,14 @@ from lightning_gnn.builder.readers.lines import blocks, encoding_of
 from lightning_gnn.builder.readers.request import Columns, ReadRequest, folded
 
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
-_SWELLING = 8  # of text into Python objects
+_EXPANSION = 8  # how many times larger text becomes as Python objects
 
 
 def read(request: ReadRequest) -> Iterator[Columns]:
-    present: dict[str, None] = {}
-    number, small = (
-        0,
-        ReadRequest(request.table, request.file, None, max(request.chunk_bytes // _SWELLING, 64)),
-    )
-    for block in blocks(small, encoding_of(request)):
+    present: dict[str, None] = {}  # an ordered set of the file's keys
+    number = 0
+    smaller = replace(request, chunk_bytes=max(request.chunk_bytes // _EXPANSION, 64))
+    for block in blocks(smaller, encoding_of(request)):
         rows = {}
         for line in block.decode().split("\n")[:-1]:
             number += 1
@@ -27,30 +26,38 @@ def read(request: ReadRequest) -> Iterator[Columns]:
                 rows[number] = _row(request, line, number)
         keys = dict.fromkeys(key for row in rows.values() for key in row)
         present |= keys
-        # A key may be left out of any row, so only the whole file can lack one.
         names = keys if request.columns is None else request.columns
-        for name in request.columns or ():
-            for twin in (key for key in keys if key not in names and folded(key) == folded(name)):
-                for row in (row for row in rows.values() if twin in row):
-                    row.setdefault(name, row[twin])
-                present[name] = None
+        # A key that differs from a requested name only in case or padding stands in for it.
+        unrequested = [key for key in keys if key not in names]
+        for name in names:
+            for key in unrequested:
+                if folded(key) == folded(name):
+                    _copy_key(rows, key, name)
+                    present[name] = None
         yield {name: _column(request, name, rows) for name in names}
+    # A key may be left out of any row, so only the whole file can lack one.
     if present:
         request.match(list(present))
 
 
+def _copy_key(rows: dict[int, dict[str, Any]], key: str, name: str) -> None:
+    for row in rows.values():
+        if key in row:
+            row.setdefault(name, row[key])
+
+
 def _row(request: ReadRequest, line: str, number: int) -> dict[str, Any]:
+    reason = ""
     try:
         row = _DECODER.decode(line)
+        if isinstance(row, dict):
+            return row
     except (ValueError, RecursionError) as error:
-        row = error
-    if not isinstance(row, dict):
-        reason = f" ({getattr(row, 'msg', row)})" if isinstance(row, Exception) else ""
-        raise request.error(
-            f"line {number} of {request.file} is not a JSON object{reason}: {line!r:.60}. Give one "
-            "whole object a line."
-        )
-    return row
+        reason = f" ({getattr(error, 'msg', error)})"
+    raise request.error(
+        f"line {number} of {request.file} is not a JSON object{reason}: {line!r:.60}. Give one "
+        "whole object a line."
+    )
 
 
 def _column(request: ReadRequest, key: str, rows: dict[int, dict[str, Any]]) -> Any:
@@ -68,8 +75,11 @@ def _column(request: ReadRequest, key: str, rows: dict[int, dict[str, Any]]) -> 
                 f"line {number} of {request.file} nests values in {key!r}. Give a number, a text "
                 "or a flat list."
             )
-        value = str(value).lower() if isinstance(value, bool) else value
-        return [value] if lists and not nested and value is not None else value
+        if isinstance(value, bool):
+            value = str(value).lower()
+        if lists and not nested and value is not None:
+            return [value]
+        return value
 
     if set(map(type, values)) <= {str, type(None)}:
         return pa.array(values, kind)

@@ -9,17 +9,23 @@ from lightning_gnn.builder.readers.request import ReadRequest
 from lightning_gnn.errors import size_text
 
 log = logging.getLogger(__name__)
-_MARKS = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)}
-_MARKS |= {"utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
+# UTF-32 comes first, as its little-endian mark begins with that of UTF-16.
+_BYTE_ORDER_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
 
 
 def encoding_of(request: ReadRequest) -> str:
-    """The spec's; or a byte-order mark's; or UTF-8; or, with a warning, Western European."""
+    """Return the encoding that the spec or a byte-order mark states.
+
+    Without either, it is UTF-8 if the file decodes as such, and else Windows-1252, with a warning.
+    """
     if request.table.encoding:
         return request.table.encoding
     with request.file.open() as file:
         block = file.read(max(request.chunk_bytes, 4))
-        for name, marks in _MARKS.items():
+        for name, marks in _BYTE_ORDER_MARKS.items():
             if block.startswith(marks):
                 return name
         if b"\0" in block[:4]:
@@ -27,7 +33,8 @@ def encoding_of(request: ReadRequest) -> str:
                 f"{request.file} begins with zero bytes. If it is UTF-16 without a byte-order "
                 "mark, set `encoding: utf-16-le` or `utf-16-be`."
             )
-        decoder, has_utf8 = codecs.getincrementaldecoder("utf-8")(), False
+        decoder = codecs.getincrementaldecoder("utf-8")()
+        has_utf8 = False
         try:
             while block:
                 has_utf8 |= not decoder.decode(block).isascii()
@@ -47,26 +54,37 @@ def encoding_of(request: ReadRequest) -> str:
 
 
 def blocks(request: ReadRequest, encoding: str) -> Iterator[bytes]:
-    """Each ends in a line feed, which is the only line ending."""
+    """Yield the file as UTF-8 blocks of whole lines, with every line ending as a line feed."""
     decoder = codecs.getincrementaldecoder(encoding)()
-    rest: list[str] = []
-    size, first, after_return = 0, True, False
+    pending: list[str] = []  # the pieces of an unfinished line
+    pending_size = 0
+    is_first = True
+    after_return = False
     with request.file.open() as file:
         while block := file.read(request.chunk_bytes):
-            if not (text := decoder.decode(block)):
+            text = decoder.decode(block)
+            if not text:
                 continue
-            text = text.removeprefix("\ufeff" if first else "\n" * after_return)
-            first, after_return = False, text.endswith("\r")
+            if is_first:
+                text = text.removeprefix("\ufeff")
+                is_first = False
+            elif after_return:  # the last block may have ended inside "\r\n"
+                text = text.removeprefix("\n")
+            after_return = text.endswith("\r")
             if "\r" in text:
                 text = text.replace("\r\n", "\n").replace("\r", "\n")
-            if end := text.rfind("\n") + 1:
-                yield "".join([*rest, text[:end]]).encode()
-                rest, size = [], 0
-            rest.append(text[end:])
-            if (size := size + len(rest[-1])) > limits.RECORD_BYTES:
+            end = text.rfind("\n") + 1
+            if end:
+                yield "".join([*pending, text[:end]]).encode()
+                pending = []
+                pending_size = 0
+            pending.append(text[end:])
+            pending_size += len(text) - end
+            if pending_size > limits.RECORD_BYTES:
                 limit = size_text(limits.RECORD_BYTES)
                 raise request.error(
                     f"{request.file} has a line of over {limit}. Give one row a line."
                 )
-    if last := "".join(rest) + decoder.decode(b"", final=True):
+    last = "".join(pending) + decoder.decode(b"", final=True)
+    if last:
         yield f"{last}\n".encode()

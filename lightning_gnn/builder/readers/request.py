@@ -1,4 +1,4 @@
-"""What a reader is asked for."""
+"""The arguments that every reader takes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,12 +22,16 @@ class ReadRequest:
         return InputError(f"{self.table.place}: {message}")
 
     def match(self, present: Sequence[str], advice: str = "") -> dict[str, str]:
-        """The file's own spelling of each column. Padding and case count only to break a tie."""
+        """Map each requested column to its name among `present`, or raise with `advice`.
+
+        Case and padding are ignored, unless there is an exact match.
+        """
+        requested = present if self.columns is None else self.columns
         found = {}
-        for name in present if self.columns is None else self.columns:
-            same = [n for n in present if n == name] or [
-                n for n in present if folded(n) == folded(name)
-            ]
+        for name in requested:
+            same = [other for other in present if other == name]
+            if not same:
+                same = [other for other in present if folded(other) == folded(name)]
             if not same:
                 raise self.error(
                     f"{self.file} has no column {name!r}. {suggest(name, present)} {advice}".strip()

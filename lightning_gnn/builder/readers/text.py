@@ -18,25 +18,34 @@ from lightning_gnn.builder.readers.header import LINES_SEARCHED, SPACES, Header,
 from lightning_gnn.builder.readers.lines import blocks, encoding_of
 from lightning_gnn.builder.readers.request import Columns, ReadRequest
 
-_FEW_QUOTED_LINES = 1 << 24  # bytes that one cell in quotes may span
+_MAX_QUOTED_BYTES = 1 << 24  # that one cell in quotes may span
 
 
 def read(request: ReadRequest) -> Iterator[Columns]:
-    stream, head = blocks(request, encoding_of(request)), b""
-    while head.count(b"\n") < LINES_SEARCHED and (block := next(stream, None)):
+    stream = blocks(request, encoding_of(request))
+    head = b""
+    for block in stream:
         head += block
+        if head.count(b"\n") >= LINES_SEARCHED:
+            break
     lines = head.split(b"\n", LINES_SEARCHED)
-    if not (header := find_header(request, [line.decode() for line in lines[:-1]])):
+    header = find_header(request, [line.decode() for line in lines[:-1]])
+    if not header:
         return
-    decimals, line, held = Decimals(request, header.delimiter), header.skip, b""
-    for block in itertools.chain([b"\n".join(lines[header.skip :])], stream, [b""]):
-        data = _tidy(raw := held + block, header.delimiter)
+    decimals = Decimals(request, header.delimiter)
+    line = header.skip
+    held = b""
+    first_rows = b"\n".join(lines[header.skip :])
+    for block in itertools.chain([first_rows], stream, [b""]):  # the empty block marks the end
+        raw = held + block
+        data = _tidy(raw, header.delimiter)
         if not data.strip(b"\n"):
             line += len(data)
             continue
         # A block may end inside a quoted cell, and then waits for the next.
-        if (opened := _open_quote(data, header.delimiter)) is not None:
-            if block and len(data) < request.chunk_bytes + _FEW_QUOTED_LINES:
+        opened = _open_quote(data, header.delimiter)
+        if opened is not None:
+            if block and len(data) < request.chunk_bytes + _MAX_QUOTED_BYTES:
                 held = raw
                 continue
             raise request.error(
@@ -44,42 +53,53 @@ def read(request: ReadRequest) -> Iterator[Columns]:
                 'the end of its cell. Put such a cell in quotes, and write each quote in it as "".'
             )
         yield decimals.convert(_parse(request, header, data, line))
-        line, held = line + data.count(b"\n"), b""
+        line += data.count(b"\n")
+        held = b""
     decimals.check()
 
 
 def _tidy(data: bytes, delimiter: str) -> bytes:
-    """Empty the rows that have no cell. The lines keep their numbers."""
-    mark, data = re.escape(delimiter.encode()), b"\n" + data
-    starts = rb" \t" if delimiter == SPACES else mark
+    """Normalise the spaces, and empty the rows that have no cell. Lines keep their numbers."""
+    data = b"\n" + data
+    escaped = re.escape(delimiter.encode())
+    separators = rb" \t" if delimiter == SPACES else escaped
     # Arrow would take a quote after padding as part of the cell, so this drops the padding.
-    quoted = rb'(?<=[\n%b]) *("[^"]*(?:""[^"]*)*")(?= *[\n%b])' % (starts, starts)
-    edits = [(rb"\t[ \t]*| [ \t]+", b" "), (rb"\n ", b"\n"), (rb" (?=\n)", b"")]
-    blank = (rb'\n(?:[ \t%b]|"")+(?=\n)' % mark, b"\n")
-    for pattern, new in [*edits * (delimiter == SPACES), blank]:
+    quoted = rb'(?<=[\n%b]) *("[^"]*(?:""[^"]*)*")(?= *[\n%b])' % (separators, separators)
+    edits = []
+    if delimiter == SPACES:
+        edits.append((rb"\t[ \t]*| [ \t]+", b" "))  # runs of spaces and tabs
+        edits.append((rb"\n ", b"\n"))  # a space that begins a line
+        edits.append((rb" (?=\n)", b""))  # a space that ends one
+    edits.append((rb'\n(?:[ \t%b]|"")+(?=\n)' % escaped, b"\n"))  # a row with no cell
+    for pattern, replacement in edits:
         if b'"' not in data:
-            data = re.sub(pattern, new, data)
+            data = re.sub(pattern, replacement, data)
         elif b' "' in data or re.search(pattern, data):
-            keep = partial(lambda new, found: found[1] or new, new)
-            data = re.sub(b"%b|%b" % (pattern, quoted), keep, data)
+            replace = partial(_replace_unless_quoted, replacement)
+            data = re.sub(b"%b|%b" % (pattern, quoted), replace, data)
     return data[1:]
 
 
+def _replace_unless_quoted(replacement: bytes, match: re.Match[bytes]) -> bytes:
+    return match[1] or replacement
+
+
 def _open_quote(data: bytes, delimiter: str) -> int | None:
-    """The first line that leaves one open. Arrow would let it swallow rows, up to the next."""
+    """Return the first line that leaves a quote open, which Arrow would let swallow later rows."""
     if b'"' not in data:
         return None
-    mark = re.escape(delimiter.encode())
-    cell = rb'(?:"[^"]*(?:""[^"]*)*" *|[^"\n%b][^\n%b]*|)' % (mark, mark)
-    row, at = re.compile(rb"(?:%b(?:%b%b)*\n){1,64}" % (cell, mark, cell)), 0
-    while found := row.match(data, at):
+    escaped = re.escape(delimiter.encode())
+    cell = rb'(?:"[^"]*(?:""[^"]*)*" *|[^"\n%b][^\n%b]*|)' % (escaped, escaped)
+    rows = re.compile(rb"(?:%b(?:%b%b)*\n){1,64}" % (cell, escaped, cell))
+    at = 0
+    while found := rows.match(data, at):
         at = found.end()
     return data.count(b"\n", 0, at) if at < len(data) else None
 
 
 def _parse(request: ReadRequest, header: Header, data: bytes, line: int) -> Columns:
-    places = {name: str(header.names.index(own)) for name, own in header.wanted.items()}
-    kept = list(dict.fromkeys(places.values()))
+    positions = {name: str(header.names.index(own)) for name, own in header.wanted.items()}
+    kept = list(dict.fromkeys(positions.values()))
     try:
         table = pa_csv.read_csv(
             pa.BufferReader(data),
@@ -94,21 +114,22 @@ def _parse(request: ReadRequest, header: Header, data: bytes, line: int) -> Colu
             ),
         )
     except pa.ArrowInvalid:
-        _name_ragged_row(request, header, data, line)
+        _raise_for_ragged_row(request, header, data, line)
         raise
-    return {name: _trimmed(table[place]) for name, place in places.items()}
+    return {name: _trimmed(table[position]) for name, position in positions.items()}
 
 
 def _trimmed(column: Any) -> Any:
     return pc.utf8_trim_whitespace(column.combine_chunks())
 
 
-def _name_ragged_row(request: ReadRequest, header: Header, data: bytes, line: int) -> None:
+def _raise_for_ragged_row(request: ReadRequest, header: Header, data: bytes, line: int) -> None:
     csv.field_size_limit(limits.RECORD_BYTES)  # in the build's own process
-    for row in (rows := csv.reader(io.StringIO(data.decode()), delimiter=header.delimiter)):
+    rows = csv.reader(io.StringIO(data.decode()), delimiter=header.delimiter)
+    for row in rows:
         if row and len(row) != len(header.names):
             raise request.error(
                 f"line {line + rows.line_num} of {request.file} has {len(row)} cell(s), where "
-                f"{len(header.names)} are due: {header.delimiter.join(row)!r:.80}. Mend or remove "
-                "it, and put a cell that holds the delimiter in quotes."
+                f"{len(header.names)} are expected: {header.delimiter.join(row)!r:.80}. Fix or "
+                "remove it, and put a cell that holds the delimiter in quotes."
             ) from None

@@ -1,4 +1,4 @@
-"""TFRecords of `tf.Example`."""
+"""Reading TFRecord files of `tf.Example` messages."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,47 +14,61 @@ from lightning_gnn.builder.sources.files import READ_ERRORS
 from lightning_gnn.errors import InputError, size_text
 
 _PROBLEMS = {
-    tfrecord_kernels.LOCAL_READER: "is cut off",
+    tfrecord_kernels.NEEDS_MORE: "is cut off",
     tfrecord_kernels.BAD_HEADER: "has a length that does not match its checksum",
     tfrecord_kernels.BAD_DATA: "does not match its checksum",
     tfrecord_kernels.TOO_LARGE: f"is over the limit of {size_text(limits.RECORD_BYTES)}",
 }
-_MOST_AT_ONCE = 1 << 21  # bytes: the passes over them then stay in the cache
-Blame = Callable[[int, str], InputError]
+_MAX_BATCH_BYTES = 1 << 21  # bytes: the passes over them then stay in the cache
+ErrorFactory = Callable[
+    [int, str], InputError
+]  # from a record's place in its batch, and the problem
 
 
 def read(request: ReadRequest) -> Iterator[Columns]:
-    names, first = request.columns, b""
-    unseen, has_records = set(names or ()), False
-    for data, bounds, blame in _records(request):
-        if not has_records:
-            first, has_records = data[: bounds[1]].tobytes(), True
-            names = _names(data, bounds[:100], blame) if names is None else names
-        encoded = [name.encode() for name in names or ()]
-        spans = _locate(data, bounds, encoded, blame)
-        unseen -= {name for name, each in zip(names or (), spans) if each[:, 0].any()}
-        yield {name: _column(data, name, each, blame) for name, each in zip(names or (), spans)}
-    if has_records and unseen:
-        present = _names(
-            np.frombuffer(bytearray(first), np.uint8), np.array([0, len(first)]), blame
-        )
-        request.match(present)
+    names = request.columns or ()
+    unseen = set(names)
+    first_record = None
+    for data, bounds, record_error in _records(request):
+        if first_record is None:
+            first_record = data[: bounds[1]].copy()
+            if request.columns is None:
+                names = _names(data, bounds[:100], record_error)
+        all_spans = _locate(data, bounds, [name.encode() for name in names], record_error)
+        columns = {}
+        for name, spans in zip(names, all_spans):
+            if spans[:, 0].any():
+                unseen.discard(name)
+            columns[name] = _column(data, name, spans, record_error)
+        yield columns
+    if first_record is not None and unseen:
+        present = _names(first_record, np.array([0, len(first_record)]), record_error)
+        request.match(present)  # raises if it can name a missing column
         raise request.error(
             f"{request.file} has no values for {sorted(unseen)}. It has {list(present)}."
         )
 
 
-def _records(request: ReadRequest) -> Iterator[tuple[np.ndarray, np.ndarray, Blame]]:
-    """Bytes, which the next step overwrites, and the bounds of the sound records in them."""
+def _is_gzipped(request: ReadRequest) -> bool:
+    """Tell by the contents, as TensorFlow's writers often leave ".gz" out of the name."""
     head = np.frombuffer(bytearray(request.file.head(12)), np.uint8)
-    # TensorFlow's writers often leave ".gz" out of the name.
-    zipped = (
-        head[:2].tobytes() == b"\x1f\x8b" and tfrecord_kernels.frame(head, limits.RECORD_BYTES)[1]
-    )
-    buffer = np.empty(max(min(request.chunk_bytes, _MOST_AT_ONCE), 64), np.uint8)
-    bounds, filled, offset, number = np.zeros(1, np.int64), 0, 0, 0
+    if head[:2].tobytes() != b"\x1f\x8b":
+        return False
+    # A record's length may begin with the same two bytes, but its checksum then matches.
+    _, status = tfrecord_kernels.frame(head, limits.RECORD_BYTES)
+    return status != tfrecord_kernels.NEEDS_MORE
 
-    def blame(record: int, problem: str) -> InputError:
+
+def _records(request: ReadRequest) -> Iterator[tuple[np.ndarray, np.ndarray, ErrorFactory]]:
+    """Yield a buffer, which the next step overwrites, and the bounds of the valid records in it."""
+    zipped = _is_gzipped(request)
+    buffer = np.empty(max(min(request.chunk_bytes, _MAX_BATCH_BYTES), 64), np.uint8)
+    bounds = np.zeros(1, np.int64)
+    filled = 0  # bytes in the buffer
+    offset = 0  # bytes before it
+    number = 0  # records before it
+
+    def record_error(record: int, problem: str) -> InputError:
         return request.error(
             f"record {number + record + 1} of {request.file}, at byte {offset + bounds[record]:,}, "
             f"{problem}. Write or copy the file again."
@@ -65,32 +79,41 @@ def _records(request: ReadRequest) -> Iterator[tuple[np.ndarray, np.ndarray, Bla
             try:
                 count = file.readinto(buffer[filled:].data)  # type: ignore[attr-defined]
             except READ_ERRORS as error:
-                raise blame(0, f"or a later one cannot be read ({error})") from None
+                raise record_error(0, f"or a later one cannot be read ({error})") from None
             filled += count
-            bounds, verdict = tfrecord_kernels.frame(buffer[:filled], limits.RECORD_BYTES)
-            if verdict != tfrecord_kernels.LOCAL_READER or (not count and bounds[-1] < filled):
-                raise blame(len(bounds) - 1, _PROBLEMS[verdict])
+            bounds, status = tfrecord_kernels.frame(buffer[:filled], limits.RECORD_BYTES)
+            used = int(bounds[-1])
+            is_cut_off = not count and used < filled
+            if status != tfrecord_kernels.NEEDS_MORE or is_cut_off:
+                raise record_error(len(bounds) - 1, _PROBLEMS[status])
             if not count:
                 return
-            if used := int(bounds[-1]):
-                yield buffer, bounds, blame
+            if used:
+                yield buffer, bounds, record_error
                 buffer[: filled - used] = buffer[used:filled]
-                filled, offset, number = filled - used, offset + used, number + len(bounds) - 1
+                filled -= used
+                offset += used
+                number += len(bounds) - 1
                 bounds = bounds[:1]
             elif filled == len(buffer):  # grown as bytes arrive, not by what a record claims
                 buffer = np.concatenate([buffer, buffer])
 
 
-def _locate(data: np.ndarray, bounds: np.ndarray, names: list[bytes], blame: Blame) -> np.ndarray:
+def _locate(
+    data: np.ndarray, bounds: np.ndarray, names: list[bytes], record_error: ErrorFactory
+) -> np.ndarray:
+    """Return, for each name and record, the feature's kind and the bounds of its values."""
     spans = np.zeros((len(names), len(bounds) - 1, 3), np.int32)
-    offsets, text = np.cumsum([0, *map(len, names)]), np.frombuffer(b"".join(names), np.uint8)
-    if (bad := tfrecord_kernels.locate(data, bounds, offsets, text, spans)) >= 0:
-        raise blame(bad, "is not a tf.Example")
+    offsets = np.cumsum([0, *map(len, names)])
+    text = np.frombuffer(b"".join(names), np.uint8)
+    bad = tfrecord_kernels.locate(data, bounds, offsets, text, spans)
+    if bad >= 0:
+        raise record_error(bad, "is not a tf.Example")
     return spans
 
 
-def _names(data: np.ndarray, bounds: np.ndarray, blame: Blame) -> tuple[str, ...]:
-    _locate(data, bounds, [], blame)
+def _names(data: np.ndarray, bounds: np.ndarray, record_error: ErrorFactory) -> tuple[str, ...]:
+    _locate(data, bounds, [], record_error)  # checks the records, which `names_in` does not
     found = {
         data[a:b].tobytes().decode(errors="replace")
         for a, b in tfrecord_kernels.names_in(data, bounds)
@@ -98,19 +121,23 @@ def _names(data: np.ndarray, bounds: np.ndarray, blame: Blame) -> tuple[str, ...
     return tuple(sorted(found))
 
 
-def _column(data: np.ndarray, name: str, spans: np.ndarray, blame: Blame) -> Any:
-    """Scalars if no record has several values, and otherwise lists. Null where it is absent."""
+def _column(data: np.ndarray, name: str, spans: np.ndarray, record_error: ErrorFactory) -> Any:
+    """Decode a feature as scalars, or as lists if a record has several values. Absent is null."""
     kinds = spans[:, 0]
-    kind, absent = int(kinds.max()), kinds == tfrecord_kernels.ABSENT
-    if (mixed := (kinds != kind) & ~absent).any():
-        raise blame(int(mixed.argmax()), f"has another type of {name!r} than other records")
+    kind = int(kinds.max())
+    absent = kinds == tfrecord_kernels.ABSENT
+    mixed = (kinds != kind) & ~absent
+    if mixed.any():
+        raise record_error(int(mixed.argmax()), f"has another type of {name!r} than other records")
     room = int((spans[:, 2] - spans[:, 1]).sum())
     lists = np.empty(len(spans) + 1, np.int64)
     numbers = np.zeros(1 if kind == tfrecord_kernels.FLOATS else room + 1, np.int64)
     raw = np.empty(0 if kind == tfrecord_kernels.INTEGERS else room, np.uint8)
-    if (bad := tfrecord_kernels.decode(data, spans, kind, lists, numbers, raw)) >= 0:
-        raise blame(bad, f"has damaged values of {name!r}")
-    count, lengths = int(lists[-1]), np.diff(lists)
+    bad = tfrecord_kernels.decode(data, spans, kind, lists, numbers, raw)
+    if bad >= 0:
+        raise record_error(bad, f"has damaged values of {name!r}")
+    count = int(lists[-1])
+    lengths = np.diff(lists)
     if kind == tfrecord_kernels.INTEGERS:
         values = pa.array(numbers[:count])
     elif kind == tfrecord_kernels.FLOATS:
@@ -121,7 +148,11 @@ def _column(data: np.ndarray, name: str, spans: np.ndarray, blame: Blame) -> Any
         try:
             values = pc.cast(values, pa.large_string())
         except pa.ArrowInvalid:
-            raise blame(0, f"or a later one has bytes in {name!r} that are not UTF-8") from None
+            raise record_error(
+                0, f"or a later one has bytes in {name!r} that are not UTF-8"
+            ) from None
     if lengths.max() > 1:
         return pa.LargeListArray.from_arrays(lists, values, mask=pa.array(absent))
-    return values if lengths.all() else values.take(pa.array(lists[:-1], mask=lengths == 0))
+    if lengths.all():
+        return values
+    return values.take(pa.array(lists[:-1], mask=lengths == 0))

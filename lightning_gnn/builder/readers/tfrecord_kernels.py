@@ -7,13 +7,16 @@ import numpy as np
 from lightning_gnn.kernels.cpu.jit import copy_bytes, inlined, kernel
 
 ABSENT, BYTES, FLOATS, INTEGERS = range(4)  # the last three are a Feature's field numbers
-LOCAL_READER, BAD_HEADER, BAD_DATA, TOO_LARGE = range(4)
+NEEDS_MORE, BAD_HEADER, BAD_DATA, TOO_LARGE = range(4)
 FRAME = 16  # bytes around each record
-_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5  # protobuf's wire types
+# The tags of a message's first and second field, where they hold a message or a string.
+_FIELD_1 = (1 << 3) | _DELIMITED
+_FIELD_2 = (2 << 3) | _DELIMITED
 
 
 def _crc_tables() -> np.ndarray:
-    """For CRC-32C, sixteen bytes at a time."""
+    """Make the lookup tables that compute CRC-32C sixteen bytes at a time."""
     table = np.arange(256, dtype=np.uint32)
     for _ in range(8):
         table = table >> 1 ^ (table & 1) * np.uint32(0x82F63B78)
@@ -36,18 +39,20 @@ def _word(data: np.ndarray, at: int) -> Any:
 
 @inlined
 def _matches(data: np.ndarray, at: int, stop: int) -> bool:
-    """Whether the masked checksum after [at, stop) is theirs."""
+    """Return whether the bytes [at, stop) match the masked checksum that follows them."""
     u = np.uint64
     crc = u(0xFFFFFFFF)
     while at + 16 <= stop:
-        head, crc = crc ^ _word(data, at), u(0)
+        head = crc ^ _word(data, at)
+        crc = u(0)
         for i in range(4, 16):
             crc ^= u(_CRC[u(256 * (15 - i)) + u(data[u(at + i)])])
         for i in range(4):
             crc ^= u(_CRC[u(256 * (15 - i)) + (head >> u(8 * i) & u(255))])
         at += 16
     while at + 4 <= stop:
-        head, crc = crc ^ _word(data, at), u(0)
+        head = crc ^ _word(data, at)
+        crc = u(0)
         for i in range(4):
             crc ^= u(_CRC[u(256 * (3 - i)) + (head >> u(8 * i) & u(255))])
         at += 4
@@ -59,34 +64,40 @@ def _matches(data: np.ndarray, at: int, stop: int) -> bool:
 
 @kernel
 def frame(data: np.ndarray, limit: int) -> tuple[np.ndarray, int]:
-    """The bounds of the leading records that are whole and sound, and what ended them."""
-    bounds, count, at = np.empty(len(data) // FRAME + 1, np.int64), 0, 0
-    bounds[0], verdict = 0, LOCAL_READER
+    """Return the bounds of the leading records that are whole and valid, and what ended them."""
+    bounds = np.empty(len(data) // FRAME + 1, np.int64)
+    bounds[0] = 0
+    count = 0
+    at = 0
+    status = NEEDS_MORE
     while at + 12 <= len(data):
         size = int(np.int64(_word(data, at)))
         if not _matches(data, at, at + 8):
-            verdict = BAD_HEADER
+            status = BAD_HEADER
         elif size > limit or _word(data, at + 4):
-            verdict = TOO_LARGE
+            status = TOO_LARGE
         elif at + size + FRAME > len(data):
             break
         elif not _matches(data, at + 12, at + 12 + size):
-            verdict = BAD_DATA
-        if verdict != LOCAL_READER:
+            status = BAD_DATA
+        if status != NEEDS_MORE:
             break
-        at, count = at + size + FRAME, count + 1
+        at += size + FRAME
+        count += 1
         bounds[count] = at
-    return bounds[: count + 1], verdict
+    return bounds[: count + 1], status
 
 
 @inlined
 def _varint(data: np.ndarray, at: int, stop: int) -> tuple[Any, int]:
-    """Its value and its end, which is past `stop` if it is cut off."""
-    value, shift = np.int64(0), 0
+    """Return a varint's value and its end, which is past `stop` if it is cut off."""
+    value = np.int64(0)
+    shift = 0
     while at < stop and shift < 70:
-        byte: Any = np.int64(data[np.uint64(at)])
+        byte = np.int64(data[np.uint64(at)])
         value |= (byte & 127) << shift
-        at, shift = at + 1, shift + 7
+        at += 1
+        shift += 7
         if byte < 128:
             return value, at
     return value, stop + 1
@@ -94,9 +105,10 @@ def _varint(data: np.ndarray, at: int, stop: int) -> tuple[Any, int]:
 
 @inlined
 def _field(data: np.ndarray, at: int, stop: int) -> tuple[Any, int, int]:
-    """The next field's tag and the bounds of its value, which end past `stop` if it is damaged."""
+    """Return the next field's tag and its value's bounds, which end past `stop` if damaged."""
     tag, at = _varint(data, at, stop)
-    wire, end = tag & 7, stop + 1
+    wire = tag & 7
+    end = stop + 1
     if wire == _DELIMITED:
         size, at = _varint(data, at, stop)
         end = at + size if 0 <= size <= stop else stop + 1
@@ -109,21 +121,25 @@ def _field(data: np.ndarray, at: int, stop: int) -> tuple[Any, int, int]:
 
 @inlined
 def _entry(data: np.ndarray, at: int, stop: int) -> tuple[int, int, Any, int, int]:
-    """A feature's kind (-1: damaged), between the bounds of its name and of its list."""
+    """Parse one entry of the feature map.
+
+    Returns the bounds of its name, its kind (-1 if it is damaged) and the bounds of its list.
+    """
     name = name_end = first = last = 0
     kind = np.int64(ABSENT)
     while at < stop:
         tag, start, at = _field(data, at, stop)
         if at > stop:
             return 0, 0, np.int64(-1), 0, 0
-        if tag == 1 << 3 | _DELIMITED:
+        if tag == _FIELD_1:
             name, name_end = start, at
-        while tag == 2 << 3 | _DELIMITED and start < at:
+        while tag == _FIELD_2 and start < at:
             inner, values, start = _field(data, start, at)
             if start > at:
                 return 0, 0, np.int64(-1), 0, 0
             if inner & 7 == _DELIMITED and BYTES <= inner >> 3 <= INTEGERS:
-                kind, first, last = inner >> 3, values, start
+                kind = inner >> 3
+                first, last = values, start
     return name, name_end, kind, first, last
 
 
@@ -135,28 +151,30 @@ def locate(
 
     Returns the first record that is no Example, or -1.
     """
-    column, count = 0, len(offsets) - 1
+    column = 0
+    count = len(offsets) - 1
     for record in range(len(bounds) - 1):
         at, stop = bounds[record] + 12, bounds[record + 1] - 4
         while at < stop:
             tag, inside, at = _field(data, at, stop)
             if at > stop:
                 return record
-            while tag == 1 << 3 | _DELIMITED and inside < at:
+            while tag == _FIELD_1 and inside < at:
                 inner, start, inside = _field(data, inside, at)
                 if inside > at:
                     return record
-                if inner != 1 << 3 | _DELIMITED:
+                if inner != _FIELD_1:
                     continue
                 name, name_end, kind, first, last = _entry(data, start, inside)
                 if kind < 0:
                     return record
                 for _ in range(count):  # from the last match, as records mostly keep one order
                     column = column + 1 if column + 1 < count else 0
-                    own, k = offsets[column], 0
-                    if offsets[column + 1] - own != name_end - name:
+                    wanted = offsets[column]
+                    if offsets[column + 1] - wanted != name_end - name:
                         continue
-                    while name + k < name_end and data[name + k] == names[own + k]:
+                    k = 0
+                    while name + k < name_end and data[name + k] == names[wanted + k]:
                         k += 1
                     if name + k == name_end:
                         out[column, record, 0] = kind
@@ -167,15 +185,15 @@ def locate(
 
 @kernel
 def names_in(data: np.ndarray, bounds: np.ndarray) -> list[tuple[int, int]]:
-    """The bounds of every feature's name, in records that `locate` has passed."""
+    """Return the bounds of every feature's name, in records that `locate` has accepted."""
     found = []
     for record in range(len(bounds) - 1):
         at, stop = bounds[record] + 12, bounds[record + 1] - 4
         while at < stop:
             tag, inside, at = _field(data, at, stop)
-            while tag == 1 << 3 | _DELIMITED and inside < at:
+            while tag == _FIELD_1 and inside < at:
                 inner, start, inside = _field(data, inside, at)
-                if inner == 1 << 3 | _DELIMITED:
+                if inner == _FIELD_1:
                     found.append(_entry(data, start, inside)[:2])
     return found
 
