@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import pyarrow as pa
 import yaml
 
 from lightning_gnn.builder.encoders.splits import split_codes
-from lightning_gnn.builder.spec.table_samples import Sample, Sampled, sample_tables
+from lightning_gnn.builder.spec.table_samples import ColumnSample, TableSample, sample_tables
 from lightning_gnn.builder.tables.chunks import is_list
 from lightning_gnn.errors import InputError
 
@@ -21,234 +21,346 @@ _SAME_KIND = r"(friend|follow|cit[ei]|neighbou?r|parent|child|other|refer|relate
 _ANY_END = rf"({_SOURCE}|{_TARGET}|[abuv]|column\d|node_?\d)(_?(node)?_?id)?"
 _LABELS = r"labels?|y|class|target|topic|is_\w+|\w+_(label|class)"
 _TIMES = r"time|timestamp|ts|date|datetime|\w+_(at|time|date)"
-_MOST_CATEGORIES = 100
+_HELD_OUT = r"(^|_)(test|val|valid|dev)($|_)"
+_MAX_CATEGORIES = 100
 _HEAD = """\
 # A draft. Check each guess, above all the label: it is what `lightning-gnn fit` predicts.
 """
 
 
 def draft_spec(folder: Path) -> str:
+    """Return the YAML text of a spec for the tables in `folder`."""
     samples = sample_tables(folder)
-    keys = {s.name: key for s in samples if not _named_ends(s) and (key := _id_column(s))}
-    keys = {
-        s.name: keys[s.name] for s in samples if s.name in keys and not _links(s, samples, keys)
-    }
-    for sample in (s for s in samples if s.name in keys and len(_foreign(s, keys)) > 1):
-        own = {sample.name: keys[sample.name]}
-        if not any(_foreign(other, own, by_name=True) for other in samples):
-            del keys[sample.name]  # it joins two tables, and none refers to it
-    edges = [(s, ends) for s in samples if s.name not in keys and (ends := _ends(s, keys))]
-    if not edges:
+    keys = _node_keys(samples)
+    node_tables = [sample for sample in samples if sample.name in keys]
+    edge_tables = []
+    for sample in samples:
+        if sample.name not in keys:
+            ends = _ends(sample, keys)
+            if ends:
+                edge_tables.append((sample, ends))
+    if not edge_tables:
+        names = [sample.name for sample in samples]
         raise InputError(
             f"{folder} has no table that looks like edges, with two columns of ids. It has "
-            f"{[sample.name for sample in samples] or 'no table in a known format'}."
+            f"{names or 'no table in a known format'}."
         )
+
     types = dict(keys)
     edge_lines: list[str] = []
-    for sample, ends in edges:
-        src = _type_of(ends[0], ends[1], types, keys)
-        edge_lines += _edge(sample, ends, (src, _type_of(ends[1], ends[0], types, keys)))
-    listed = [sample for sample in samples if sample.name in keys]
-    labels = {s.name: found for s in listed if (found := _named(s.columns, _LABELS, keys[s.name]))}
-    for sample in listed:
-        if not labels and (guess := [c for c in sample.columns if _could_be_label(c)]):
-            labels[sample.name] = guess[-1]
-    lines = [line for s in listed for line in _node(s, keys[s.name], labels.get(s.name))]
-    lines += [
-        f"  {_text(n)}: {{}}  # a guess: a type with no table. If it is one above, name that below"
-        for n in types
-        if n not in keys
-    ]
-    used = {*keys, *(sample.name for sample, _ in edges)}
-    unused = [f"# Not used: {_text(s.files)}" for s in samples if s.name not in used]
-    unused += [f"# Not used: {_text(path.name)}" for path in sorted(folder.glob("*.npy"))]
-    if held := [s.name for s, _ in edges if re.search(r"(^|_)(test|val|valid|dev)($|_)", s.name)]:
-        unused.append(f"# Beware: the edges of {_text(held)} would carry messages. Remove them.")
-    return _HEAD + "\n".join([*unused, "nodes:", *lines, "edges:", *edge_lines, ""])
+    for sample, ends in edge_tables:
+        src_type = _type_of(ends[0], ends[1], types, keys)
+        dst_type = _type_of(ends[1], ends[0], types, keys)
+        edge_lines += _edge_lines(sample, ends, (src_type, dst_type))
+
+    labels = _labels(node_tables, keys)
+    node_lines: list[str] = []
+    for sample in node_tables:
+        node_lines += _node_lines(sample, keys[sample.name], labels.get(sample.name))
+    for name in types:
+        if name not in keys:
+            comment = "a guess: a type with no table. If it is one above, name that below"
+            node_lines.append(f"  {_yaml(name)}: {{}}  # {comment}")
+
+    edge_names = [sample.name for sample, _ in edge_tables]
+    used = {*keys, *edge_names}
+    notes = [f"# Not used: {_yaml(s.files)}" for s in samples if s.name not in used]
+    notes += [f"# Not used: {_yaml(path.name)}" for path in sorted(folder.glob("*.npy"))]
+    held_out = [name for name in edge_names if re.search(_HELD_OUT, name)]
+    if held_out:
+        notes.append(f"# Beware: the edges of {_yaml(held_out)} would carry messages. Remove them.")
+    return _HEAD + "\n".join([*notes, "nodes:", *node_lines, "edges:", *edge_lines, ""])
 
 
-def _named(columns: list[Sampled], pattern: str, *taken: Sampled | None) -> Sampled | None:
-    free = (c for c in columns if not any(c is other for other in taken))
-    return next((c for c in free if re.fullmatch(pattern, c.name.strip().lower())), None)
+def _node_keys(samples: list[TableSample]) -> dict[str, ColumnSample]:
+    """Decide which tables list nodes, and return the id column of each, by the table's name."""
+    candidates = {}
+    for sample in samples:
+        if not _named_ends(sample):
+            key = _id_column(sample)
+            if key:
+                candidates[sample.name] = key
+    keys = {}
+    for sample in samples:
+        if sample.name in candidates and not _lists_edges(sample, samples, candidates):
+            keys[sample.name] = candidates[sample.name]
+    for sample in samples:
+        if sample.name in keys and len(_foreign_keys(sample, keys)) > 1:
+            own_key = {sample.name: keys[sample.name]}
+            if not any(_foreign_keys(other, own_key, by_name=True) for other in samples):
+                del keys[sample.name]  # it joins two tables, and none refers to it
+    return keys
 
 
-def _named_ends(sample: Sample) -> list[Sampled]:
+def _labels(
+    node_tables: list[TableSample], keys: dict[str, ColumnSample]
+) -> dict[str, ColumnSample]:
+    """Return the columns that are named like labels, by table, or else a single guess."""
+    labels = {}
+    for sample in node_tables:
+        label = _find_column(sample.columns, _LABELS, keys[sample.name])
+        if label:
+            labels[sample.name] = label
+    if labels:
+        return labels
+    for sample in node_tables:
+        guesses = [column for column in sample.columns if _could_be_label(column)]
+        if guesses:
+            return {sample.name: guesses[-1]}
+    return {}
+
+
+def _is_named(column: ColumnSample, pattern: str) -> bool:
+    return re.fullmatch(pattern, column.name.strip().lower()) is not None
+
+
+def _without(
+    columns: list[ColumnSample], taken: Sequence[ColumnSample | None]
+) -> list[ColumnSample]:
+    return [column for column in columns if not any(column is other for other in taken)]
+
+
+def _find_column(
+    columns: list[ColumnSample], pattern: str, *taken: ColumnSample | None
+) -> ColumnSample | None:
+    """Return the first column whose name matches `pattern`, other than those in `taken`."""
+    for column in _without(columns, taken):
+        if _is_named(column, pattern):
+            return column
+    return None
+
+
+def _named_ends(sample: TableSample) -> list[ColumnSample]:
+    """Return the columns that are named like a source and a target, if it has both."""
     ids = [column for column in sample.columns if column.could_be_id]
-    ends = [_named(ids, rf"{end}([_ ]?(node)?_?id|_\w+)?") for end in (_SOURCE, _TARGET)]
-    return [end for end in ends if end] if all(ends) else []
+    suffix = r"([_ ]?(node)?_?id|_\w+)?"
+    src = _find_column(ids, _SOURCE + suffix)
+    dst = _find_column(ids, _TARGET + suffix)
+    return [src, dst] if src and dst else []
 
 
-def _foreign(sample: Sample, keys: dict[str, Sampled], by_name: bool = False) -> list[Sampled]:
-    """The columns that hold other tables' ids. Integers could by chance, so need a like name."""
-    return [
-        column
-        for column in sample.columns
-        if column.could_be_id
-        and any(
-            column.share_in(key) > 0.9
-            and (_resembles(column, name, key) or (column.numbers is None and not by_name))
-            for name, key in keys.items()
-            if name != sample.name
-        )
-    ]
+def _foreign_keys(
+    sample: TableSample, keys: dict[str, ColumnSample], by_name: bool = False
+) -> list[ColumnSample]:
+    """Return the columns that hold other tables' ids.
 
+    Integers could do so by chance, so they also need a similar name. With `by_name`, text does too.
+    """
 
-def _ends(sample: Sample, keys: dict[str, Sampled]) -> list[Sampled]:
+    def refers_to(column: ColumnSample, table: str) -> bool:
+        if table == sample.name or column.share_in(keys[table]) <= 0.9:
+            return False
+        return _resembles(column, table, keys[table]) or (column.numbers is None and not by_name)
+
     ids = [column for column in sample.columns if column.could_be_id]
-    ids = foreign[:2] if len(foreign := _foreign(sample, keys)) > 1 else ids
-    return _named_ends(sample) or (
-        ids[-2:] if len(ids) == 3 and _is_row_id(ids[0]) else ids[:2]
-    ) * (len(ids) > 1)
+    return [column for column in ids if any(refers_to(column, table) for table in keys)]
 
 
-def _is_row_id(column: Sampled) -> bool:
-    return column.is_unique and bool(_named([column], r"(edge_?)?id"))
+def _ends(sample: TableSample, keys: dict[str, ColumnSample]) -> list[ColumnSample]:
+    """Guess the source and the target column of an edge table. Returns [] if there are none."""
+    named = _named_ends(sample)
+    if named:
+        return named
+    foreign = _foreign_keys(sample, keys)
+    if len(foreign) > 1:
+        return foreign[:2]
+    ids = [column for column in sample.columns if column.could_be_id]
+    if len(ids) < 2:
+        return []
+    if len(ids) == 3 and _is_row_id(ids[0]):
+        return ids[1:]
+    return ids[:2]
 
 
-def _id_column(sample: Sample) -> Sampled | None:
+def _is_row_id(column: ColumnSample) -> bool:
+    return column.is_unique and _is_named(column, r"(edge_?)?id")
+
+
+def _id_column(sample: TableSample) -> ColumnSample | None:
     unique = [column for column in sample.columns if column.is_unique]
-    first = sample.columns[0] if sample.columns[0].is_unique else None
-    return (
-        _named(unique, r"(node_?)?id")
-        or first
-        or _named(unique, rf"{re.escape(_stem(sample.name))}(_?id)?")
-    )
+    named_id = _find_column(unique, r"(node_?)?id")
+    if named_id:
+        return named_id
+    if sample.columns[0].is_unique:
+        return sample.columns[0]
+    return _find_column(unique, rf"{re.escape(_stem(sample.name))}(_?id)?")
 
 
-def _links(sample: Sample, samples: list[Sample], keys: dict[str, Sampled]) -> bool:
-    """Whether a table with a unique column is of edges all the same: it refers to another's ids."""
-    others = [s for s in samples if s is not sample and s.name in keys]
-    key, ids = keys[sample.name], [column for column in sample.columns if column.could_be_id]
-    if len(ids) < 2 or _named([key], r"(node_?)?id"):
+def _lists_edges(
+    sample: TableSample, samples: list[TableSample], keys: dict[str, ColumnSample]
+) -> bool:
+    """Return whether a table lists edges despite its unique column, which holds another's ids."""
+    key = keys[sample.name]
+    ids = [column for column in sample.columns if column.could_be_id]
+    if len(ids) < 2 or _is_named(key, r"(node_?)?id"):
         return False
-    wider = [
-        s for s in others if len(s.columns) > len(sample.columns) or _named([keys[s.name]], "id")
-    ]
-    refers = any(
-        key.share_in(keys[s.name]) > 0.9
-        and (
-            key.numbers is None or _resembles(key, s.name, keys[s.name]) or _named([key], _ANY_END)
-        )
-        for s in wider
-    )
-    return refers or (len(samples) == 1 and ids[0].share_in(ids[1]) > 0.2)
+    for other in samples:
+        if other is sample or other.name not in keys:
+            continue
+        other_key = keys[other.name]
+        lists_nodes = len(other.columns) > len(sample.columns) or _is_named(other_key, "id")
+        if not lists_nodes or key.share_in(other_key) <= 0.9:
+            continue
+        if (
+            key.numbers is None
+            or _resembles(key, other.name, other_key)
+            or _is_named(key, _ANY_END)
+        ):
+            return True
+    return len(samples) == 1 and ids[0].share_in(ids[1]) > 0.2
 
 
 def _stem(name: str) -> str:
     return re.sub(r"[_ ]?id$", "", name.strip().lower()).removesuffix("s")
 
 
-def _resembles(column: Sampled, name: str, key: Sampled) -> bool:
-    return any(stem and stem in _stem(column.name) for stem in (_stem(name), _stem(key.name)))
+def _resembles(column: ColumnSample, table: str, key: ColumnSample) -> bool:
+    """Return whether a column is named after a table, or after that table's id column."""
+    return any(stem and stem in _stem(column.name) for stem in (_stem(table), _stem(key.name)))
 
 
 def _type_of(
-    end: Sampled, other: Sampled, types: dict[str, Sampled], keys: dict[str, Sampled]
+    end: ColumnSample,
+    other: ColumnSample,
+    types: dict[str, ColumnSample],
+    keys: dict[str, ColumnSample],
 ) -> str:
-    """Adds a type to `types` if the ids are of none."""
+    """Guess the node type of the column `end`. If no type fits, add a new one to `types`."""
     shares = {name: end.share_in(key) for name, key in types.items()}
     for name, key in types.items():
         if _resembles(end, name, key) and (shares[name] or name not in keys):
             return name
-    best = max(shares, key=shares.__getitem__, default="")
-    # Small integers are among any type's ids, so a name that says otherwise wins.
-    apart = (
-        end.numbers is not None and best and _resembles(other, best, types[best]) and best in keys
-    )
-    if (
-        best
-        and shares[best] > (0.5 if best in keys else 0.2)
-        and not (apart and not _named([end], f"{_ANY_END}|{_SAME_KIND}"))
-    ):
-        return best
-    name = "node" if _named([end], _ANY_END) else _stem(end.name) or "node"
-    name += "_" * (name in keys)
+    best = max(shares, key=lambda name: shares[name], default="")
+    if best:
+        has_table = best in keys
+        # Small integers are among any type's ids, so a name that says otherwise wins.
+        named_otherwise = (
+            has_table
+            and end.numbers is not None
+            and _resembles(other, best, types[best])
+            and not _is_named(end, f"{_ANY_END}|{_SAME_KIND}")
+        )
+        least_share = 0.5 if has_table else 0.2
+        if shares[best] > least_share and not named_otherwise:
+            return best
+    name = _stem(end.name)
+    if not name or _is_named(end, _ANY_END):
+        name = "node"
+    if name in keys:
+        name += "_"
     types.setdefault(name, end)
     return name
 
 
-def _is_split(column: Sampled) -> bool:
-    return len(column.distinct) > 0 and not split_codes(column.distinct)[1].any()
+def _is_split(column: ColumnSample) -> bool:
+    if not len(column.distinct):
+        return False
+    _, unknown = split_codes(column.distinct)
+    return not unknown.any()
 
 
-def _could_be_label(column: Sampled) -> bool:
-    whole = column.numbers is None or (np.nan_to_num(column.numbers) % 1 == 0).all()
-    few = 1 < len(column.distinct) <= min(_MOST_CATEGORIES, len(column.values) // 2)
-    return bool(few and whole and not _is_split(column))
+def _split_column(sample: TableSample) -> ColumnSample | None:
+    return next((column for column in sample.columns if _is_split(column)), None)
 
 
-def _table(sample: Sample) -> Iterator[str]:
-    yield f"  {_text(sample.name)}:"
-    yield f"    files: {_text(sample.files[0] if len(sample.files) == 1 else sample.files)}"
+def _has_few_values(column: ColumnSample) -> bool:
+    return 1 < len(column.distinct) <= min(_MAX_CATEGORIES, len(column.values) // 2)
+
+
+def _could_be_label(column: ColumnSample) -> bool:
+    discrete = column.numbers is None or (np.nan_to_num(column.numbers) % 1 == 0).all()
+    return bool(discrete) and _has_few_values(column) and not _is_split(column)
+
+
+def _table_lines(sample: TableSample) -> Iterator[str]:
+    yield f"  {_yaml(sample.name)}:"
+    yield f"    files: {_yaml(sample.files[0] if len(sample.files) == 1 else sample.files)}"
     if not sample.has_header:
-        yield f"    columns: {_text([c.name for c in sample.columns])}  # the file has no header"
+        yield f"    columns: {_yaml([c.name for c in sample.columns])}  # the file has no header"
 
 
-def _node(sample: Sample, key: Sampled, label: Sampled | None) -> Iterator[str]:
-    yield from _table(sample)
-    yield f"    id: {_text(key.name)}"
-    split = next((column for column in sample.columns if _is_split(column)), None)
+def _node_lines(
+    sample: TableSample, key: ColumnSample, label: ColumnSample | None
+) -> Iterator[str]:
+    yield from _table_lines(sample)
+    yield f"    id: {_yaml(key.name)}"
+    split = _split_column(sample)
     if label:
-        yield f"    label: {_text(label.name)}  # it must not be among the features"
+        yield f"    label: {_yaml(label.name)}  # it must not be among the features"
     else:
         yield "    # label: COLUMN  # and then give a split too"
     if split:
-        yield f"    split: {_text(split.name)}"
+        yield f"    split: {_yaml(split.name)}"
     elif label:
         yield "    split: {val: 0.1, test: 0.1}  # by a hash of the id; or name a column"
-    yield from _features(sample, [key, label, split])
+    yield from _feature_lines(sample, [key, label, split])
 
 
-def _edge(sample: Sample, ends: list[Sampled], types: tuple[str, str]) -> Iterator[str]:
-    yield from _table(sample)
+def _edge_lines(
+    sample: TableSample, ends: list[ColumnSample], types: tuple[str, str]
+) -> Iterator[str]:
+    yield from _table_lines(sample)
     for key, end, name in zip(("src", "dst"), ends, types):
-        yield f"    {key}: {{type: {_text(name)}, column: {_text(end.name)}}}"
-    pairs = set(zip(*(end.values.cast(pa.large_string())[:100_000].to_pylist() for end in ends)))
+        yield f"    {key}: {{type: {_yaml(name)}, column: {_yaml(end.name)}}}"
     if types[0] != types[1]:
-        yield f"    reverse: {_text(f'rev_{sample.name}')}  # so that both types hear of each other"
-    elif 2 * sum(pair[::-1] in pairs for pair in pairs) <= len(pairs):
+        yield f"    reverse: {_yaml(f'rev_{sample.name}')}  # so that both types hear of each other"
+    elif not _is_mostly_symmetric(ends):
         yield "    undirected: true  # without it, messages flow only from src to dst"
-    roles = {"label": _LABELS, "weight": "weight|w", "time": _TIMES}
-    found = {key: _named(sample.columns, pattern, *ends) for key, pattern in roles.items()}
-    found["split"] = next((column for column in sample.columns if _is_split(column)), None)
-    for key, column in found.items():
-        if column:  # a time may be in a spelling that needs saying, and few runs use it
-            yield f"    {'# ' * (key == 'time')}{key}: {_text(column.name)}"
-    yield from _features(sample, [*ends, *found.values()])
+    roles = {
+        "label": _find_column(sample.columns, _LABELS, *ends),
+        "weight": _find_column(sample.columns, "weight|w", *ends),
+        "time": _find_column(sample.columns, _TIMES, *ends),
+        "split": _split_column(sample),
+    }
+    for key, column in roles.items():
+        if column:
+            # A time is commented out: its format may need stating, and few runs use it.
+            prefix = "# " if key == "time" else ""
+            yield f"    {prefix}{key}: {_yaml(column.name)}"
+    yield from _feature_lines(sample, [*ends, *roles.values()])
 
 
-def _features(sample: Sample, taken: list[Sampled | None]) -> Iterator[str]:
-    entries, unused = [], []
-    for column in (c for c in sample.columns if not any(c is other for other in taken)):
+def _is_mostly_symmetric(ends: list[ColumnSample]) -> bool:
+    sources, targets = (end.values.cast(pa.large_string())[:100_000].to_pylist() for end in ends)
+    pairs = set(zip(sources, targets))
+    mirrored = sum((dst, src) in pairs for src, dst in pairs)
+    return 2 * mirrored > len(pairs)
+
+
+def _feature_lines(sample: TableSample, taken: list[ColumnSample | None]) -> Iterator[str]:
+    entries = []
+    unused = []
+    for column in _without(sample.columns, taken):
         rules: dict[str, Any] = {}
-        if (numbers := column.numbers) is not None and not _named([column], r"(\w+_)?id"):
-            wide = not is_list(column.values.type) and np.nanmax(np.abs(numbers)) > 3
-            rules = {"standardize": True} if wide else {}
-            rules |= {"fill": "mean"} if np.isnan(numbers).any() or column.values.null_count else {}
-        elif 1 < len(column.distinct) <= min(_MOST_CATEGORIES, len(column.values) // 2):
-            rules = {"categorical": True} | (
-                {"fill": "unknown"} if column.values.null_count else {}
-            )
+        numbers = column.numbers
+        if numbers is not None and not _is_named(column, r"(\w+_)?id"):
+            if not is_list(column.values.type) and np.nanmax(np.abs(numbers)) > 3:
+                rules["standardize"] = True
+            if np.isnan(numbers).any() or column.values.null_count:
+                rules["fill"] = "mean"
+        elif _has_few_values(column):
+            rules["categorical"] = True
+            if column.values.null_count:
+                rules["fill"] = "unknown"
         else:
             unused.append(column.name)
             continue
-        entries.append(_text({"column": column.name, **rules} if rules else column.name))
+        entries.append(_yaml({"column": column.name, **rules} if rules else column.name))
     if entries:
         yield "    features:"
-        yield from (f"      - {entry}" for entry in entries)
+        for entry in entries:
+            yield f"      - {entry}"
     if unused:
-        yield f"    # Not used, as they are neither numbers nor few categories: {_text(unused)}"
+        yield f"    # Not used, as they are neither numbers nor few categories: {_yaml(unused)}"
 
 
-def _text(value: Any) -> str:
-    """On one line, and read back as it is."""
+def _yaml(value: Any) -> str:
+    """Write a value as one line of YAML, which reads back as the same value."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_text(each)}" for key, each in value.items()) + "}"
+        return "{" + ", ".join(f"{key}: {_yaml(each)}" for key, each in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ", ".join(map(_text, value)) + "]"
-    plain = (
-        isinstance(value, str)
-        and re.fullmatch(r"[^\W\d][\w.-]*", value)
-        and yaml.safe_load(value) == value
-    )
-    return value if plain else json.dumps(value, ensure_ascii=not str(value).isprintable())
+        return "[" + ", ".join(map(_yaml, value)) + "]"
+    is_word = isinstance(value, str) and re.fullmatch(r"[^\W\d][\w.-]*", value)
+    if is_word and yaml.safe_load(value) == value:
+        return value
+    return json.dumps(value, ensure_ascii=not str(value).isprintable())

@@ -1,4 +1,4 @@
-"""What a dataset spec says. `parsing` makes one.
+"""The fields of a dataset spec. `parsing.parse_spec` fills them in.
 
 A fingerprint hashes these fields in order, so one that is added must be listed in `LATER_FIELDS`.
 """
@@ -75,14 +75,18 @@ class TableSpec:
 
     @property
     def numeric_columns(self) -> set[str]:
-        names = {
-            column
-            for name, columns in self.features.items()
-            for column in columns
-            if not self.recipes.get(name, {}).get(column, Recipe()).categorical
-        }
-        labels = self.label if self.label_kind != "class" else ()
-        return {*names, *labels, *filter(None, [self.weight])}
+        """The columns that may be read as numbers."""
+        names = set()
+        for feature, columns in self.features.items():
+            recipes = self.recipes.get(feature, {})
+            for column in columns:
+                if not recipes.get(column, Recipe()).categorical:
+                    names.add(column)
+        if self.label_kind != "class":
+            names.update(self.label)
+        if self.weight:
+            names.add(self.weight)
+        return names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,8 +122,12 @@ class Spec:
 
     @property
     def tables(self) -> list[TableSpec]:
-        labels = [table for edge in self.edges.values() for table in edge.label_edges.values()]
-        return [*self.nodes.values(), *self.edges.values(), *labels, *filter(None, [self.graphs])]
+        tables: list[TableSpec] = [*self.nodes.values(), *self.edges.values()]
+        for edge in self.edges.values():
+            tables += edge.label_edges.values()
+        if self.graphs:
+            tables.append(self.graphs)
+        return tables
 
     @property
     def files(self) -> list[File]:

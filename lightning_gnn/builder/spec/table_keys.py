@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lightning_gnn.builder import limits
+from lightning_gnn.builder.sources.files import File
 from lightning_gnn.builder.sources.resolver import FileResolver
 from lightning_gnn.builder.spec.fields import FORMATS, Recipe
 from lightning_gnn.errors import InputError, check_choice, check_int, check_keys
@@ -25,77 +26,102 @@ _CHOICES: dict[str, Any] = {
 
 
 def table_keys(
-    plain: Mapping[str, Any], place: str, resolver: FileResolver, others: Iterable[str | None]
+    config: Mapping[str, Any], place: str, resolver: FileResolver, others: Iterable[str | None]
 ) -> dict[str, Any]:
-    """The fields of a `TableSpec`. `others` are the columns that the caller's own keys name."""
-    for key in filter(plain.__contains__, _CHOICES):
-        check_choice(f"{place}.{key}", plain[key], _CHOICES[key])
-    table: dict[str, Any] = {key: plain.get(key) for key in _CHOICES}
-    table |= _features(plain.get("features") or {}, f"{place}.features")
-    table |= _label(plain.get("label"), f"{place}.label") | _time(plain, place)
-    table |= {
-        "place": place,
-        "columns": _names(f"{place}.columns", plain["columns"]) if "columns" in plain else (),
-        "split": _split(plain, f"{place}.split"),
-        "weight": optional_name(plain, "weight", place),
-        "encoding": _encoding(plain, place),
-    }
-    used = [*others, *table["label"], table["split"], table["time"], table["weight"]]
-    used += [column for columns in table["features"].values() for column in columns]
-    inputs = {column for columns in table["features"].values() for column in columns}
-    for column in inputs.intersection(table["label"]):
+    """Return the fields of a `TableSpec`. `others` are the columns that the caller's keys name."""
+    table: dict[str, Any] = {"place": place}
+    for key, choices in _CHOICES.items():
+        if key in config:
+            check_choice(f"{place}.{key}", config[key], choices)
+        table[key] = config.get(key)
+    table |= _features(config.get("features") or {}, f"{place}.features")
+    table |= _label(config.get("label"), f"{place}.label")
+    table |= _time(config, place)
+    table["columns"] = _names(f"{place}.columns", config["columns"]) if "columns" in config else ()
+    table["split"] = _split(config, f"{place}.split")
+    table["weight"] = optional_name(config, "weight", place)
+    table["encoding"] = _encoding(config, place)
+
+    inputs = [column for columns in table["features"].values() for column in columns]
+    for column in set(inputs).intersection(table["label"]):
         warnings.warn(
             f"{place}: the label {column!r} is a feature too, which gives it away.", stacklevel=2
         )
+    used = [*others, *table["label"], table["split"], table["time"], table["weight"], *inputs]
     names = list(dict.fromkeys(name for name in used if isinstance(name, str)))
-    arrays = {n: resolver.array(place, n) for n in names if n.lower().endswith(".npy")}
-    table["arrays"] = {name: file for name, file in arrays.items() if file}
-    if plain.get("files") is not None or not (arrays or "count" in plain):
-        if "count" in plain:
+    return table | _row_sources(config, place, resolver, names)
+
+
+def _row_sources(
+    config: Mapping[str, Any], place: str, resolver: FileResolver, columns: list[str]
+) -> dict[str, Any]:
+    """Return the fields that say where the rows come from: `files`, `arrays` and `count`."""
+    array_names = [name for name in columns if name.lower().endswith(".npy")]
+    arrays = {}
+    for name in array_names:
+        file = resolver.array(place, name)
+        if file:
+            arrays[name] = file
+    if config.get("files") is not None or not (array_names or "count" in config):
+        if "count" in config:
             raise InputError(f"{place} has both `files` and `count`. Remove `count`.")
-        return table | {"files": _files(plain, place, resolver)}
-    for name in (name for name in names if name not in table["arrays"]):
-        raise InputError(
-            f"{place}: {name!r} is no .npy file in {resolver.base}, and there are no `files` that "
-            "could have such a column. Mend the path, or add `files`."
-        )
-    count = check_int(f"{place}.count", plain["count"], 0) if "count" in plain else None
+        return {"files": _files(config, place, resolver), "arrays": arrays}
+    for name in columns:
+        if name not in arrays:
+            raise InputError(
+                f"{place}: {name!r} is no .npy file in {resolver.base}, and there are no `files` "
+                "that could have such a column. Fix the path, or add `files`."
+            )
+    count = check_int(f"{place}.count", config["count"], 0) if "count" in config else None
     if count and count > limits.NODES:
         raise InputError(f"{place}.count is {count:,}, over the limit of {limits.NODES:,}.")
-    return table | {"files": (), "count": count}
+    return {"files": (), "arrays": arrays, "count": count}
 
 
-def _files(plain: Mapping[str, Any], place: str, resolver: FileResolver) -> Any:
-    given = plain.get("files")
-    given = given if isinstance(given, list | tuple) else [given]
+def _files(config: Mapping[str, Any], place: str, resolver: FileResolver) -> tuple[File, ...]:
+    given = config.get("files")
+    if not isinstance(given, list | tuple):
+        given = [given]
     patterns = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in given]
-    if only := optional_name(plain, "pattern", place):
+    name_regex = optional_name(config, "pattern", place)
+    if name_regex:
         try:
-            re.compile(only)
+            re.compile(name_regex)
         except re.error as error:
             raise InputError(
-                f"{place}.pattern: {only!r} is no regular expression: {error}"
+                f"{place}.pattern: {name_regex!r} is no regular expression: {error}"
             ) from None
-    return resolver.files(f"{place}.files", _names(f"{place}.files", patterns), only)
+    return resolver.files(f"{place}.files", _names(f"{place}.files", patterns), name_regex)
 
 
-def _features(plain: Any, place: str) -> dict[str, Any]:
-    features, recipes = {}, {}
-    for name, entries in (plain if isinstance(plain, Mapping) else {"x": plain}).items():
-        columns: list[str] = []
-        own: dict[str, Recipe] = {}
-        for entry in entries if isinstance(entries, list | tuple) and entries else [entries]:
-            if not isinstance(entry, Mapping):
-                columns.append(as_name(place, entry))
-                continue
-            columns += (named := _names(f"{place}.column", entry.get("column")))
-            own |= dict.fromkeys(named, _recipe(entry, f"{place} of {named[0]!r}"))
-        for column in (column for column in own if columns.count(column) > 1):
-            raise InputError(f"{place} has {column!r} twice. Keep one, or make a second feature.")
-        features[as_name(place, name)] = tuple(columns)
-        if own := {column: recipe for column, recipe in own.items() if recipe != Recipe()}:
-            recipes[name] = own
+def _features(config: Any, place: str) -> dict[str, Any]:
+    if not isinstance(config, Mapping):
+        config = {"x": config}
+    features = {}
+    recipes = {}
+    for name, entries in config.items():
+        columns, column_recipes = _feature(entries, place)
+        features[as_name(place, name)] = columns
+        if column_recipes:
+            recipes[name] = column_recipes
     return {"features": features, "recipes": recipes}
+
+
+def _feature(entries: Any, place: str) -> tuple[tuple[str, ...], dict[str, Recipe]]:
+    """Return one feature's columns, and the recipes of those that are not used as they are."""
+    columns: list[str] = []
+    recipes: dict[str, Recipe] = {}
+    for entry in _as_list(entries):
+        if isinstance(entry, Mapping):
+            names = _names(f"{place}.column", entry.get("column"))
+            columns += names
+            recipes |= dict.fromkeys(names, _recipe(entry, f"{place} of {names[0]!r}"))
+        else:
+            columns.append(as_name(place, entry))
+    for column in recipes:
+        if columns.count(column) > 1:
+            raise InputError(f"{place} has {column!r} twice. Keep one, or make a second feature.")
+    return tuple(columns), {name: recipe for name, recipe in recipes.items() if recipe != Recipe()}
 
 
 def _recipe(entry: Mapping[str, Any], place: str) -> Recipe:
@@ -113,40 +139,42 @@ def _recipe(entry: Mapping[str, Any], place: str) -> Recipe:
         number = type(recipe.fill) in (int, float) and abs(recipe.fill) < math.inf
         valid = number or recipe.fill in (None, "mean")
     if not valid:
-        due = "the name of a category" if recipe.categorical else "mean, or a number"
-        raise InputError(f"{place}: fill must be {due}, not {recipe.fill!r}.")
+        expected = "the name of a category" if recipe.categorical else "mean, or a number"
+        raise InputError(f"{place}: fill must be {expected}, not {recipe.fill!r}.")
     return recipe
 
 
-def _label(plain: Any, place: str) -> dict[str, Any]:
-    if not isinstance(plain, Mapping):
-        return {"label": () if plain is None else _names(place, plain)}
-    check_keys(place, plain, ("column", "kind"))
-    columns = _names(f"{place}.column", plain.get("column"))
-    check_choice(f"{place}.kind", plain.get("kind"), LABEL_KINDS)
-    return {"label": columns, "label_kind": plain["kind"]}
+def _label(config: Any, place: str) -> dict[str, Any]:
+    if not isinstance(config, Mapping):
+        return {"label": () if config is None else _names(place, config)}
+    check_keys(place, config, ("column", "kind"))
+    columns = _names(f"{place}.column", config.get("column"))
+    check_choice(f"{place}.kind", config.get("kind"), LABEL_KINDS)
+    return {"label": columns, "label_kind": config["kind"]}
 
 
 def _time(table: Mapping[str, Any], place: str) -> dict[str, Any]:
-    if not isinstance(plain := table.get("time"), Mapping):
+    config = table.get("time")
+    if not isinstance(config, Mapping):
         return {"time": optional_name(table, "time", place)}
-    check_keys(f"{place}.time", plain, ("column", "format"))
-    column = as_name(f"{place}.time.column", plain.get("column"))
-    return {"time": column, "time_format": optional_name(plain, "format", f"{place}.time")}
+    check_keys(f"{place}.time", config, ("column", "format"))
+    column = as_name(f"{place}.time.column", config.get("column"))
+    return {"time": column, "time_format": optional_name(config, "format", f"{place}.time")}
 
 
 def _split(table: Mapping[str, Any], place: str) -> str | SplitRule | None:
-    plain = table.get("split")
-    if not isinstance(plain, Mapping):
-        return None if plain is None else as_name(place, plain)
-    rule = SplitRule.parse(place, plain)
+    config = table.get("split")
+    if not isinstance(config, Mapping):
+        return None if config is None else as_name(place, config)
+    rule = SplitRule.parse(place, config)
     if rule.by == "time" and table.get("time") is None:
         raise InputError(f"{place} is by time. Name the table's `time` column too.")
     return rule
 
 
-def _encoding(plain: Mapping[str, Any], place: str) -> str | None:
-    if name := optional_name(plain, "encoding", place):
+def _encoding(config: Mapping[str, Any], place: str) -> str | None:
+    name = optional_name(config, "encoding", place)
+    if name:
         try:
             "a".encode(name)
         except (LookupError, ValueError):
@@ -154,13 +182,19 @@ def _encoding(plain: Mapping[str, Any], place: str) -> str | None:
     return name
 
 
-def optional_name(plain: Mapping[str, Any], key: str, place: str) -> str | None:
-    return None if plain.get(key) is None else as_name(f"{place}.{key}", plain[key])
+def optional_name(config: Mapping[str, Any], key: str, place: str) -> str | None:
+    return None if config.get(key) is None else as_name(f"{place}.{key}", config[key])
 
 
 def _names(place: str, value: Any) -> tuple[str, ...]:
-    values = value if isinstance(value, list | tuple) and value else [value]
-    return tuple(as_name(place, item) for item in values)
+    return tuple(as_name(place, item) for item in _as_list(value))
+
+
+def _as_list(value: Any) -> list[Any]:
+    """Wrap a single value in a list. An empty list is wrapped too, so that it is then refused."""
+    if isinstance(value, list | tuple) and value:
+        return list(value)
+    return [value]
 
 
 def as_name(place: str, value: Any) -> str:

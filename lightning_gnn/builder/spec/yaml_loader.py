@@ -11,16 +11,16 @@ from lightning_gnn.errors import InputError, size_text
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML keeps the last of two equal keys, which would drop a whole table silently."""
+    """Refuses duplicate keys. YAML keeps the last, which would drop a whole table silently."""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(
-                    None, None, f"duplicate key {key.value!r}", key.start_mark
-                )
-            seen.add(str(key.value))
+        if isinstance(node, yaml.MappingNode):
+            seen = set()
+            for key, _ in node.value:
+                if str(key.value) in seen:
+                    problem = f"duplicate key {key.value!r}"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
 
@@ -37,18 +37,18 @@ def read_yaml(location: str) -> Mapping[str, Any]:
         )
     try:
         _check_size(file, data)
-        plain = yaml.load(data, _Loader)
+        config = yaml.load(data, _Loader)
     except InputError:
         raise
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:
         raise InputError(f"{file} is not a YAML spec: {error}") from None
-    if not isinstance(plain, Mapping):
+    if not isinstance(config, Mapping):
         raise InputError(f"{file} is not a spec. Write a YAML file with `nodes` and `edges`.")
-    return plain
+    return config
 
 
 def _check_size(file: File, data: bytes) -> None:
-    """By the parser's events, so before anything is built or any alias is followed."""
+    """Check the limits on the parser's events, before anything is built or an alias is followed."""
     total = 0
     sizes: dict[str | None, int] = {}
     opened: list[tuple[str | None, int]] = []
