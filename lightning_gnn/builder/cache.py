@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from lightning_gnn.builder.encoders.statistics import fits
+from lightning_gnn.builder.encoders.statistics import is_encoded_like
 from lightning_gnn.builder.options import Options
 from lightning_gnn.builder.sources.files import File, is_url
 from lightning_gnn.builder.sources.source import Source
@@ -27,28 +27,38 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class BuildCache:
-    """Every method is collective."""
+    """Keeps the dataset under `root` up to date with its source. Every method is collective.
 
-    origin: Source
+    Two hashes tell whether it is. The *stamp* covers the files' metadata and is cheap. If that has
+    changed, the *content hash* decides between a new build and a new stamp for the old one.
+    """
+
+    source: Source
     root: Path
     options: Options
     hosts: Hosts
 
-    def if_fresh(self) -> Graph | None:
-        """On one machine, and without the lock, so that the root can be on a read-only disk."""
+    def open_if_fresh(self) -> Graph | None:
+        """Return the dataset if it is up to date. This is for a build on one machine.
+
+        It takes no lock, so that the root can be on a read-only disk.
+        """
         stamp = self._stamp()
-        graph, built_from = self._current(warn=False)
-        return graph if graph and built_from == stamp and self._serves(graph, True) else None
+        graph, stored_stamp = self._open_current(warn=False)
+        if graph and stored_stamp == stamp and self._is_reusable(graph, shared=True):
+            return graph
+        return None
 
     def run(self) -> Graph:
+        """Lock the root, build unless it is up to date, and open the dataset."""
         stamp = self._stamp()
         try:
             self.root.mkdir(parents=True, exist_ok=True)
             shared = staging.is_shared(self.root, self.hosts)
-            keeper = not shared or not self.hosts.rank  # of the root
-            with FileLock(self.root / ".build.lock") if keeper else nullcontext():
+            owns_root = not shared or self.hosts.rank == 0
+            with FileLock(self.root / ".build.lock") if owns_root else nullcontext():
                 self.hosts.gather(None)
-                folder = self._locked(stamp, shared, keeper)
+                folder = self._update(stamp, shared, owns_root)
                 self.hosts.gather(None)
                 return Graph.open(folder)
         except OSError as error:
@@ -56,36 +66,48 @@ class BuildCache:
                 f"Cannot build in {self.root}: {error}. Choose a writable root with room."
             ) from error
 
-    def _locked(self, stamp: str, shared: bool, keeper: bool) -> Path:
-        graph, built_from = self._current(warn=True)
+    def _update(self, stamp: str, shared: bool, owns_root: bool) -> Path:
+        """Return the folder of an up-to-date build. The caller holds the root's lock."""
+        graph, stored_stamp = self._open_current(warn=True)
         folder = graph.path if graph else None
-        manifest = graph.manifest if graph and self._serves(graph, shared) else {}
+        manifest = graph.manifest if graph and self._is_reusable(graph, shared) else {}
         del graph  # or our own hold on it would keep the old build on disk
-        if all(self.hosts.gather(bool(manifest) and built_from == stamp)) and folder:
+        is_fresh = bool(manifest) and stored_stamp == stamp
+        if all(self.hosts.gather(is_fresh)) and folder:
             return folder
-        if keeper:
+
+        if owns_root:
             staging.remove_unused(self.root, keep=folder)
-        with staging.new_build(self.root, self.hosts) as (new, scratch):
-            spec = self.origin.spec(self.hosts, self.options.inference, scratch)
-            for file in (file for file in spec.files if file.reader == self.hosts.rank):
-                file.fetch(scratch)
-            before = self._local_stamps(spec)
-            sources = self._digest(spec, File.checksum)
-            known = manifest.get("sources", manifest.get("fingerprint"))
-            if not all(self.hosts.gather(known == sources)) or not folder:
-                self._build(spec, folder := new, scratch, sources, before, shared)
-                if keeper:
-                    staging.point_to(self.root, new, stamp)
+        with staging.new_build(self.root, self.hosts) as (new_folder, scratch):
+            spec = self.source.spec(self.hosts, self.options.inference, scratch)
+            for file in spec.files:
+                if file.reader == self.hosts.rank:
+                    file.fetch(scratch)
+            stamps_before = self._local_stamps(spec)
+            content_hash = self._digest(spec, File.checksum)
+            stored_hash = manifest.get("sources", manifest.get("fingerprint"))
+            unchanged = all(self.hosts.gather(stored_hash == content_hash))
+            if not unchanged or not folder:
+                folder = new_folder
+                self._build(spec, folder, scratch, content_hash, stamps_before, shared)
+                if owns_root:
+                    staging.point_to(self.root, folder, stamp)
                 self.hosts.gather(None)
-            elif keeper:
+            elif owns_root:
                 staging.point_to(self.root, folder, stamp)
         self.hosts.gather(None)
-        if keeper:
+        if owns_root:
             staging.remove_unused(self.root, keep=folder)
         return folder
 
     def _build(
-        self, spec: Spec, build: Path, scratch: Path, sources: str, before: list[Any], shared: bool
+        self,
+        spec: Spec,
+        build: Path,
+        scratch: Path,
+        content_hash: str,
+        stamps_before: list[Any],
+        shared: bool,
     ) -> None:
         # Imported here, so that training on a finished build never loads the table readers.
         from lightning_gnn.builder.context import BuildContext
@@ -94,31 +116,39 @@ class BuildCache:
         from lightning_gnn.builder.storage.scratch import Scratch
 
         options, hosts = self.options, self.hosts
-        (log.info if options.progress else log.debug)("Building the dataset in %s", self.root)
+        report = log.info if options.progress else log.debug
+        report("Building the dataset in %s", self.root)
         context = BuildContext(hosts, Scratch(scratch, options.memory_limit // 3), options)
-        entries, borrowed = write_arrays(spec, Folder(build, context, not shared))
-        if self._local_stamps(spec) != before:
+        entries, uses_encode_like = write_arrays(
+            spec, Folder(build, context, is_private=not shared)
+        )
+        if self._local_stamps(spec) != stamps_before:
             raise InputError(
                 f"A source file changed while {self.root} was being built. Build again."
             )
-        names = {"fingerprint": _hash([sources, options.like]), "sources": sources}
-        names = names if borrowed else {"fingerprint": sources}
+        if uses_encode_like:
+            fingerprint = _hash([content_hash, options.encode_like])
+            hashes = {"fingerprint": fingerprint, "sources": content_hash}
+        else:
+            hashes = {"fingerprint": content_hash}
         staging.flush(build, hosts)
-        if not shared or not hosts.rank:
-            staging.seal(build, {**names, "options": options.identity(), **entries})
+        if not shared or hosts.rank == 0:
+            staging.seal(build, {**hashes, "options": options.identity(), **entries})
         hosts.gather(None)  # no machine switches before all can
 
-    def _serves(self, graph: Graph, shared: bool) -> bool:
-        """Whether it would do, if it were of the same sources."""
+    def _is_reusable(self, graph: Graph, shared: bool) -> bool:
+        """Return whether `graph` can be kept, provided that its sources are unchanged."""
         spread = graph.manifest.get("spread", {})
-        place = (None, None) if shared else (self.hosts.rank, self.hosts.size)
-        like = self.options.like
-        alike = "sources" not in graph.manifest if like is None else fits(graph.schema, like)
-        mine = (spread.get("machine"), spread.get("machines")) == place
-        return alike and mine and not self.options.force
+        stored_part = (spread.get("machine"), spread.get("machines"))
+        expected_part = (None, None) if shared else (self.hosts.rank, self.hosts.size)
+        if self.options.encode_like is None:
+            same_encoding = "sources" not in graph.manifest
+        else:
+            same_encoding = is_encoded_like(graph.schema, self.options.encode_like)
+        return same_encoding and stored_part == expected_part and not self.options.force
 
-    def _current(self, warn: bool) -> tuple[Graph | None, str | None]:
-        """The root's dataset if it is whole, and the stamp of its sources."""
+    def _open_current(self, warn: bool) -> tuple[Graph | None, str | None]:
+        """Return the root's dataset and the stamp of its sources, if it is undamaged."""
         if not (self.root / POINTER).exists():
             return None, None
         stamp = read_record(self.root / POINTER).get("stamp")  # raises if the file is not ours
@@ -132,34 +162,35 @@ class BuildCache:
             return None, None
 
     def _stamp(self) -> str:
-        """Cheap, and changes with the sources and the options."""
-        if files := self.origin.files:
-            stamps = [[str(file), file.stamp()] for file in files()]
+        """Return a hash that is cheap to compute and changes with the sources and the options."""
+        if self.source.files:
+            stamps = [[str(file), file.stamp()] for file in self.source.files()]
             return _hash(self.hosts.gather([stamps, self.options.identity()]))
-        return self._digest(self.origin.spec(self.hosts, self.options.inference), File.stamp)
+        return self._digest(self.source.spec(self.hosts, self.options.inference), File.stamp)
 
     def _local_stamps(self, spec: Spec) -> list[Any]:
-        files = self.origin.files() if self.origin.files else spec.files
+        files = self.source.files() if self.source.files else spec.files
         return [f.stamp() for f in files if f.reader == self.hosts.rank and not is_url(f.location)]
 
     def _digest(self, spec: Spec, describe: Callable[[File], Any]) -> str:
-        """A hash of the spec and options, in which `describe` stands for each file."""
+        """Hash the spec and the options, with `describe(file)` in place of each file."""
         try:
-            mine = [describe(f) if f.reader == self.hosts.rank else None for f in spec.files]
+            local = [describe(f) if f.reader == self.hosts.rank else None for f in spec.files]
         except OSError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
-        everyone = zip(*self.hosts.gather(mine))
-        known = {id(f): next(filter(None, found), None) for f, found in zip(spec.files, everyone)}
+        descriptions = {}
+        for file, by_machine in zip(spec.files, zip(*self.hosts.gather(local))):
+            descriptions[id(file)] = next((each for each in by_machine if each), None)
 
-        def entries(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+        def hashed_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
             return {k: v for k, v in fields if k != "place" and (v or k not in LATER_FIELDS)}
 
-        plain = [FORMAT_VERSION, asdict(spec, dict_factory=entries), self.options.identity()]
-        digest = _hash(plain, lambda file: known[id(file)])
+        data = [FORMAT_VERSION, asdict(spec, dict_factory=hashed_fields), self.options.identity()]
+        digest = _hash(data, default=lambda file: descriptions[id(file)])
         if len(set(self.hosts.gather(digest))) > 1:
             raise InputError("The machines have different specs or options. Give all the same.")
         return digest
 
 
-def _hash(plain: Any, default: Callable[[Any], Any] | None = None) -> str:
-    return hashlib.sha256(json.dumps(plain, default=default).encode()).hexdigest()
+def _hash(data: Any, default: Callable[[Any], Any] | None = None) -> str:
+    return hashlib.sha256(json.dumps(data, default=default).encode()).hexdigest()

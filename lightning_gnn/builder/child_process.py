@@ -1,4 +1,4 @@
-"""Running a build in a process of its own, which takes all of its memory with it.
+"""Running a build in a child process, so that all of its memory is freed when it ends.
 
 It is a fork, so it needs no `__main__` guard, imports nothing again, and takes the user's classes
 as they are.
@@ -16,6 +16,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -31,27 +32,33 @@ class _ChildTraceback(Exception):
 
 
 def in_child(work: Callable[[], T]) -> T:
-    """Its log records, warnings and exception arrive here. It lives until its result has."""
-    ours, theirs = Pipe()
+    """Call `work` in a forked process and return its result.
+
+    Its log records, warnings and exception are passed on to this process. The child stays alive
+    until its result has been unpickled here.
+    """
+    parent_end, child_end = Pipe()
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError, ValueError):
             stream.flush()
     with warnings.catch_warnings(), global_compiler_lock:  # another thread may be loading a kernel
         warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
         pid = os.fork()
-    if not pid:
+    if pid == 0:
         # Collected here, the parent's garbage would wait for threads that a fork lacks.
         gc.freeze()
-        ours.close()
-        _serve(work, theirs)
-    theirs.close()
+        parent_end.close()
+        _run_child(work, child_end)
+    child_end.close()
     try:
         while True:
-            kind, *values = ours.recv()
+            kind, *values = parent_end.recv()
             if kind == "log":
-                logging.getLogger(values[0].name).handle(values[0])
+                record = values[0]
+                logging.getLogger(record.name).handle(record)
             elif kind == "warning":
-                warnings.warn(values[0], values[1], stacklevel=3)
+                text, category = values
+                warnings.warn(text, category, stacklevel=3)
             else:
                 break
     except (EOFError, ConnectionError):
@@ -59,8 +66,9 @@ def in_child(work: Callable[[], T]) -> T:
     finally:
         # Not left to the pipe's closing: a fork on another thread may hold our end of it.
         os.kill(pid, signal.SIGKILL)
-        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        ours.close()
+        _, status = os.waitpid(pid, 0)
+        code = os.waitstatus_to_exitcode(status)
+        parent_end.close()
     if kind == "died":
         how = f"by {signal.Signals(-code).name}" if code < 0 else "early"
         raise InputError(
@@ -68,50 +76,57 @@ def in_child(work: Callable[[], T]) -> T:
             "set a lower `memory_limit`."
         )
     if kind == "error":
-        raise _rebuilt(*values) from _ChildTraceback(f"\n{values[1]}")
+        pickled, trace = values
+        raise _unpickle_error(pickled, trace) from _ChildTraceback(f"\n{trace}")
     return values[0]
 
 
-def _rebuilt(pickled: bytes, text: str) -> BaseException:
+def _unpickle_error(pickled: bytes, trace: str) -> BaseException:
     try:
         return pickle.loads(pickled)
     except Exception:
-        return RuntimeError(text.strip().splitlines()[-1])
+        return RuntimeError(trace.strip().splitlines()[-1])
 
 
-def _serve(work: Callable[[], Any], pipe: Any) -> NoReturn:
+def _run_child(work: Callable[[], Any], pipe: Connection) -> NoReturn:
     lock = threading.Lock()
 
     def send(*message: Any) -> None:
         with lock:
             pipe.send(message)
 
-    def watch(parent: int) -> None:
+    def exit_with_parent(parent: int) -> None:
         while os.getppid() == parent and not pipe.poll(0.5):
             pass
         os._exit(1)
 
     class Relay(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            record.msg, record.args, record.exc_info = record.getMessage(), None, None
+            # The arguments and the traceback may not be picklable.
+            record.msg = record.getMessage()
+            record.args = None
+            record.exc_info = None
             send("log", record)
 
     try:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets it too, and ends this one
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
-        (watcher := threading.Thread(target=watch, args=(os.getppid(),), daemon=True)).start()
+        watcher = threading.Thread(target=exit_with_parent, args=(os.getppid(),), daemon=True)
+        watcher.start()
         log = logging.getLogger("lightning_gnn")
-        log.handlers, log.propagate = [Relay()], False
+        log.handlers = [Relay()]
+        log.propagate = False
         warnings.showwarning = lambda text, kind, *_, **__: send("warning", str(text), kind)
         try:
-            send("result", result := work())
+            result = work()
+            send("result", result)
         except BaseException as error:
             pickled = b""
             with suppress(Exception):
                 pickled = pickle.dumps(error)
             send("error", pickled, traceback.format_exc())
         watcher.join()
-        del result
+        del result  # held until now, so that its files stay open while the parent opens them
     finally:
         os._exit(1)

@@ -18,17 +18,19 @@ B = TypeVar("B")
 
 @dataclass(frozen=True)
 class BuildContext:
+    """The machines, the working memory and the options of one build."""
+
     hosts: Hosts
     scratch: Scratch
     options: Options
 
     def slices(self, count: int, row_bytes: int = 32) -> Iterator[slice]:
-        """range(count) in parts of a chunk's size."""
+        """Cut `range(count)` into slices whose rows take about one chunk of memory."""
         size = max(self.options.chunk_bytes // max(row_bytes, 1), 1)
         return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
-    def ahead(self, work: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
-        """`map`, on threads that stay a bounded way ahead. `work` may hold no collective."""
+    def map_ahead(self, work: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
+        """Like `map`, but on threads that run a few items ahead. `work` must not be collective."""
         pending: deque[Future[B]] = deque()
         with ThreadPoolExecutor(self.options.threads) as pool:
             for item in items:
@@ -38,8 +40,8 @@ class BuildContext:
             while pending:
                 yield pending.popleft().result()
 
-    def bar(self, doing: str, total: int | None = None) -> Any:
-        shown = self.options.progress and not self.hosts.rank
+    def progress_bar(self, description: str, total: int | None = None) -> Any:
+        shown = self.options.progress and self.hosts.rank == 0
         return tqdm(
-            desc=doing, total=total, unit=" rows", unit_scale=True, delay=2, disable=not shown
+            desc=description, total=total, unit=" rows", unit_scale=True, delay=2, disable=not shown
         )

@@ -1,4 +1,4 @@
-"""`build_dataset`."""
+"""The entry point of a build: `build_dataset`."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from lightning_gnn.builder.cache import BuildCache
 from lightning_gnn.builder.child_process import in_child
 from lightning_gnn.builder.options import Options
 from lightning_gnn.builder.plugins import Partitioner, Splitter
-from lightning_gnn.builder.sources.source import origin_of
+from lightning_gnn.builder.sources.source import recognize_source
 from lightning_gnn.distributed.hosts import Hosts
 from lightning_gnn.distributed.rendezvous import Rendezvous
 from lightning_gnn.errors import check_int
@@ -36,52 +36,80 @@ def build_dataset(
     force: bool = False,
     progress: bool = True,
 ) -> Graph:
-    """Build a source into a stored dataset, in a child process, unless it is up to date.
+    r"""Build a source into a stored dataset, in a child process, unless it is up to date.
 
     A build that fails or is killed leaves the previous one in place, and so does one that succeeds
     while a process still has it open. Builds of one root wait for each other.
 
     Args:
-        spec: A YAML spec, a folder that holds `graph.yaml`, or the same content as a mapping. Or a
-            GiGL, OGB, GraphBolt or TU dataset; PyG's graphs or datasets; or a SciPy sparse matrix.
-        root: Where the dataset goes. Defaults to a folder under `~/.cache/lightning_gnn`.
-        partitions: How many id ranges each node type is cut into. Defaults to one a machine.
-        partitioner: "hash" of the original ids (the default), "range" over the sorted ids, "metis",
-            the `assignment.parquet` that metis has saved, or a `Partitioner`.
+        spec: A YAML spec, a folder that holds `graph.yaml`, or the same content as a mapping. It
+            may also be a GiGL, OGB, GraphBolt or TU dataset, PyG's graphs or datasets, or a SciPy
+            sparse matrix.
+        root: The folder for the dataset. Defaults to one under `~/.cache/lightning_gnn`.
+        partitions: How many id ranges each node type is cut into. Defaults to one per machine, or
+            to the number in a saved assignment.
+        partitioner: How nodes are assigned to partitions: "hash" of the original ids (the
+            default), "range" over the sorted ids, "metis", the path of the `assignment.parquet`
+            that metis has saved, or a `Partitioner`. A GiGL config sets its own default.
         splitter: A `Splitter`, or one for each of several tables.
-        inference: Leave out the splits and the label tables.
+        inference: Whether to leave out the splits and the label tables.
         encode_like: A checkpoint, a built dataset or a schema, whose classes, categories and
-            statistics this build takes over.
-        spread: Build together with the launcher's other machines, each its own partitions. True,
-            or the number of machines where the launcher does not say.
-        memory_limit: For the build's own memory, like "2GB". Defaults to a quarter of all.
-        parallel: False reads the tables one after another.
-        node_reading, edge_reading: `threads`, the files that are read at once, and `batch_size`,
-            the most rows in a step.
-        force: Build even if nothing has changed.
-        progress: Log the steps, and show a bar for those that take long.
+            statistics this build reuses.
+        spread: Whether to build together with the launcher's other machines, each of which writes
+            its own partitions. Give the number of machines if the launcher does not set it.
+        memory_limit: The limit on the build's own memory, in bytes or as a string like "2GB".
+            Defaults to a quarter of the machine's memory.
+        parallel: Whether to read several tables at once. Defaults to True, or to what a GiGL
+            config says.
+        node_reading: How node tables are read. `threads` is the number of files that are read at
+            once, and `batch_size` is the largest number of rows in one step.
+        edge_reading: The same as `node_reading`, for edge tables.
+        force: Whether to build even if nothing has changed.
+        progress: Whether to log the steps, and to show a bar for those that take long.
+
+    Returns:
+        The built dataset, opened as a `Graph`.
+
+    Raises:
+        InputError: If the spec, a table or an option is invalid, or `root` cannot be written.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("follows.csv").write_text("src,dst\nann,bob\nbob,eve\n")
+        >>> follows = {
+        ...     "files": "follows.csv",
+        ...     "src": {"type": "user", "column": "src"},
+        ...     "dst": {"type": "user", "column": "dst"},
+        ... }
+        >>> spec = {"nodes": {"user": {}}, "edges": {"follows": follows}}
+        >>> graph = lg.build_dataset(spec, "dataset", progress=False)
+        >>> graph.num_nodes(), graph.num_edges()
+        (3, 2)
     """
-    given = dict(locals())
+    arguments = dict(locals())
     machines = None if isinstance(spread, bool) else check_int("spread", spread, 1)
-    meeting = Rendezvous.of(machines) if spread and machines != 1 else None
-    if not meeting:
-        with _refresh(given, None) as refresh:
-            return refresh.if_fresh() or in_child(refresh.run)
+    rendezvous = Rendezvous.of(machines) if spread and machines != 1 else None
+    if not rendezvous:
+        with _build_cache(arguments, None) as cache:
+            return cache.open_if_fresh() or in_child(cache.run)
 
-    def together() -> Path:
+    def build_together() -> Path:
         # Joined first, so that any mistake on one machine reaches the others.
-        with meeting.join() as hosts, _refresh(given, hosts) as refresh:
-            refresh.run()
-            return refresh.root
+        with rendezvous.join() as hosts, _build_cache(arguments, hosts) as cache:
+            cache.run()
+            return cache.root
 
-    return Graph.open(meeting.once_per_machine(lambda: str(in_child(together))))
+    return Graph.open(rendezvous.once_per_machine(lambda: str(in_child(build_together))))
 
 
 @contextmanager
-def _refresh(given: dict[str, Any], hosts: Hosts | None) -> Iterator[BuildCache]:
-    with origin_of(given["spec"], given["inference"] is True) as origin:
-        defaults = {"partitioner": "hash", "parallel": True, **origin.defaults}
-        given = given | {key: value for key, value in defaults.items() if given[key] is None}
-        options, root = Options.parse(given, hosts.size if hosts else 1), given["root"]
-        root = origin.default_root(options, bool(hosts)) if root is None else root
-        yield BuildCache(origin, Path(root).expanduser(), options, hosts or Hosts())
+def _build_cache(arguments: dict[str, Any], hosts: Hosts | None) -> Iterator[BuildCache]:
+    """Resolve the arguments of `build_dataset`. `hosts` is None unless the build is spread."""
+    with recognize_source(arguments["spec"], arguments["inference"] is True) as source:
+        defaults = {"partitioner": "hash", "parallel": True, **source.defaults}
+        unset = {key: value for key, value in defaults.items() if arguments[key] is None}
+        options = Options.parse(arguments | unset, machines=hosts.size if hosts else 1)
+        root = arguments["root"]
+        if root is None:
+            root = source.default_root(options, spread=hosts is not None)
+        yield BuildCache(source, Path(root).expanduser(), options, hosts or Hosts())

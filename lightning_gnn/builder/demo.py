@@ -6,13 +6,15 @@ from lightning_gnn.graph.graph import Graph
 
 
 def demo_graph(num_nodes: int = 10_000, seed: int = 0) -> Graph:
-    """A graph whose labels cannot be told without the neighbours.
+    """Generate a graph whose labels cannot be predicted without the neighbours.
 
     Each node has one of four colours, which its features show through noise. Its label is drawn
     independently, and six of its eight in-neighbours have the colour of that label. So a model
     that sees no neighbours scores 0.25.
     """
-    classes, degree, informative = 4, 8, 6
+    classes = 4
+    degree = 8
+    informative = 6
     generator = torch.Generator().manual_seed(seed)
     per_colour = num_nodes // classes
     y = torch.randint(classes, (num_nodes,), generator=generator)

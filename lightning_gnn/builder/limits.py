@@ -8,4 +8,4 @@ DOCUMENT_DEPTH = 32
 DOCUMENT_VALUES = 1 << 20  # with every alias expanded
 ARCHIVE_ENTRIES = 100_000
 ARCHIVE_RATIO = 500  # unpacked over packed bytes, beyond the first gigabyte
-NODES = 1 << 40  # that a foreign layout may declare
+NODES = 1 << 40  # that an imported dataset may declare

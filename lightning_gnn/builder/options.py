@@ -22,20 +22,23 @@ from lightning_gnn.graph.storage import checksum
 from lightning_gnn.kernels.device import host_bytes
 
 PARTITIONERS = ("hash", "range", "metis")
-_LEAST_MEMORY = 10**7
-_LARGEST_CHUNK = 1 << 24
-_MOST_PARTITIONS = 1 << 16
+_MIN_MEMORY = 10**7
+_MAX_CHUNK_BYTES = 1 << 24
+_MAX_PARTITIONS = 1 << 16
 
 
 @dataclass(frozen=True)
 class Reading:
+    """How the node tables or the edge tables are read."""
+
     threads: int
     batch_size: int | None
 
     @classmethod
-    def parse(cls, option: str, plain: Mapping[str, Any] | None, memory: int) -> Reading:
-        check_keys(option, plain := plain or {}, ("threads", "batch_size"))
-        given = {k: check_int(f"{option}.{k}", v, 1) for k, v in plain.items() if v is not None}
+    def parse(cls, option: str, config: Mapping[str, Any] | None, memory: int) -> Reading:
+        config = config or {}
+        check_keys(option, config, ("threads", "batch_size"))
+        given = {k: check_int(f"{option}.{k}", v, 1) for k, v in config.items() if v is not None}
         return cls(given.get("threads", _threads(memory)), given.get("batch_size"))
 
 
@@ -45,7 +48,7 @@ class Options:
     partitioner: str | Path | Partitioner
     splitters: dict[str, Splitter]
     inference: bool
-    like: Learned | None
+    encode_like: Learned | None
     memory_limit: int
     parallel: bool
     node_reading: Reading
@@ -55,56 +58,64 @@ class Options:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], machines: int) -> Options:
-        """From the arguments of `build_dataset`."""
+        """Check the arguments of `build_dataset`."""
         for name in ("inference", "parallel", "force", "progress"):
             check_choice(name, given[name], (True, False))
         memory = given["memory_limit"]
         memory = host_bytes() // 4 if memory is None else parse_bytes("memory_limit", memory)
-        if memory < _LEAST_MEMORY:
+        if memory < _MIN_MEMORY:
             raise InputError(
-                f"memory_limit must be {size_text(_LEAST_MEMORY)} or more, not {size_text(memory)}."
+                f"memory_limit must be {size_text(_MIN_MEMORY)} or more, not {size_text(memory)}."
             )
-        partitioner, partitions = _partitioner(given["partitioner"], machines), given["partitions"]
+        partitioner = _partitioner(given["partitioner"], machines)
+        partitions = given["partitions"]
         if partitions is None:
             partitions = _partitions_in(partitioner) if isinstance(partitioner, Path) else machines
-        if check_int("partitions", partitions, machines) > _MOST_PARTITIONS:
-            raise InputError(f"partitions may be at most {_MOST_PARTITIONS:,}, not {partitions:,}.")
+        if check_int("partitions", partitions, machines) > _MAX_PARTITIONS:
+            raise InputError(f"partitions may be at most {_MAX_PARTITIONS:,}, not {partitions:,}.")
         if partitioner == "metis" and partitions < 2:
             raise InputError("metis needs partitions of at least 2, such as the number of ranks.")
         splitters = _splitters(given["splitter"])
+        encode_like = given["encode_like"]
         return cls(
-            int(partitions),
-            partitioner,
-            {} if given["inference"] else splitters,
-            bool(given["inference"]),
-            None if given["encode_like"] is None else load_learned(given["encode_like"]),
-            memory,
-            bool(given["parallel"]),
-            Reading.parse("node_reading", given["node_reading"], memory),
-            Reading.parse("edge_reading", given["edge_reading"], memory),
-            bool(given["force"]),
-            bool(given["progress"]),
+            partitions=int(partitions),
+            partitioner=partitioner,
+            splitters={} if given["inference"] else splitters,
+            inference=bool(given["inference"]),
+            encode_like=None if encode_like is None else load_learned(encode_like),
+            memory_limit=memory,
+            parallel=bool(given["parallel"]),
+            node_reading=Reading.parse("node_reading", given["node_reading"], memory),
+            edge_reading=Reading.parse("edge_reading", given["edge_reading"], memory),
+            force=bool(given["force"]),
+            progress=bool(given["progress"]),
         )
 
     @property
     def threads(self) -> int:
-        """For the steps after reading."""
+        """The number of threads for the steps after reading."""
         return _threads(self.memory_limit)
 
     @property
     def chunk_bytes(self) -> int:
-        """A thread may hold a few dozen times this, while it decodes or sorts."""
+        """The size of a chunk. A thread may hold a few dozen of them while it decodes or sorts."""
         readers = self.node_reading.threads + self.edge_reading.threads
-        return min(self.memory_limit // (32 * max(readers, 2 * self.threads)), _LARGEST_CHUNK)
+        return min(self.memory_limit // (32 * max(readers, 2 * self.threads)), _MAX_CHUNK_BYTES)
 
     def identity(self) -> dict[str, Any]:
-        """Those that change the arrays, as plain data."""
-        how = self.partitioner
-        if not isinstance(how, str):
-            how = f"assignment:{checksum(how)[:16]}" if isinstance(how, Path) else describe(how)
-        more = {"splitter": [*map(describe, self.splitters.values())], "inference": self.inference}
-        more = {key: value for key, value in more.items() if value}
-        return {"partitions": self.partitions, "partitioner": how, **more}
+        """Return the options that change the stored arrays, as JSON data for the fingerprint."""
+        if isinstance(self.partitioner, str):
+            partitioner = self.partitioner
+        elif isinstance(self.partitioner, Path):
+            partitioner = f"assignment:{checksum(self.partitioner)[:16]}"
+        else:
+            partitioner = describe(self.partitioner)
+        identity: dict[str, Any] = {"partitions": self.partitions, "partitioner": partitioner}
+        if self.splitters:
+            identity["splitter"] = [describe(splitter) for splitter in self.splitters.values()]
+        if self.inference:
+            identity["inference"] = self.inference
+        return identity
 
 
 def _threads(memory: int) -> int:
@@ -116,7 +127,8 @@ def _partitioner(given: Any, machines: int) -> str | Path | Partitioner:
     if isinstance(given, Partitioner):
         return given
     if isinstance(given, str | os.PathLike) and str(given).endswith(".parquet"):
-        if not (path := Path(given).expanduser()).is_file():
+        path = Path(given).expanduser()
+        if not path.is_file():
             raise InputError(f"partitioner: the assignment {path} does not exist.")
         return path
     check_choice("partitioner (a name, a Partitioner or a .parquet file)", given, PARTITIONERS)
@@ -142,13 +154,17 @@ def _partitions_in(assignment: Path) -> int:
 
 
 def _splitters(given: Any) -> dict[str, Splitter]:
-    splitters = [] if given is None else given if isinstance(given, list | tuple) else [given]
+    """Check the `splitter` argument, and return the splitters by table."""
+    if given is None:
+        return {}
+    splitters = given if isinstance(given, list | tuple) else [given]
     for splitter in splitters:
         if not isinstance(splitter, Splitter) or not hasattr(splitter, "table"):
             raise InputError(
                 f"splitter must be a Splitter that has called `super().__init__(table)`, or a "
                 f"list of them, not {splitter!r:.80}."
             )
-    if len(by_table := {splitter.table: splitter for splitter in splitters}) < len(splitters):
+    by_table = {splitter.table: splitter for splitter in splitters}
+    if len(by_table) < len(splitters):
         raise InputError("Two splitters are for the same table. Keep one.")
     return dict(sorted(by_table.items()))

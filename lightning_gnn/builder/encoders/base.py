@@ -1,8 +1,4 @@
-"""Table columns to stored arrays.
-
-An encoder `observe`s every chunk, to find faults and to learn its dtype and shape; `absorb`s what
-other machines have seen; is `finish`ed; and then `encode`s chunks, on several threads.
-"""
+"""The base class of encoders, and the encoder of edge weights."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -14,27 +10,37 @@ from lightning_gnn.builder.tables.chunks import Chunk, RowErrors
 
 
 class Encoder(ABC):
+    """Turns some of a table's columns into one stored array.
+
+    It is used in this order:
+
+    1. `observe` sees every chunk, to find bad rows and to learn the dtype and the shape.
+    2. `merge` takes in what the other machines' encoders have seen.
+    3. `finish` decides on the encoding.
+    4. `encode` converts chunks, on several threads.
+    """
+
     dtype: np.dtype
     shape: tuple[int, ...] = ()
-    is_borrowed = False  # whether `encode_like` has made a difference
+    uses_encode_like = False  # whether `encode_like` has made a difference
 
     def __init__(self, columns: tuple[str, ...], row_errors: RowErrors) -> None:
         self.columns = columns
         self.row_errors = row_errors
 
     @property
-    def blank(self) -> Any:
-        """For a node that has no row."""
+    def fill_value(self) -> Any:
+        """The value for a node that has no row."""
         return 0
 
     def observe(self, chunk: Chunk) -> None:
         self.encode(chunk)
 
-    def absorb(self, other: Any) -> None:
+    def merge(self, other: Any) -> None:
         return
 
     def finish(self, place: str) -> None:
-        """Called once all chunks have been observed, and found free of faults."""
+        """Decide on the encoding, once all chunks have been observed without an error."""
         return
 
     @abstractmethod
@@ -45,10 +51,10 @@ class WeightEncoder(Encoder):
     dtype = np.dtype(np.float32)
 
     def encode(self, chunk: Chunk) -> np.ndarray:
+        column = self.columns[0]
         with np.errstate(over="ignore"):
-            weights = parse(chunk.columns[self.columns[0]])[0].astype(self.dtype)
+            values, _ = parse(chunk.columns[column])
+            weights = values.astype(self.dtype)
         bad = ~(np.isfinite(weights) & (weights >= 0))
-        self.row_errors.add(
-            chunk, self.columns[0], bad, "a bad weight", "Use finite numbers from 0."
-        )
+        self.row_errors.add(chunk, column, bad, "a bad weight", "Use finite numbers from 0.")
         return weights

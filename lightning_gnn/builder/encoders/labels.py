@@ -40,17 +40,22 @@ class LabelEncoder(Encoder):
     schema: LabelSchema
 
     def __init__(self, spec: TableSpec, row_errors: RowErrors, like: Mapping[str, Any]) -> None:
-        super().__init__(columns := spec.label, row_errors)
-        self._kind, self._like, dtype = spec.label_kind, like, spec.dtype
-        self._floats: np.dtype[Any] = np.dtype(np.float64 if dtype == "float64" else np.float32)
-        self._number_faults = RowErrors()  # they count only if the labels turn out to be numbers
-        self._numbers = [NumberColumn(c, self._number_faults, may_be_empty=True) for c in columns]
+        super().__init__(spec.label, row_errors)
+        self._kind = spec.label_kind
+        self._like = like
+        self._float_dtype: np.dtype[Any] = np.dtype(
+            np.float64 if spec.dtype == "float64" else np.float32
+        )
+        self._number_errors = RowErrors()  # they count only if the labels turn out to be numbers
+        self._numbers = [
+            NumberColumn(column, self._number_errors, may_be_empty=True) for column in spec.label
+        ]
         self._names: set[str] = set()
         self._lengths: set[int] = set()
         self._has_floats = False
         self._has_words = False
         self._is_binary = True
-        self._classes: Any = None
+        self._classes: pa.Array | None = None  # stays None if the labels are numbers
 
     def observe(self, chunk: Chunk) -> None:
         for column in self._numbers:
@@ -62,19 +67,20 @@ class LabelEncoder(Encoder):
             check_flat(chunk, column.name, array)
             distinct = as_text(array).drop_null().unique()
             values, wrong = parse(distinct)
-            floats = (
-                pa.types.is_floating(array.type) or parse(distinct.filter(~wrong))[0].dtype == float
-            )
-            self._has_floats |= bool(floats and (~wrong).any())
+            is_floating = pa.types.is_floating(array.type)
+            if not is_floating:
+                numbers, _ = parse(distinct.filter(~wrong))
+                is_floating = numbers.dtype == float
+            self._has_floats |= bool(is_floating and (~wrong).any())
             self._has_words |= bool((wrong & ~is_missing(distinct)).any())
             self._is_binary &= bool(np.isin(values, (0, 1)).all())
             if len(self._names) <= MAX_CLASSES:
                 self._names.update(as_names(distinct).to_pylist())
 
-    def absorb(self, other: Any) -> None:
+    def merge(self, other: Any) -> None:
         for column, theirs in zip(self._numbers, other._numbers):
-            column.absorb(theirs)
-        self._number_faults.found += other._number_faults.found
+            column.merge(theirs)
+        self._number_errors.found += other._number_errors.found
         self._names |= other._names
         self._lengths |= other._lengths
         self._has_floats |= other._has_floats
@@ -82,24 +88,26 @@ class LabelEncoder(Encoder):
         self._is_binary &= other._is_binary
 
     @property
-    def blank(self) -> Any:
+    def fill_value(self) -> Any:
         return -1 if self.schema.kind == "class" else np.nan
 
     def finish(self, place: str) -> None:
-        several, lists = len(self.columns) > 1, self._numbers[0].is_list
+        several = len(self.columns) > 1
+        lists = self._numbers[0].is_list
         # A row of 0s and 1s, rather than a list of class names.
-        flags = self._is_binary and (several or (lists and len(self._lengths) == 1))
-        numeric = several or (self._has_floats and not self._has_words)
-        kind = self._kind or (
-            "multilabel"
-            if flags
-            else "regression"
-            if numeric
-            else "multilabel"
-            if lists
-            else "class"
-        )
-        if kind == "regression" or (kind == "multilabel" and flags):
+        multi_hot = self._is_binary and (several or (lists and len(self._lengths) == 1))
+        if self._kind:
+            kind = self._kind
+        elif multi_hot:
+            kind = "multilabel"
+        elif several or (self._has_floats and not self._has_words):
+            kind = "regression"
+        elif lists:
+            kind = "multilabel"
+        else:
+            kind = "class"
+
+        if kind == "regression" or (kind == "multilabel" and multi_hot):
             self._finish_numbers(place, kind)
         elif several or lists != (kind == "multilabel"):
             raise InputError(
@@ -110,12 +118,12 @@ class LabelEncoder(Encoder):
             self._finish_names(place, kind)
 
     def _finish_numbers(self, place: str, kind: str) -> None:
-        self._number_faults.check(place)
+        self._number_errors.check(place)
         for column in self._numbers:
-            if max(column.high, -column.low) > float(np.finfo(self._floats).max):
+            if max(column.high, -column.low) > float(np.finfo(self._float_dtype).max):
                 raise InputError(
-                    f"{place}: the label {column.name!r} has values that overflow {self._floats}. "
-                    "Scale them, or set `dtype: float64`."
+                    f"{place}: the label {column.name!r} has values that overflow "
+                    f"{self._float_dtype}. Scale them, or set `dtype: float64`."
                 )
         if kind == "regression" and not self._kind and all(map(is_integer, self._names)):
             log.warning(
@@ -126,7 +134,8 @@ class LabelEncoder(Encoder):
             )
         size = sum(column.width or 1 for column in self._numbers)
         lists = any(column.is_list for column in self._numbers)
-        self.dtype, self.shape = self._floats, (size,) if lists or size > 1 else ()
+        self.dtype = self._float_dtype
+        self.shape = (size,) if lists or size > 1 else ()
         classes = tuple(range(size)) if lists else self.columns
         self.schema = LabelSchema(kind, size, classes if kind == "multilabel" else ())
 
@@ -139,9 +148,11 @@ class LabelEncoder(Encoder):
         names = sorted(self._names)
         if not self._kind:
             self._check_guess(place, names)
-        classes = self._like.get(kind, own := ordered(names))
-        self.is_borrowed = classes != own
-        if unknown := sorted(self._names - set(map(str, classes))):
+        own_classes = ordered(names)
+        classes = self._like.get(kind, own_classes)
+        self.uses_encode_like = classes != own_classes
+        unknown = sorted(self._names - set(map(str, classes)))
+        if unknown:
             raise InputError(
                 f"{place}: the label {self.columns[0]!r} has {len(unknown):,} class(es) that the "
                 f"model does not know, such as {unknown[0]!r}. Leave those cells empty, remove "
@@ -150,15 +161,16 @@ class LabelEncoder(Encoder):
         self._classes = pa.array([str(name) for name in classes], pa.large_string())
         self.schema = LabelSchema(kind, len(classes), tuple(classes))
         single = kind == "class"
-        self.dtype = np.dtype(np.int64) if single else self._floats
+        self.dtype = np.dtype(np.int64) if single else self._float_dtype
         self.shape = () if single else (len(classes),)
 
     def _check_guess(self, place: str, names: list[str]) -> None:
-        """Numbers with a few words among them are more likely damaged than names of classes."""
+        """Refuse numbers with a few words among them, which are more likely damaged than names."""
         words = [name for name in names if not re.fullmatch(r"[+-]?[\d.]+(e[+-]?\d+)?", name)]
-        commas = words and all(re.fullmatch(r"-?\d+,\d+", word) for word in words)
-        blanks = len(words) < len(names) and all(word.lower() in MISSING for word in words)
-        if words and (commas or blanks or 2 * len(words) < len(names)):
+        decimal_commas = all(re.fullmatch(r"-?\d+,\d+", word) for word in words)
+        mean_missing = len(words) < len(names) and all(word.lower() in MISSING for word in words)
+        mostly_numbers = 2 * len(words) < len(names)
+        if words and (decimal_commas or mean_missing or mostly_numbers):
             raise InputError(
                 f"{place}: the label {self.columns[0]!r} has {words[0]!r} among numbers. Write "
                 "numbers with a decimal point and leave unlabelled cells empty, or confirm that "

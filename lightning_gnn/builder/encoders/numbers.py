@@ -19,17 +19,17 @@ _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$|^[+-]?(nan|inf|infinity)$"
 
 
 def is_missing(names: Any) -> np.ndarray:
-    """Which texts are a usual word for a missing value."""
+    """Return a mask of the texts that are a usual word for a missing value."""
     return mask(pc.is_in(pc.utf8_lower(names), pa.array(MISSING, names.type)))
 
 
 def as_names(array: Any) -> Any:
-    """Values as text, so that 2, 2.0 and "2" are one class."""
+    """Convert values to text, in such a way that 2, 2.0 and "2" are one class."""
     return pc.replace_substring_regex(as_text(array), r"^(-?\d+)\.0+$", r"\1")
 
 
 def as_text(array: Any) -> Any:
-    """NaN becomes null."""
+    """Convert values to text, and NaN to null."""
     if pa.types.is_floating(array.type):
         array = pc.if_else(pc.is_nan(array), None, array)
     return array if is_text(array.type) else array.cast(pa.large_string())
@@ -44,7 +44,7 @@ def check_flat(chunk: Chunk, column: str, array: Any) -> None:
 
 
 def ordered(names: Iterable[str]) -> list[Any]:
-    """As integers if all are."""
+    """Sort the names, as integers if all of them are."""
     names = sorted(names)
     return sorted(map(int, names)) if all(map(is_integer, names)) else names
 
@@ -54,7 +54,7 @@ def is_integer(name: str) -> bool:
 
 
 def parse(array: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Flat Arrow values as numbers, and which of them are not numbers.
+    """Convert flat Arrow values to numbers, and also return a mask of those that are none.
 
     Integers stay integers unless one is missing. What is missing or not a number becomes NaN.
     """
@@ -75,7 +75,7 @@ def parse(array: Any) -> tuple[np.ndarray, np.ndarray]:
     elif pa.types.is_decimal(array.type):
         array = _cast_text(array.cast(pa.large_string()))
     elif not pa.types.is_integer(array.type) and not pa.types.is_floating(array.type):
-        return np.full(len(array), np.nan), ~wrong
+        return np.full(len(array), np.nan), np.ones(len(array), bool)
     return array.to_numpy(zero_copy_only=False), wrong
 
 
@@ -90,16 +90,16 @@ def _cast_text(array: Any) -> Any:
 
 
 class NumberColumn:
-    """One column as a [rows, width] matrix. Remembers the range and kind of what it has read."""
+    """Reads one column as a [rows, width] matrix, and tracks the range and kind of its values."""
 
     def __init__(
         self,
         name: str,
         row_errors: RowErrors,
         may_be_empty: bool = False,
-        blank_words: bool = False,
+        missing_words: bool = False,
     ) -> None:
-        """With `blank_words`, NA and its like are missing values."""
+        """With `missing_words`, "NA" and similar words count as missing values."""
         self.name = name
         self.width: int | None = None
         self.is_list = False
@@ -107,27 +107,31 @@ class NumberColumn:
         self.low: float = 0
         self.high: float = 0
         self._row_errors = row_errors
-        self._may_be_empty, self._blank_words = may_be_empty, blank_words
+        self._may_be_empty = may_be_empty
+        self._missing_words = missing_words
 
-    def absorb(self, other: "NumberColumn") -> None:
-        """What another machine has seen."""
+    def merge(self, other: "NumberColumn") -> None:
+        """Take in what another machine has seen."""
         if None not in (self.width, other.width) and self.width != other.width:
             raise InputError(
                 f"The column {self.name!r} has lists of {self.width} in one file, and of "
                 f"{other.width} in another. Pad the lists to one length."
             )
-        self.width, self.is_list = self.width or other.width, self.is_list or other.is_list
+        self.width = self.width or other.width
+        self.is_list |= other.is_list
         self.is_integer &= other.is_integer
-        self.low, self.high = min(self.low, other.low), max(self.high, other.high)
+        self.low = min(self.low, other.low)
+        self.high = max(self.high, other.high)
 
     def read(self, chunk: Chunk) -> np.ndarray:
         array = chunk.columns[self.name]
-        if self._blank_words and is_text(array.type):
+        if self._missing_words and is_text(array.type):
             array = pc.if_else(is_missing(array), None, array)
         if is_list(array.type):
             values, wrong = self._read_lists(chunk, array)
         else:
-            values, wrong = (flat[:, None] for flat in parse(array))
+            values, wrong = parse(array)
+            values, wrong = values[:, None], wrong[:, None]
             self.width = 1
         fix = "Write numbers, or make the column `categorical`."
         self._row_errors.add(chunk, self.name, wrong.any(1), "a value that is not a number", fix)
@@ -158,12 +162,17 @@ class NumberColumn:
                 )
         width = self.width or 1
         regular = lengths == width
-        ragged = ~regular & (lengths > 0) if self._may_be_empty else ~regular
+        ragged = ~regular
+        if self._may_be_empty:
+            ragged &= lengths > 0
         problem = f"a ragged list, where other rows have {width} values"
         self._row_errors.add(chunk, self.name, ragged, problem, "Pad the lists to one length.")
-        flat, wrong = parse((array if regular.all() else array.filter(regular)).flatten())
         if regular.all():
+            flat, wrong = parse(array.flatten())
             return flat.reshape(-1, width), wrong.reshape(-1, width)
-        values, marks = np.full((chunk.size, width), np.nan), np.zeros((chunk.size, width), bool)
-        values[regular], marks[regular] = flat.reshape(-1, width), wrong.reshape(-1, width)
-        return values, marks
+        flat, wrong = parse(array.filter(regular).flatten())
+        values = np.full((chunk.size, width), np.nan)
+        values[regular] = flat.reshape(-1, width)
+        wrong_cells = np.zeros((chunk.size, width), bool)
+        wrong_cells[regular] = wrong.reshape(-1, width)
+        return values, wrong_cells

@@ -20,22 +20,28 @@ log = logging.getLogger(__name__)
 
 
 class ColumnPasses(NamedTuple):
-    """Over this machine's rows of a table."""
+    """The ways to iterate over this machine's rows of a table."""
 
-    every: Callable[[Sequence[str], int], Iterator[Chunk]]
-    # With a mark on each row of the training split. None in a build for inference.
+    all_rows: Callable[[Sequence[str], int], Iterator[Chunk]]
+    # Each chunk comes with a mask of its training rows. None in a build for inference.
     training: Callable[[Sequence[str]], Iterator[tuple[Chunk, np.ndarray]]] | None
     hosts: Hosts
 
 
-class Plain:
-    """`known` is what an earlier build has `learned` of the column."""
+class PlainColumn:
+    """A column of numbers that is used as it is, and the base class of the other columns.
+
+    `known` is what the build of `encode_like` has `learned` about the column.
+    """
 
     def __init__(self, name: str, recipe: Recipe, row_errors: RowErrors, known: Any) -> None:
-        self.name, self.known = name, known if recipe != Recipe() else None
+        self.name = name
+        self.known = known if recipe != Recipe() else None
         self.learned: dict[str, Any] = {}
-        self._recipe, self._row_errors, filled = recipe, row_errors, recipe.fill is not None
-        self._numbers = NumberColumn(name, row_errors, filled, filled)
+        self._recipe = recipe
+        self._row_errors = row_errors
+        filled = recipe.fill is not None
+        self._numbers = NumberColumn(name, row_errors, may_be_empty=filled, missing_words=filled)
 
     @property
     def width(self) -> int:
@@ -52,16 +58,17 @@ class Plain:
     def observe(self, chunk: Chunk) -> None:
         self._numbers.read(chunk)
 
-    def absorb(self, other: Any) -> None:
-        self._numbers.absorb(other._numbers)
+    def merge(self, other: Any) -> None:
+        self._numbers.merge(other._numbers)
 
     def learn(self, place: str, passes: ColumnPasses) -> None:
-        """Collective."""
+        """Compute what `read` needs to know about the whole column. This is collective."""
 
     def read(self, chunk: Chunk) -> np.ndarray:
         return self._numbers.read(chunk)
 
     def _take_known(self, place: str, keys: set[str]) -> bool:
+        """Reuse `known`, which must have these keys. Returns whether there was anything."""
         if self.known and set(self.known) != keys:
             raise InputError(
                 f"{place}: the rules for {self.name!r} differ from those of `encode_like`, which "
@@ -71,8 +78,11 @@ class Plain:
         return bool(self.known)
 
 
-class Scaled(Plain):
-    """Statistics are of the values that the training rows have; of all rows without a split."""
+class ScaledColumn(PlainColumn):
+    """A column of numbers that is filled, standardised or both.
+
+    The statistics are those of the training rows, or of all rows if the table has no split.
+    """
 
     @property
     def is_integer(self) -> bool:
@@ -80,23 +90,30 @@ class Scaled(Plain):
 
     @property
     def range(self) -> tuple[float, float]:
-        ends = np.array(
-            [[float(end)] * self.width for end in super().range] + [[np.nan] * self.width]
-        )
-        ends = self._apply(ends)
-        return float(np.nanmin(ends)), float(np.nanmax(ends))
+        low, high = super().range
+        # NaN stands for a missing value, which becomes the fill value.
+        extremes = np.array([[float(value)] * self.width for value in (low, high, np.nan)])
+        extremes = self._apply(extremes)
+        return float(np.nanmin(extremes)), float(np.nanmax(extremes))
 
     def learn(self, place: str, passes: ColumnPasses) -> None:
-        fill, standardize = self._recipe.fill, self._recipe.standardize
-        if self._take_known(
-            place, {*["fill"] * (fill is not None), *["mean", "std"] * standardize}
-        ):
-            if (width := len(next(iter(self.learned.values())))) != self.width:
+        fill = self._recipe.fill
+        standardize = self._recipe.standardize
+        keys = set()
+        if fill is not None:
+            keys.add("fill")
+        if standardize:
+            keys.update(("mean", "std"))
+        if self._take_known(place, keys):
+            width = len(next(iter(self.learned.values())))
+            if width != self.width:
                 raise InputError(
                     f"{place}: {self.name!r} has {self.width} values, but had {width}."
                 )
             return
-        mean = self._mean(place, passes, lambda v: v) if standardize or fill == "mean" else None
+        mean = None
+        if standardize or fill == "mean":
+            mean = self._mean(place, passes, lambda values: values)
         if fill is not None:
             self.learned["fill"] = _rounded(np.full(self.width, mean if fill == "mean" else fill))
         if standardize:
@@ -113,21 +130,29 @@ class Scaled(Plain):
         return (values - self.learned.get("mean", 0)) / self.learned.get("std", 1)
 
     def _mean(self, place: str, passes: ColumnPasses, term: Callable[[Any], Any]) -> np.ndarray:
-        """Summed row by row within a file and then by file, so alike in any chunks."""
+        """Return the mean of `term(values)` over the training rows that have a value.
+
+        It sums row by row within a file and then by file, so the size of chunks does not matter.
+        """
         if not passes.training:
             raise InputError(
                 f"{place}: {self.name!r} needs the statistics of the training split, which a "
                 "build for inference lacks. Give `encode_like=CHECKPOINT`."
             )
-        sums: dict[int, np.ndarray] = {}
+        sums: dict[int, np.ndarray] = {}  # by a file's first row: the totals and the counts
         for chunk, is_training in passes.training([self.name]):
             values = term(self._numbers.read(chunk)[is_training].astype(np.float64))
             terms = np.stack([np.nan_to_num(values), ~np.isnan(values)], 1)
-            before = sums.get(file := chunk.table_row - chunk.file_row, np.zeros((2, self.width)))
-            sums[file] = np.concatenate([before[None], terms]).cumsum(0)[-1].copy()
-        found = [item for theirs in passes.hosts.gather(sums) for item in theirs.items()]
-        ordered_sums = (each for _, each in sorted(found, key=lambda item: item[0]))
-        total, count = sum(ordered_sums, np.zeros((2, self.width)))
+            file_start = chunk.table_row - chunk.file_row
+            before = sums.get(file_start, np.zeros((2, self.width)))
+            sums[file_start] = np.concatenate([before[None], terms]).cumsum(0)[-1].copy()
+        all_sums: list[tuple[int, np.ndarray]] = []
+        for machine_sums in passes.hosts.gather(sums):
+            all_sums += machine_sums.items()
+        overall = np.zeros((2, self.width))
+        for _, file_sums in sorted(all_sums, key=lambda item: item[0]):
+            overall += file_sums
+        total, count = overall
         if not count.all():
             raise InputError(
                 f"{place}: no training row has a value of {self.name!r}. Remove the column, or "
@@ -136,8 +161,8 @@ class Scaled(Plain):
         return total / count
 
 
-class Categories(Plain):
-    """A 1 for the row's value, or for each of a list."""
+class CategoricalColumn(PlainColumn):
+    """A column of categories. It is encoded one-hot, or multi-hot if its cells are lists."""
 
     def __init__(self, name: str, recipe: Recipe, row_errors: RowErrors, known: Any) -> None:
         super().__init__(name, recipe, row_errors, known)
@@ -157,14 +182,16 @@ class Categories(Plain):
             fix = "Name a category for those, as in `fill: unknown`."
             self._row_errors.add(chunk, self.name, empty, "a missing value", fix)
         if len(self._names) <= limits.CATEGORIES:
-            self._names.update(self._values(chunk)[1].drop_null().unique().to_pylist())
+            _, names = self._values(chunk)
+            self._names.update(names.drop_null().unique().to_pylist())
 
-    def absorb(self, other: Any) -> None:
+    def merge(self, other: Any) -> None:
         self._names |= other._names
 
     def learn(self, place: str, passes: ColumnPasses) -> None:
         if self._take_known(place, {"categories"}):
-            if new := sorted(self._names - set(map(str, self.learned["categories"]))):
+            new = sorted(self._names - set(map(str, self.learned["categories"])))
+            if new:
                 message = "%s: %r has %d new categories, such as %r. Each is encoded as zeros."
                 log.warning(message, place, self.name, len(new), new[0])
         elif len(self._names) > limits.CATEGORIES:
@@ -174,22 +201,25 @@ class Categories(Plain):
             )
         else:
             self.learned = {"categories": ordered(self._names)}
-        self._known = pa.array(map(str, self.learned["categories"]), pa.large_string())
+        self._categories = pa.array(map(str, self.learned["categories"]), pa.large_string())
 
     def read(self, chunk: Chunk) -> np.ndarray:
         rows, names = self._values(chunk)
-        found, out = find_ids(names, self._known), np.zeros((chunk.size, self.width), np.uint8)
+        found = find_ids(names, self._categories)
+        out = np.zeros((chunk.size, self.width), np.uint8)
         out[rows[found >= 0], found[found >= 0]] = 1
-        if (fill := self._recipe.fill) is not None and str(fill) in (
-            known := self._known.to_pylist()
-        ):
-            out[
-                mask(chunk.columns[self.name].is_null(nan_is_null=True)), known.index(str(fill))
-            ] = 1
+        if self._recipe.fill is not None:
+            fill = str(self._recipe.fill)
+            categories = self._categories.to_pylist()
+            if fill in categories:
+                empty = mask(chunk.columns[self.name].is_null(nan_is_null=True))
+                out[empty, categories.index(fill)] = 1
         return out
 
     def _values(self, chunk: Chunk) -> tuple[np.ndarray, Any]:
-        array, rows = chunk.columns[self.name], np.arange(chunk.size)
+        """Flatten the column, and return the row and the name of each value."""
+        array = chunk.columns[self.name]
+        rows = np.arange(chunk.size)
         if is_list(array.type):
             rows = np.repeat(rows, pc.list_value_length(array).fill_null(0).to_numpy())
             array = array.flatten()
@@ -198,5 +228,5 @@ class Categories(Plain):
 
 
 def _rounded(values: Any) -> list[float]:
-    """To 12 digits, which hides the order of the rows."""
+    """Round to 12 digits, so that the order of the rows does not show in the result."""
     return [float(f"{value:.12g}") for value in values]

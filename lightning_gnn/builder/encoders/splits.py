@@ -16,16 +16,21 @@ from lightning_gnn.errors import InputError
 from lightning_gnn.graph.splits import NO_SPLIT, SplitRule
 
 _CODES = {
-    **dict.fromkeys(("train", "training"), 0),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), 1),
-    **dict.fromkeys(("test", "testing"), 2),
+    "train": 0,
+    "training": 0,
+    "val": 1,
+    "valid": 1,
+    "validation": 1,
+    "dev": 1,
+    "test": 2,
+    "testing": 2,
     "": NO_SPLIT,
 }
-_DIGIT = 16
+_DIGIT_BITS = 16
 
 
 class SplitEncoder(Encoder):
-    """A position in SPLITS, or NO_SPLIT for an empty cell."""
+    """Encodes a column of split names as positions in `SPLITS`, and empty cells as `NO_SPLIT`."""
 
     dtype = np.dtype(np.uint8)
 
@@ -37,13 +42,16 @@ class SplitEncoder(Encoder):
 
 
 def by_splitter(splitter: Splitter, rows: dict[str, Any], count: int) -> np.ndarray:
+    """Call the user's splitter on `count` rows, and return its answer as split codes."""
     given = splitter.split({k: v.to_numpy(zero_copy_only=False) for k, v in rows.items()})
     names = np.asarray(given, object)
     if names.shape == (count,):
         codes, bad = split_codes(pa.array([None if name is None else str(name) for name in names]))
         if not bad.any():
             return codes
-    wrong = f"{names[bad][0]!r}" if names.shape == (count,) else f"the shape {names.shape}"
+        wrong = repr(names[bad][0])
+    else:
+        wrong = f"the shape {names.shape}"
     raise InputError(
         f'{type(splitter).__name__}.split gave {wrong}. Give "train", "val", "test" or None for '
         f"each of the {count:,} rows."
@@ -53,31 +61,38 @@ def by_splitter(splitter: Splitter, rows: dict[str, Any], count: int) -> np.ndar
 def last_keys(
     place: str, rule: SplitRule, parts: Iterable[np.ndarray], context: BuildContext
 ) -> np.ndarray:
-    """Collective. The last keys of training and of validation, found a digit at a time."""
+    """Return the last key of the training split and that of validation. This is collective."""
     spill = Spill(context.scratch, np.uint64)
     for part in parts:
         spill.append(part)
-    keys, found = spill.read(), []
-    for below in rule.last_places(place, context.hosts.bounds(len(keys))[-1]):
-        prefix = 0
-        for shift in range(64 - _DIGIT, -1, -_DIGIT):
-            counts = np.zeros(1 << _DIGIT, np.int64)
-            for rows in context.slices(len(keys)):
-                heads = keys[rows] >> np.uint64(shift)
-                digits = heads[heads >> np.uint64(_DIGIT) == prefix].astype(np.uint16)
-                counts += np.bincount(digits, minlength=len(counts))
-            ends = np.cumsum(context.hosts.sum(counts))
-            digit = int(np.searchsorted(ends, below, "right"))
-            below, prefix = below - int(ends[digit] - counts[digit]), prefix << _DIGIT | digit
-        found.append(prefix)
+    keys = spill.read()
+    total = context.hosts.bounds(len(keys))[-1]
+    found = [_radix_select(keys, position, context) for position in rule.last_places(place, total)]
     return np.array(found, np.uint64)
 
 
+def _radix_select(keys: np.ndarray, position: int, context: BuildContext) -> int:
+    """Find the key at `position` among all machines' sorted keys, one digit at a time."""
+    prefix = 0
+    for shift in range(64 - _DIGIT_BITS, -1, -_DIGIT_BITS):
+        counts = np.zeros(1 << _DIGIT_BITS, np.int64)
+        for rows in context.slices(len(keys)):
+            heads = keys[rows] >> np.uint64(shift)
+            has_prefix = (heads >> np.uint64(_DIGIT_BITS)) == prefix
+            counts += np.bincount(heads[has_prefix].astype(np.uint16), minlength=len(counts))
+        ends = np.cumsum(context.hosts.sum(counts))
+        digit = int(np.searchsorted(ends, position, "right"))
+        position -= int(ends[digit] - counts[digit])
+        prefix = (prefix << _DIGIT_BITS) | digit
+    return prefix
+
+
 def split_codes(array: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Also marks the names that are unknown."""
+    """Convert split names to codes, and also return a mask of the names that are unknown."""
     present = ~mask(array.is_null(nan_is_null=True))
     if not is_text(array.type):
         return np.full(len(array), NO_SPLIT, np.uint8), present
     names = pc.utf8_lower(pc.utf8_trim_whitespace(array))
     found = pc.index_in(names, pa.array(list(_CODES), array.type)).fill_null(-1).to_numpy()
-    return np.array([*_CODES.values(), NO_SPLIT], np.uint8)[found], present & (found < 0)
+    codes = np.array([*_CODES.values(), NO_SPLIT], np.uint8)  # -1 selects the last
+    return codes[found], present & (found < 0)

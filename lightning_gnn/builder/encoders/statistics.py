@@ -17,26 +17,32 @@ Learned = dict[str, dict[str, Any]]  # by "nodes.NAME", "edges.NAME" or "graphs"
 
 def learned_of(schema: Schema) -> Learned:
     tables = {f"nodes.{name}": node for name, node in schema.nodes.items()}
-    tables |= {f"edges.{r[1]}": edge for r, edge in schema.edges.items() if not edge.derived}
-    tables |= {"graphs": schema.graphs} if schema.graphs else {}
-    return {key: found for key, table in tables.items() if (found := _of_table(table))}
+    for relation, edge in schema.edges.items():
+        if not edge.derived:
+            tables[f"edges.{relation[1]}"] = edge
+    if schema.graphs:
+        tables["graphs"] = schema.graphs
+    learned = {key: _of_table(table) for key, table in tables.items()}
+    return {key: values for key, values in learned.items() if values}
 
 
-def fits(schema: Schema, like: Learned) -> bool:
-    """Whether a dataset is encoded as it would be after `like`."""
-    return all(
-        value == like.get(table, {}).get(key, value)
-        for table, found in learned_of(schema).items()
-        for key, value in found.items()
-    )
+def is_encoded_like(schema: Schema, like: Learned) -> bool:
+    """Return whether a dataset agrees with `like` in everything that both have learned."""
+    for table, learned in learned_of(schema).items():
+        expected = like.get(table, {})
+        for key, value in learned.items():
+            if key in expected and value != expected[key]:
+                return False
+    return True
 
 
 def load_learned(source: Any) -> Learned:
-    """From a schema, a graph, a built dataset or a checkpoint."""
+    """Return what was learned for a schema, a graph, a built dataset or a checkpoint."""
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         source = Graph.open(path) if path.is_dir() else _schema_in(path)
-    source = source.schema if isinstance(source, Graph) else source
+    if isinstance(source, Graph):
+        source = source.schema
     if not isinstance(source, Schema):
         raise InputError(
             f"encode_like must be a checkpoint, a built dataset or a Schema, not {source!r:.80}."

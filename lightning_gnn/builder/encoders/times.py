@@ -1,6 +1,7 @@
 """Times. Whole numbers stay as they are; dates and timestamps become microseconds since 1970."""
 
 from contextlib import suppress
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,21 @@ from lightning_gnn.builder.encoders.numbers import parse
 from lightning_gnn.builder.tables.chunks import Chunk, RowErrors, is_text, mask
 from lightning_gnn.errors import InputError
 
-_NUMBERS, _ISO = "whole numbers", "ISO 8601"
+_NUMBERS = "whole numbers"
+_ISO = "ISO 8601"
 _DATES = (
-    *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y"),
-    *("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"),
-    *("%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%b %d %Y"),
+    "%Y-%m-%d",
+    "%Y/%m/%d",
+    "%Y.%m.%d",
+    "%d.%m.%Y",
+    "%d/%m/%Y",
+    "%m/%d/%Y",
+    "%d-%m-%Y",
+    "%m-%d-%Y",
+    "%d %b %Y",
+    "%d-%b-%Y",
+    "%b %d, %Y",
+    "%b %d %Y",
 )
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p", "T%H:%M:%S", "T%H:%M:%S%z")
 _YEAR_1000 = int(np.datetime64("1000", "us").astype(np.int64))
@@ -27,76 +38,88 @@ _FIX = (
 
 
 class TimeEncoder(Encoder):
-    """One spelling must fit the whole column. If two do and they differ, it is ambiguous."""
+    """Encodes a time column, in the one format that fits all of its cells.
+
+    If two formats fit and give different times, the column is refused as ambiguous.
+    """
 
     dtype = np.dtype(np.int64)
 
     def __init__(self, column: str, stated: str | None, row_errors: RowErrors) -> None:
         super().__init__((column,), row_errors)
-        if "%f" in (stated or ""):
+        if stated and "%f" in stated:
             raise InputError(
                 f"The format of {column!r} has %f. Fractions are read in ISO 8601 only."
             )
         self._stated = stated
-        self._spellings = [stated] if stated else [_NUMBERS, _ISO, *_DATES]
-        self._doubts: dict[tuple[str, str], str] = {}  # a cell that two spellings read differently
+        self._formats = [stated] if stated else [_NUMBERS, _ISO, *_DATES]
+        self._conflicts: dict[tuple[str, str], str] = {}  # a cell that two formats read differently
 
     def observe(self, chunk: Chunk) -> None:
-        array = chunk.columns[name := self.columns[0]]
-        read = {spelling: self._read(array, spelling) for spelling in self._spellings}
-        if not (fitting := [spelling for spelling, (_, bad) in read.items() if not bad.any()]):
-            bad = min((bad for _, bad in read.values()), key=np.count_nonzero)
-            self.row_errors.add(chunk, name, bad, "a missing or unreadable time", _FIX)
+        name = self.columns[0]
+        array = chunk.columns[name]
+        times = {}
+        unreadable = {}
+        for time_format in self._formats:
+            times[time_format], unreadable[time_format] = self._read(array, time_format)
+        fitting = [time_format for time_format, bad in unreadable.items() if not bad.any()]
+        if not fitting:
+            fewest_bad = min(unreadable.values(), key=np.count_nonzero)
+            self.row_errors.add(chunk, name, fewest_bad, "a missing or unreadable time", _FIX)
             return
-        self._spellings = fitting
-        for i, one in enumerate(fitting):
-            for other in fitting[i + 1 :]:
-                for row in np.flatnonzero(read[one][0] != read[other][0])[:1]:
-                    self._doubts.setdefault((one, other), f"{array[row].as_py()!r} in {chunk.file}")
+        self._formats = fitting
+        for one, other in combinations(fitting, 2):
+            differing = np.flatnonzero(times[one] != times[other])
+            if len(differing):
+                example = f"{array[differing[0]].as_py()!r} in {chunk.file}"
+                self._conflicts.setdefault((one, other), example)
 
-    def absorb(self, other: Any) -> None:
-        self._spellings = [each for each in self._spellings if each in other._spellings]
-        self._doubts = other._doubts | self._doubts
+    def merge(self, other: Any) -> None:
+        self._formats = [each for each in self._formats if each in other._formats]
+        self._conflicts = other._conflicts | self._conflicts
 
     def finish(self, place: str) -> None:
-        if not self._spellings:
+        if not self._formats:
             raise InputError(f"{place}: the files spell {self.columns[0]!r} differently. {_FIX}")
-        for (one, other), example in self._doubts.items():
-            if {one, other} <= set(self._spellings):
+        for (one, other), example in self._conflicts.items():
+            if {one, other} <= set(self._formats):
                 raise InputError(
                     f"{place}: the time {example} is ambiguous: it may be {one} or {other}. Say "
                     f'which, as in `time: {{column: {self.columns[0]}, format: "{one}"}}`.'
                 )
 
     def encode(self, chunk: Chunk) -> np.ndarray:
-        return self._read(chunk.columns[self.columns[0]], self._spellings[0])[0]
+        times, _ = self._read(chunk.columns[self.columns[0]], self._formats[0])
+        return times
 
-    def _read(self, array: Any, spelling: str) -> tuple[np.ndarray, np.ndarray]:
-        """The times, and which cells are not in this spelling."""
+    def _read(self, array: Any, time_format: str) -> tuple[np.ndarray, np.ndarray]:
+        """Return the times, and a mask of the cells that are not in this format."""
         if pa.types.is_timestamp(array.type) or pa.types.is_date(array.type):
             stamps = array.cast(pa.timestamp("us"), safe=False)
-            if spelling == _NUMBERS:
+            if time_format == _NUMBERS:
                 stamps = pa.nulls(len(array), stamps.type)
-        elif spelling == _NUMBERS:
-            times = parse(array)[0]
+        elif time_format == _NUMBERS:
+            times, _ = parse(array)
             bad = ~(np.abs(times) < 2**63) | (np.floor(times) != times)
             return np.where(bad, 0, times).astype(self.dtype), bad
         elif self._stated and pa.types.is_integer(array.type):
-            stamps = _by_format(array.cast(pa.large_string()), [spelling])
+            stamps = _by_format(array.cast(pa.large_string()), [time_format])
         elif not is_text(array.type):
             stamps = pa.nulls(len(array), pa.timestamp("us"))
-        elif spelling == _ISO:
+        elif time_format == _ISO:
             stamps = _iso(array)
         else:
             clocks = [""] if self._stated else _CLOCKS
-            stamps = _by_format(array, [spelling + clock for clock in clocks])
+            stamps = _by_format(array, [time_format + clock for clock in clocks])
         times = stamps.cast(pa.int64()).fill_null(0).to_numpy()
-        short_year = (times < _YEAR_1000) & (spelling in _DATES and is_text(array.type))
-        return times, mask(stamps.is_null()) | short_year
+        bad = mask(stamps.is_null())
+        if time_format in _DATES and is_text(array.type):
+            bad = bad | (times < _YEAR_1000)  # %Y also accepts a year of two digits
+        return times, bad
 
 
 def _iso(text: Any) -> Any:
-    """All null unless all are ISO 8601."""
+    """Parse ISO 8601 times. If any cell is not one, the whole result is null."""
     text = pc.replace_substring_regex(text, r"(\.\d{6})\d+", r"\1")
     text = pc.replace_substring_regex(text, r" ?UTC$", "Z")
     for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
@@ -116,6 +139,7 @@ def _by_format(text: Any, formats: list[str]) -> Any:
             day = pc.day(pc.strptime(earlier, each, "us", error_is_null=True))
             late = pc.equal(day, 28).fill_null(False)
             more = pc.if_else(pc.and_(late, pc.less(pc.day(more), 4)), None, more)
-        if not (stamps := pc.coalesce(stamps, more)).null_count:
+        stamps = pc.coalesce(stamps, more)
+        if not stamps.null_count:
             break
     return stamps

@@ -1,1 +1,1 @@
-"""Datasets in other projects' layouts, each turned into a spec."""
+"""Importers, which turn datasets in other projects' formats into specs."""

@@ -14,14 +14,17 @@ _ERRORS = (*READ_ERRORS, NotImplementedError, RuntimeError, UnicodeError, ValueE
 
 
 def unpack(path: Path, folder: Path) -> None:
-    """Every entry becomes a plain file, so none is a link that a later one could follow."""
+    """Unpack into a new folder. Every entry becomes a plain file, so none can act as a link."""
     folder.mkdir(parents=True)
     entry = None
     try:
         with zipfile.ZipFile(path) as archive:
-            _check(path, entries := archive.infolist(), folder)
-            for entry in (each for each in entries if not each.filename.endswith("/")):
-                (target := folder / entry.filename).parent.mkdir(parents=True, exist_ok=True)
+            entries = archive.infolist()
+            _check(path, entries, folder)
+            files = [each for each in entries if not each.filename.endswith("/")]
+            for entry in files:
+                target = folder / entry.filename
+                target.parent.mkdir(parents=True, exist_ok=True)
                 # zipfile stops at the size that the entry declares, and checks its CRC.
                 with archive.open(entry) as source, target.open("wb") as out:
                     shutil.copyfileobj(source, out, 1 << 20)
@@ -44,7 +47,8 @@ def _check(path: Path, entries: list[zipfile.ZipInfo], folder: Path) -> None:
             f"{path} would unpack to {size_text(size)} in {len(entries):,} entries, over the "
             f"limit of {size_text(most)} and {limits.ARCHIVE_ENTRIES:,}. Unpack it yourself."
         )
-    if size > (free := shutil.disk_usage(folder).free):
+    free = shutil.disk_usage(folder).free
+    if size > free:
         raise InputError(
             f"{path} would unpack to {size_text(size)}, with {size_text(free)} free on disk."
         )

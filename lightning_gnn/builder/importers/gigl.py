@@ -30,7 +30,10 @@ def looks_like_task_config(path: Path) -> bool:
 
 
 def convert(given: Mapping[str, Any], inference: bool) -> Converted:
-    """`given` has the config's location as `gigl`, and may have a `base` and a file `pattern`."""
+    """Translate a GiGL config into a spec and the build's options.
+
+    `given` has the config's location as `gigl`, and may have a `base` and a file `pattern`.
+    """
     check_keys("A GiGL source", given, ("gigl", "base", "pattern"))
     location = os.path.expanduser(given["gigl"])
     place = str(File(location))
@@ -52,17 +55,19 @@ def convert(given: Mapping[str, Any], inference: bool) -> Converted:
 
 
 def _base(location: str, uri: str) -> str:
-    """The config's folder, or else the working directory, which GiGL itself goes by."""
+    """Return the folder that `uri` is relative to.
+
+    That is the config's, unless the file is only in the working directory, which GiGL goes by.
+    """
     beside = join(parent(location), uri)
-    return (
-        parent(location)
-        if is_url(beside) or Path(beside).exists() or not Path(uri).exists()
-        else os.getcwd()
-    )
+    if is_url(beside) or Path(beside).exists() or not Path(uri).exists():
+        return parent(location)
+    return os.getcwd()
 
 
 def _spec(place: str, task: Any, meta: Any, args: Any, pattern: str) -> dict[str, Any]:
-    graph, kind = task["graphMetadata"], task.get("taskMetadata") or {}
+    graph = task["graphMetadata"]
+    kind = task.get("taskMetadata") or {}
     if "linkBasedTaskMetadata" in kind:
         raise InputError(f"{place}: GiGL builds no dataset for linkBasedTaskMetadata.")
     direction = args.get("sampleEdgeDirection", "in")
@@ -75,10 +80,11 @@ def _spec(place: str, task: Any, meta: Any, args: Any, pattern: str) -> dict[str
     for key, name in types.items():
         info = meta["condensedNodeTypeToPreprocessedMetadata"][str(key)]
         entry = _table(place, info, pattern) | {"id": info["nodeIdKey"]}
-        entry |= {"label": info["labelKeys"]} if info.get("labelKeys") else {}
-        spec["nodes"][name] = entry | (
-            {"split": split} if "label" in entry or name in supervised else {}
-        )
+        if info.get("labelKeys"):
+            entry["label"] = info["labelKeys"]
+        if "label" in entry or name in supervised:
+            entry["split"] = split
+        spec["nodes"][name] = entry
     names = [relation["relation"] for relation in relations.values()]
     for key, relation in relations.items():
         info = meta["condensedEdgeTypeToPreprocessedMetadata"][str(key)]
@@ -87,13 +93,15 @@ def _spec(place: str, task: Any, meta: Any, args: Any, pattern: str) -> dict[str
         entry["src"] = {"type": src, "column": info["srcNodeIdKey"]}
         entry["dst"] = {"type": dst, "column": info["dstNodeIdKey"]}
         for label in ("positive", "negative"):
-            if table := info.get(f"{label}EdgeInfo"):
-                entry[f"{label}s"] = _table(
-                    place, {"tfrecordUriPrefix": table["tfrecordUriPrefix"]}, pattern
-                )
-        if relation in ((kind.get(_LINKS) or {}).get("supervisionEdgeTypes") or ()):
+            table = info.get(f"{label}EdgeInfo")
+            if table:
+                without_features = {"tfrecordUriPrefix": table["tfrecordUriPrefix"]}
+                entry[f"{label}s"] = _table(place, without_features, pattern)
+        link_task = kind.get(_LINKS) or {}
+        if relation in (link_task.get("supervisionEdgeTypes") or ()):
             entry["anchors"] = {"split": split} | _fraction(place, args, entry)
-        spec["edges"][name if names.count(name) == 1 else f"{src}_{name}_{dst}"] = entry
+        unique_name = name if names.count(name) == 1 else f"{src}_{name}_{dst}"
+        spec["edges"][unique_name] = entry
     return spec
 
 
@@ -101,15 +109,15 @@ def _table(place: str, info: Any, pattern: str) -> dict[str, Any]:
     if info.get("quantizedFeatureMetadata"):
         raise InputError(f"{place} has quantised features. Preprocess it without quantisation.")
     entry = {"files": info["tfrecordUriPrefix"], "pattern": pattern, "format": "tfrecord"}
-    # GiGL casts every feature to float32, large integers too.
-    features = (
-        {"features": info["featureKeys"], "dtype": "float32"} if info.get("featureKeys") else {}
-    )
-    return entry | features
+    if info.get("featureKeys"):
+        entry["features"] = info["featureKeys"]
+        entry["dtype"] = "float32"  # GiGL casts every feature to it, large integers too
+    return entry
 
 
 def _fraction(place: str, args: Any, entry: dict[str, Any]) -> dict[str, Any]:
-    if (fraction := _number(place, args, "sslPositiveLabelPercentage", None)) is None:
+    fraction = _number(place, args, "sslPositiveLabelPercentage", None)
+    if fraction is None:
         return {}
     if "positives" in entry or "negatives" in entry:
         raise InputError(f"{place} has label edges and ssl_positive_label_percentage. Keep one.")
@@ -119,21 +127,27 @@ def _fraction(place: str, args: Any, entry: dict[str, Any]) -> dict[str, Any]:
 def _number(place: str, args: Any, name: str, default: float | None) -> float | None:
     if args.get(name) is None:
         return default
+    text = str(args[name]).strip()
     try:
-        return int(text) if (text := str(args[name]).strip()).isdecimal() else float(text)
+        return int(text) if text.isdecimal() else float(text)
     except ValueError:
         raise InputError(f"{place}: {name} must be a number, not {args[name]!r}.") from None
 
 
 def _flag(place: str, args: Any, name: str) -> bool:
-    check_choice(f"{place}: {name}", text := str(args.get(name, True)).lower(), ("true", "false"))
+    text = str(args.get(name, True)).lower()
+    check_choice(f"{place}: {name}", text, ("true", "false"))
     return text == "true"
 
 
 def _camel(value: Any) -> Any:
-    """Protobuf takes keys in either case."""
+    """Convert all keys to camelCase, as protobuf also accepts them in snake_case."""
     if isinstance(value, Mapping):
-        return {
-            re.sub(r"_(.)", lambda m: m[1].upper(), str(k)): _camel(v) for k, v in value.items()
-        }
-    return [_camel(each) for each in value] if isinstance(value, list) else value
+        return {_camel_case(str(key)): _camel(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_camel(each) for each in value]
+    return value
+
+
+def _camel_case(name: str) -> str:
+    return re.sub(r"_(.)", lambda match: match[1].upper(), name)

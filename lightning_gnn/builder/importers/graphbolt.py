@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from lightning_gnn.builder.importers.graphbolt_tasks import Items, link_task, node_task
+from lightning_gnn.builder.importers.graphbolt_tasks import SeedSets, link_task, node_task
 from lightning_gnn.builder.importers.raw import read_csv, read_pickle
 from lightning_gnn.builder.importers.tables import (
     NODE,
     RELATION,
-    Arrays,
+    ArrayWriter,
     ends,
     relation_name,
     to_numpy,
@@ -27,15 +27,21 @@ log = logging.getLogger(__name__)
 METADATA = "metadata.yaml"
 _SETS = {"train_set": "train", "validation_set": "val", "test_set": "test"}
 _INPUTS = ("x", "feat", "feature", "features")
+_SEEDS = ("seeds", "seed_nodes", "node_pairs")
 
 
 def files(path: Path) -> list[Path]:
+    """List the dataset's metadata and every file that it names."""
+
     def named(value: Any) -> Iterator[Path]:
-        if isinstance(value, Mapping) and isinstance(value.get("path"), str):
-            yield path / value["path"]
-        inside = value.values() if isinstance(value, Mapping) else value
-        for each in inside if isinstance(value, Mapping | list) else ():
-            yield from named(each)
+        if isinstance(value, Mapping):
+            if isinstance(value.get("path"), str):
+                yield path / value["path"]
+            for each in value.values():
+                yield from named(each)
+        elif isinstance(value, list):
+            for each in value:
+                yield from named(each)
 
     found = named(read_yaml(str(path / METADATA)))
     return [path / METADATA, *(each for each in found if each.is_file())]
@@ -43,7 +49,7 @@ def files(path: Path) -> list[Path]:
 
 def convert(path: Path, folder: Path) -> dict[str, Any]:
     try:
-        return _Dataset(path, Arrays(folder)).spec(read_yaml(str(path / METADATA)))
+        return _Dataset(path, ArrayWriter(folder)).spec(read_yaml(str(path / METADATA)))
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{path / METADATA} is no GraphBolt dataset, or is damaged at the entry {error}."
@@ -51,23 +57,26 @@ def convert(path: Path, folder: Path) -> dict[str, Any]:
 
 
 class _Dataset:
-    def __init__(self, path: Path, out: Arrays) -> None:
-        self._path, self._out, self._place = path, out, str(path / METADATA)
+    def __init__(self, path: Path, out: ArrayWriter) -> None:
+        self._path = path
+        self._out = out
+        self._place = str(path / METADATA)
 
     def spec(self, meta: Mapping[str, Any]) -> dict[str, Any]:
         if "graph" not in meta and "graph_topology" in meta:
             raise InputError(
                 f"{self._path} is preprocessed, which needs DGL. Name the folder above."
             )
-        graph, out = meta["graph"], self._out
-        counts = {
-            n.get("type") or NODE: check_int(f"{self._place}: num", n["num"], 0)
-            for n in graph["nodes"]
-        }
-        pairs = {
-            self._relation(e.get("type"), counts): self._edges(e, i)
-            for i, e in enumerate(graph["edges"])
-        }
+        graph = meta["graph"]
+        out = self._out
+        counts = {}
+        for node in graph["nodes"]:
+            name = node.get("type") or NODE
+            counts[name] = check_int(f"{self._place}: num", node["num"], 0)
+        pairs = {}
+        for i, edge in enumerate(graph["edges"]):
+            relation = self._relation(edge.get("type"), counts)
+            pairs[relation] = self._edges(edge, i)
         features: dict[Any, dict[str, np.ndarray]] = defaultdict(dict)
         for entry in [*(meta.get("feature_data") or ()), *(graph.get("feature_data") or ())]:
             if entry["domain"] == "graph":
@@ -83,82 +92,85 @@ class _Dataset:
             columns = self._features(f"node-{i}", features[name], 0)
             spec["nodes"][name] = entry | {"count": count, "features": columns}
         for i, (relation, edges) in enumerate(pairs.items()):
-            entry, more = {}, np.empty((0, 2), edges.dtype)
+            entry = {}
+            added = np.empty((0, 2), edges.dtype)
             if relation in tasks:
-                entry, more = link_task(
-                    out, f"edge-{i}", edges, counts[relation[2]], tasks[relation]
-                )
-            src, dst = (
-                out.save(f"edge-{i}-{end}", edges[:, j], more[:, j])
-                for j, end in enumerate(("src", "dst"))
-            )
-            entry["features"] = self._features(f"edge-{i}", features[relation], len(more))
+                num_dst = counts[relation[2]]
+                entry, added = link_task(out, f"edge-{i}", edges, num_dst, tasks[relation])
+            src = out.save(f"edge-{i}-src", edges[:, 0], added[:, 0])
+            dst = out.save(f"edge-{i}-dst", edges[:, 1], added[:, 1])
+            entry["features"] = self._features(f"edge-{i}", features[relation], len(added))
             spec["edges"][relation_name(relation, pairs)] = entry | ends(relation, src, dst)
         return spec
 
     def _relation(self, name: str | None, counts: Mapping[str, int]) -> Relation:
         if not name and len(counts) == 1:
-            return next(iter(counts)), RELATION[1], next(iter(counts))
-        if len(parts := str(name).split(":")) != 3 or not {parts[0], parts[2]} <= set(counts):
+            (node_type,) = counts
+            return node_type, RELATION[1], node_type
+        parts = str(name).split(":")
+        if len(parts) != 3 or parts[0] not in counts or parts[2] not in counts:
             raise InputError(f"{self._place}: {name!r} is no SRC:NAME:DST between {list(counts)}.")
         return parts[0], parts[1], parts[2]
 
-    def _key(self, name: str | None, edge: bool, counts: Any, pairs: Any) -> Any:
+    def _key(self, name: str | None, edge: bool, counts: Any, pairs: Any) -> str | Relation | None:
+        """Return the node type, or with `edge` the relation, that an entry's `type` names."""
         known = pairs if edge else counts
-        key = next(iter(known)) if not name and len(known) == 1 else name
-        key = self._relation(name, counts) if edge and name else key
+        key: str | Relation | None = name
+        if edge and name:
+            key = self._relation(name, counts)
+        elif not name and len(known) == 1:
+            (key,) = known
         check_choice(f"{self._place}: type", key, known)
         return key
 
     def _edges(self, entry: Mapping[str, Any], number: int) -> np.ndarray:
         if entry["format"] == "csv":
             return read_csv(self._path / entry["path"], np.int64, self._out, f"edges-{number}", 2)
-        if (
-            (pairs := self._array(entry, False)).ndim != 2
-            or len(pairs) != 2
-            or pairs.dtype.kind not in "iu"
-        ):
+        pairs = self._array(entry, check_width=False)
+        if pairs.ndim != 2 or len(pairs) != 2 or pairs.dtype.kind not in "iu":
             raise InputError(
                 f"{self._path / entry['path']} must hold integers of shape [2, edges]."
             )
         return pairs.T
 
-    def _array(self, entry: Mapping[str, Any], rows: bool = True) -> np.ndarray:
+    def _array(self, entry: Mapping[str, Any], check_width: bool = True) -> np.ndarray:
         path = self._path / entry["path"]
         check_choice(
             f"{self._place}: the format of {entry['path']}", entry["format"], ("numpy", "torch")
         )
-        return (
-            map_array(path, path, rows)
-            if entry["format"] == "numpy"
-            else to_numpy(read_pickle(path))
-        )
+        if entry["format"] == "numpy":
+            return map_array(path, path, check_width)
+        return to_numpy(read_pickle(path))
 
     def _features(self, prefix: str, arrays: dict[str, np.ndarray], added: int) -> dict[str, str]:
-        """The usual name, or the only one, becomes "x". `added` rows of zeros follow each."""
-        main = next((name for name in _INPUTS if name in arrays), None)
-        main = next(iter(arrays)) if len(arrays) == 1 else main
-        return {
-            "x" if name == main else name: self._out.save(
-                f"{prefix}-feature-{i}", array, np.zeros((added, *array.shape[1:]), array.dtype)
-            )
-            for i, (name, array) in enumerate(arrays.items())
-        }
+        """Save each feature, followed by `added` rows of zeros, and return their files by name.
 
-    def _tasks(self, tasks: Any, counts: Any, pairs: Any) -> dict[Any, Items]:
-        """By node type or relation, the sets of the first task on it."""
-        found: dict[Any, Items] = {}
+        The only feature, or else the one with a usual name for the input, is renamed to "x".
+        """
+        if len(arrays) == 1:
+            main: str | None = next(iter(arrays))
+        else:
+            main = next((name for name in _INPUTS if name in arrays), None)
+        saved = {}
+        for i, (name, array) in enumerate(arrays.items()):
+            padding = np.zeros((added, *array.shape[1:]), array.dtype)
+            key = "x" if name == main else name
+            saved[key] = self._out.save(f"{prefix}-feature-{i}", array, padding)
+        return saved
+
+    def _tasks(self, tasks: Any, counts: Any, pairs: Any) -> dict[Any, SeedSets]:
+        """Return, for each node type or relation, the sets of the first task on it."""
+        found: dict[Any, SeedSets] = {}
         for task in tasks:
-            own: dict[Any, Items] = defaultdict(dict)
+            own: dict[Any, SeedSets] = defaultdict(dict)
             for name, split in _SETS.items():
                 for items in task.get(name) or ():
                     data = {each["name"]: self._array(each) for each in items["data"]}
-                    seeds = next(
-                        (data[k] for k in ("seeds", "seed_nodes", "node_pairs") if k in data), None
-                    )
+                    seeds = next((data[key] for key in _SEEDS if key in data), None)
                     if seeds is None:
                         raise InputError(f"{self._place}: the {name} of a task has no `seeds`.")
-                    key = self._key(items.get("type"), seeds.shape[1:] == (2,), counts, pairs)
+                    are_pairs = seeds.shape[1:] == (2,)
+                    key = self._key(items.get("type"), are_pairs, counts, pairs)
                     own[key][split] = (f"{self._place}: {name}", data | {"seeds": seeds})
             if own.keys() & found.keys():
                 log.warning(

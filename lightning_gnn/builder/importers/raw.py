@@ -1,4 +1,4 @@
-"""The files that foreign layouts keep arrays in: headerless CSV, `.npz` and torch's pickles."""
+"""The files that other projects keep arrays in: headerless CSV, `.npz` and torch's pickles."""
 
 import warnings
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ import torch
 from lightning_gnn.builder import limits
 from lightning_gnn.builder.encoders.numbers import parse
 from lightning_gnn.builder.importers.archives import unpack
-from lightning_gnn.builder.importers.tables import PART_BYTES, Arrays
+from lightning_gnn.builder.importers.tables import PART_BYTES, ArrayWriter
 from lightning_gnn.builder.readers.arrays import map_array
 from lightning_gnn.builder.readers.dispatch import read_file
 from lightning_gnn.builder.readers.request import ReadRequest
@@ -22,9 +22,9 @@ from lightning_gnn.errors import InputError
 
 
 def read_csv(
-    path: Path, dtype: Any, out: Arrays, name: str, width: int | None = None
+    path: Path, dtype: Any, out: ArrayWriter, name: str, width: int | None = None
 ) -> np.ndarray:
-    """A matrix of numbers, which is kept in `out` under `name`. An empty float is NaN."""
+    """Read a matrix of numbers, which is kept in `out` under `name`. An empty float is NaN."""
     try:
         with File(str(path)).open() as file:
             found = file.readline(limits.RECORD_BYTES).count(b",") + 1
@@ -41,7 +41,8 @@ def read_csv(
 
     def parts() -> Iterator[np.ndarray]:
         yield np.empty((0, len(names)), dtype)
-        row_errors, row = RowErrors(), 0
+        row_errors = RowErrors()
+        row = 0
         for columns in read_file(ReadRequest(table, File(str(path)), names, PART_BYTES)):
             chunk = Chunk(str(path), row, row, columns, len(columns[names[0]]))
             values = np.empty((chunk.size, len(names)), dtype)
@@ -49,9 +50,8 @@ def read_csv(
                 numbers, bad = parse(columns[column])
                 if values.dtype.kind == "i" and numbers.dtype.kind != "i":
                     bad = ~(np.abs(numbers) < 2**53) | (np.floor(numbers) != numbers)
-                row_errors.add(
-                    chunk, column, bad, "no fitting number", "Download the dataset again."
-                )
+                fix = "Download the dataset again."
+                row_errors.add(chunk, column, bad, "no fitting number", fix)
                 row_errors.check(table.place)
                 values[:, i] = numbers
             yield values
@@ -61,33 +61,30 @@ def read_csv(
 
 
 def read_rows(path: Path) -> list[list[str]]:
-    """Of a small CSV."""
+    """Read the cells of a small CSV file."""
     try:
         with File(str(path)).open() as file:
             text = file.read(limits.DOCUMENT_BYTES).decode("utf-8-sig")
     except (*READ_ERRORS, UnicodeError) as error:
         raise InputError(f"Cannot read {path}: {error}") from None
-    return [
-        [cell.strip() for cell in line.split(",")] for line in text.splitlines() if line.strip()
-    ]
+    lines = [line for line in text.splitlines() if line.strip()]
+    return [[cell.strip() for cell in line.split(",")] for line in lines]
 
 
 def read_npz(path: Path, folder: Path) -> dict[str, np.ndarray]:
-    """Mapped from files in a new `folder`."""
+    """Unpack the arrays into a new `folder`, and map them from there."""
     unpack(path, folder)
     files = sorted(folder.glob("*.npy"))
     return {file.stem: map_array(file, f"{path}: {file.name}", check_width=False) for file in files}
 
 
 def read_pickle(path: Path) -> Any:
-    """One of torch's that holds only tensors, arrays of numbers or text, and plain containers."""
-    rebuild: Any = np.empty(0).__reduce__()[0]
-    allowed: list[Any] = [
-        np.ndarray,
-        np.dtype,
-        *{type(np.dtype(code)) for code in "?bhilqBHILQefdU"},
-    ]
-    allowed += [(rebuild, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")]
+    """Load a torch pickle, which may hold only tensors, arrays and plain containers."""
+    reconstruct = np.empty(0).__reduce__()[0]
+    dtype_classes = {type(np.dtype(code)) for code in "?bhilqBHILQefdU"}
+    allowed: list[Any] = [np.ndarray, np.dtype, *dtype_classes]
+    for core in ("core", "_core"):  # as NumPy 1 and NumPy 2 name it
+        allowed.append((reconstruct, f"numpy.{core}.multiarray._reconstruct"))
     try:
         with torch.serialization.safe_globals(allowed), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of the pickle's protocol

@@ -1,4 +1,4 @@
-"""Recognising a layout on disk by the files that it has."""
+"""Recognising a dataset on disk by the files that it has."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -12,25 +12,31 @@ from lightning_gnn.errors import InputError
 _TU_MARK = "_graph_indicator.txt"
 
 
-class Layout(NamedTuple):
+class Importer(NamedTuple):
     path: Path
     convert: Callable[[Path], dict[str, Any]]  # writes tables into a folder, and gives their spec
     files: Callable[[], Iterable[Path]]  # that it reads
 
 
-def find_layout(path: Path) -> Layout | None:
+def find_importer(path: Path) -> Importer | None:
+    """Return an importer for an archive, a sparse matrix, or a TU, GraphBolt or OGB dataset."""
     if path.is_file() and path.suffix.lower() in (".zip", ".npz"):
         convert = _from_zip if path.suffix.lower() == ".zip" else objects.from_npz
-        return Layout(path, partial(convert, path), lambda: [path])
-    if len(marks := [*path.glob(f"*{_TU_MARK}")] or [*path.glob(f"raw/*{_TU_MARK}")]) == 1:
-        prefix = marks[0].with_name(marks[0].name.removesuffix(_TU_MARK))
-        return Layout(prefix, partial(tu.convert, prefix), lambda: _files(prefix.parent, "*.txt"))
+        return Importer(path, partial(convert, path), lambda: [path])
+    indicators = list(path.glob(f"*{_TU_MARK}"))
+    if not indicators:
+        indicators = list(path.glob(f"raw/*{_TU_MARK}"))
+    if len(indicators) == 1:
+        prefix = indicators[0].with_name(indicators[0].name.removesuffix(_TU_MARK))
+        return Importer(prefix, partial(tu.convert, prefix), lambda: _files(prefix.parent, "*.txt"))
     if (path / graphbolt.METADATA).is_file() or path.name == graphbolt.METADATA:
-        path = path if path.is_dir() else path.parent
-        return Layout(path, partial(graphbolt.convert, path), partial(graphbolt.files, path))
+        folder = path if path.is_dir() else path.parent
+        return Importer(
+            folder, partial(graphbolt.convert, folder), partial(graphbolt.files, folder)
+        )
     if any(path.glob("raw/num-node-*")) or (path / "raw/data.npz").is_file():
         files = partial(_files, path, "raw/**/*", "split/**/*")
-        return Layout(path, partial(ogb.convert, path), files)
+        return Importer(path, partial(ogb.convert, path), files)
     return None
 
 
@@ -39,11 +45,14 @@ def _files(folder: Path, *patterns: str) -> list[Path]:
 
 
 def _from_zip(path: Path, folder: Path) -> dict[str, Any]:
-    unpack(path, inside := folder / "unpacked")
-    for place in (inside, *sorted(each for each in inside.iterdir() if each.is_dir())):
-        if layout := find_layout(place):
+    inside = folder / "unpacked"
+    unpack(path, inside)
+    subfolders = sorted(each for each in inside.iterdir() if each.is_dir())
+    for candidate in (inside, *subfolders):
+        importer = find_importer(candidate)
+        if importer:
             try:
-                return layout.convert(folder)
+                return importer.convert(folder)
             except InputError as error:
                 raise InputError(str(error).replace(str(inside), str(path))) from None
     raise InputError(f"{path} holds no OGB, GraphBolt or TU dataset. Unpack it, and name its spec.")

@@ -1,4 +1,4 @@
-"""Writing a foreign dataset's contents as tables that a spec can name."""
+"""Writing an imported dataset's contents as tables that a spec can name."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -17,23 +17,24 @@ from lightning_gnn.graph.splits import NO_SPLIT
 from lightning_gnn.graph.stores import as_ids
 
 Columns = dict[str, np.ndarray]
-NODE, RELATION = "node", ("node", "edge", "node")
+NODE = "node"
+RELATION = ("node", "edge", "node")
 PART_BYTES = 1 << 22
 
 
-class Arrays:
+class ArrayWriter:
     """Writes columns as `.npy` files, a part at a time. Each method gives the name for the spec."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def save(self, name: str, *arrays: np.ndarray) -> str:
-        """Joined end to end."""
+        """Write the concatenation of `arrays`."""
         dtype = np.result_type(*arrays)
         return self.stream(name, (p.astype(dtype) for array in arrays for p in parts_of(array)))
 
     def stream(self, name: str, parts: Iterable[np.ndarray]) -> str:
-        """There must be one at least."""
+        """Write the concatenation of `parts`, of which there must be at least one."""
         with (self.folder / f"{name}.npy").open("wb") as file:
             count = 0
             for part in parts:
@@ -54,37 +55,43 @@ class Arrays:
         return map_array(self.folder / name, name, check_width=False)
 
     def splits(self, name: str, codes: np.ndarray) -> str:
-        return self.stream(name, (np.array([*SPLITS, ""])[part] for part in parts_of(codes)))
+        """Write split codes as the splits' names."""
+        names = np.array([*SPLITS, ""])
+        return self.stream(name, (names[part] for part in parts_of(codes)))
 
     def label(self, name: str, values: np.ndarray, classes: bool) -> dict[str, Any]:
-        """A spec's `label`. NaN is none, and so is -1 beside classes from 0."""
+        """Write labels, and return the spec's `label`. `classes` says that they may be classes.
+
+        NaN means unlabelled, and so does -1 among classes that are numbered from 0.
+        """
         if values.ndim > 1 and values.shape[1] > 1:
             binary = all(np.isin(p[~np.isnan(p)], (0, 1)).all() for p in parts_of(values))
             return {
                 "column": self.save(name, values),
                 "kind": "multilabel" if binary else "regression",
             }
-        below, has_zero = (
-            any(test(p, to).any() for p in parts_of(values))
-            for test, to in ((np.less, -1), (np.equal, 0))
-        )
-        classes &= not (below and values.dtype.kind == "f")
-        none = -1 if has_zero and not below else np.nan
-        parts = (np.where(p == none, np.nan, p) if classes else p for p in parts_of(values))
-        return {"column": self.stream(name, parts), "kind": "class" if classes else "regression"}
+        below_minus_one = any((part < -1).any() for part in parts_of(values))
+        has_zero = any((part == 0).any() for part in parts_of(values))
+        if not classes or (below_minus_one and values.dtype.kind == "f"):
+            return {"column": self.stream(name, parts_of(values)), "kind": "regression"}
+        unlabelled = -1 if has_zero and not below_minus_one else np.nan
+        parts = (np.where(part == unlabelled, np.nan, part) for part in parts_of(values))
+        return {"column": self.stream(name, parts), "kind": "class"}
 
 
 def parts_of(array: np.ndarray) -> Iterator[np.ndarray]:
-    """One at least."""
+    """Cut an array into parts of about `PART_BYTES`. An empty array gives one empty part."""
     rows = max(PART_BYTES // max(array[:1].nbytes, 8), 1)
     return (array[start : start + rows] for start in range(0, max(len(array), 1), rows))
 
 
 def split_codes(count: int, ids: Mapping[str, tuple[object, Any]]) -> np.ndarray:
-    """From each split's ids, with what to call them in messages."""
+    """Return each row's split code. `ids` has, by split, a name for messages and the ids."""
     codes = np.full(count, NO_SPLIT, np.uint8)
     for split, (place, given) in ids.items():
-        if (taken := codes[found := as_ids(str(place), given, count)] != NO_SPLIT).any():
+        found = as_ids(str(place), given, count)
+        taken = codes[found] != NO_SPLIT
+        if taken.any():
             raise InputError(
                 f"{place}: {np.count_nonzero(taken):,} id(s) are in an earlier split too, for "
                 f"example {found[taken][0]}. Put each into one."
@@ -94,15 +101,16 @@ def split_codes(count: int, ids: Mapping[str, tuple[object, Any]]) -> np.ndarray
 
 
 def ends(relation: Relation, src: str, dst: str) -> dict[str, Any]:
+    """Return the `src` and `dst` entries of a relation whose ids are in these columns."""
     return {
         "src": {"type": relation[0], "column": src},
         "dst": {"type": relation[2], "column": dst},
     }
 
 
-def relation_name(relation: Relation, everyone: Collection[Relation]) -> str:
-    """A spec's relations have distinct names."""
-    shared = sum(other[1] == relation[1] for other in everyone) > 1
+def relation_name(relation: Relation, relations: Collection[Relation]) -> str:
+    """Return a name that is unique in the spec, by adding the node types if it is shared."""
+    shared = sum(other[1] == relation[1] for other in relations) > 1
     return "_".join(relation) if shared else relation[1]
 
 
@@ -110,17 +118,20 @@ def to_numpy(tensor: Any) -> np.ndarray:
     try:
         tensor = torch.as_tensor(tensor).detach().cpu().to_dense()
     except (TypeError, ValueError, RuntimeError):
-        raise InputError(f"The source has {tensor!r:.60} where numbers are due.") from None
-    wide = torch.promote_types(tensor.dtype, torch.float32)
-    return tensor.to(wide if tensor.is_floating_point() else torch.int64).numpy()
+        raise InputError(f"The source has {tensor!r:.60} where numbers are expected.") from None
+    if tensor.is_floating_point():
+        return tensor.to(torch.promote_types(tensor.dtype, torch.float32)).numpy()
+    return tensor.to(torch.int64).numpy()
 
 
 def write_collection(
     folder: Path, nodes: dict[str, Columns], edges: dict[Relation, Columns], graphs: Columns
 ) -> dict[str, Any]:
+    """Write a collection of small graphs as Parquet tables, and return their spec."""
+
     def table(name: str, columns: Columns) -> dict[str, Any]:
-        arrays = {key: _arrow(values) for key, values in columns.items()}
-        pq.write_table(pa.table(arrays), path := folder / f"{name}.parquet")
+        path = folder / f"{name}.parquet"
+        pq.write_table(pa.table({key: _arrow(values) for key, values in columns.items()}), path)
         return {"files": path, "features": ["x"] if "x" in columns else None}
 
     spec: dict[str, Any] = {"nodes": {}, "edges": {}}

@@ -1,4 +1,4 @@
-"""The TU layout of small graphs."""
+"""Collections of small graphs in the TU format."""
 
 import warnings
 from pathlib import Path
@@ -13,11 +13,12 @@ _MAX_CATEGORIES = 10_000
 
 
 def convert(prefix: Path, folder: Path) -> dict[str, Any]:
-    """The TU layout: `prefix`_A.txt and its fellows. Nodes and graphs keep their ids, from 1."""
+    """Convert `PREFIX_A.txt` and the files beside it. Nodes and graphs keep their ids, from 1."""
     graph_of = _read(prefix, "graph_indicator", np.int64, width=1)
     pairs = _read(prefix, "A", np.int64, width=2)
     for name, values in (("graph_indicator", graph_of), ("A", pairs)):
-        if len(bad := values[(values < 1) | (values > len(graph_of))]):
+        bad = values[(values < 1) | (values > len(graph_of))]
+        if len(bad):
             raise InputError(
                 f"{prefix}_{name}.txt has the id {bad[0]}. Ids run from 1 to at most the number "
                 f"of nodes, {len(graph_of):,}."
@@ -56,9 +57,11 @@ def _read(
             )
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {path} as UTF-8 numbers between commas: {error}") from None
-    if rows not in (None, len(values)) or (len(values) and width not in (None, values.shape[1])):
-        due = f"{rows:,} rows" if rows is not None else f"{width} column(s)"
-        raise InputError(f"{path} has the shape {values.shape}, where {due} are due.")
+    wrong_rows = rows is not None and len(values) != rows
+    wrong_width = width is not None and len(values) > 0 and values.shape[1] != width
+    if wrong_rows or wrong_width:
+        expected = f"{rows:,} rows" if rows is not None else f"{width} column(s)"
+        raise InputError(f"{path} has the shape {values.shape}, where {expected} are expected.")
     return values.reshape(len(values), width or values.shape[1])
 
 

@@ -25,21 +25,23 @@ from lightning_gnn.kernels.cpu.records import count_ids, distribute_numbers
 
 
 def assign(name: str, nodes: NodeBuilder, context: BuildContext) -> np.ndarray:
-    """Collective. Each node's partition, by the number that it has while its ids are sorted."""
-    how, count, total = context.options.partitioner, context.options.partitions, nodes.ids.count
+    """Return each node's partition, in the order of the sorted ids. This is collective."""
+    partitioner = context.options.partitioner
+    count = context.options.partitions
+    total = nodes.ids.count
     owners = context.scratch.zeros(total, np.int32)
-    if how == "range" and not nodes.spec.partition:
+    if partitioner == "range" and not nodes.spec.partition:
         for partition in range(count):
             owners[total * partition // count : total * (partition + 1) // count] = partition
         return owners
     if nodes.spec.partition:
         _from_column(nodes, owners, context)
-    elif isinstance(how, Path):
-        _from_file(how, name, nodes, owners, context)
-    # So far, one more than each partition, and 0 for a node that has none.
+    elif isinstance(partitioner, Path):
+        _from_file(partitioner, name, nodes, owners, context)
+    # So far, `owners` holds the partition plus one, and 0 for a node that has none.
     for part, ids in nodes.ids.parts():
-        if isinstance(how, Partitioner) and not nodes.spec.partition:
-            owners[part] = _from_class(how, name, ids, count)
+        if isinstance(partitioner, Partitioner) and not nodes.spec.partition:
+            owners[part] = _from_class(partitioner, name, ids, count)
         else:
             by_hash = stable_hash(ids) % np.uint64(count) if count > 1 else np.zeros(len(ids))
             owners[part] = np.where(owners[part], owners[part] - 1, by_hash.astype(np.int32))
@@ -47,8 +49,9 @@ def assign(name: str, nodes: NodeBuilder, context: BuildContext) -> np.ndarray:
 
 
 def renumber(nodes: NodeBuilder, owners: np.ndarray, count: int, context: BuildContext) -> None:
-    """By partition, and within one as before."""
-    count_ids(owners, sizes := np.zeros(count, np.int64))
+    """Number the nodes by partition, keeping their order within each."""
+    sizes = np.zeros(count, np.int64)
+    count_ids(owners, sizes)
     nodes.partitions = [0, *np.cumsum(sizes).tolist()]
     if count > 1:
         order = context.scratch.zeros(len(owners), np.int64)
@@ -61,15 +64,18 @@ def save_assignment(path: Path, nodes: dict[str, NodeBuilder]) -> None:
     with pq.ParquetWriter(path, schema) as out:
         for name, node in nodes.items():
             for part, ids in node.ids.parts():
-                owners = np.searchsorted(node.partitions[1:], np.r_[part], "right").astype(np.int32)
+                numbers = np.arange(part.start, part.stop)
+                owners = np.searchsorted(node.partitions[1:], numbers, "right").astype(np.int32)
                 columns = [pa.repeat(name, len(ids)), ids.cast(pa.large_string()), pa.array(owners)]
                 out.write_table(pa.table(columns, schema=schema))
 
 
 def _from_column(nodes: NodeBuilder, owners: np.ndarray, context: BuildContext) -> None:
-    table, column = nodes.table, str(nodes.spec.partition)
+    table = nodes.table
+    column = str(nodes.spec.partition)
     for chunk in table.chunks("Partitioning", [nodes.spec.id, column]):
-        owners[table.find(chunk)[0]] = 1 + _checked(chunk, column, table.row_errors, context)
+        partitions = _read_partitions(chunk, column, table.row_errors, context)
+        owners[table.find(chunk)[0]] = 1 + partitions
     table.check()
     context.hosts.sum(owners)
 
@@ -78,45 +84,54 @@ def _from_file(
     path: Path, name: str, nodes: NodeBuilder, owners: np.ndarray, context: BuildContext
 ) -> None:
     row_errors = RowErrors()
-    for chunk in _assignment(path, context):
+    for chunk in _read_assignment(path, context):
         check_ids(chunk, "id", row_errors)
-        partitions = _checked(chunk, "partition", row_errors, context)
+        partitions = _read_partitions(chunk, "partition", row_errors, context)
         row_errors.check("partitioner")
-        ours = pc.equal(chunk.columns["type"].cast(pa.string()), name).fill_null(False)
-        found = nodes.ids.find(chunk.columns["id"].filter(ours))
-        owners[found[found >= 0]] = 1 + partitions[ours.to_numpy(zero_copy_only=False)][found >= 0]
+        of_type = pc.equal(chunk.columns["type"].cast(pa.string()), name).fill_null(False)
+        numbers = nodes.ids.find(chunk.columns["id"].filter(of_type))
+        partitions = partitions[of_type.to_numpy(zero_copy_only=False)]
+        is_known = numbers >= 0
+        owners[numbers[is_known]] = 1 + partitions[is_known]
     for part, ids in nodes.ids.parts():
-        for row in np.flatnonzero(owners[part] == 0)[:1]:
+        missing = np.flatnonzero(owners[part] == 0)
+        if len(missing):
+            example = ids[missing[0]].as_py()
             raise InputError(
                 f"partitioner: {path} lacks {len(owners) - np.count_nonzero(owners):,} node(s) of "
-                f"type {name!r}, such as {ids[row].as_py()!r}. Make it again from the same tables."
+                f"type {name!r}, such as {example!r}. Make it again from the same tables."
             )
 
 
-def _assignment(path: Path, context: BuildContext) -> Iterator[Chunk]:
-    columns, row = ("type", "id", "partition"), 0
+def _read_assignment(path: Path, context: BuildContext) -> Iterator[Chunk]:
+    names = ("type", "id", "partition")
     request = ReadRequest(
-        TableSpec(place="partitioner"), File(str(path)), columns, context.options.chunk_bytes
+        TableSpec(place="partitioner"), File(str(path)), names, context.options.chunk_bytes
     )
-    for found in read_file(request):
-        yield Chunk(str(path), row, row, found, len(found["id"]))
-        row += len(found["id"])
+    row = 0
+    for columns in read_file(request):
+        size = len(columns["id"])
+        yield Chunk(str(path), row, row, columns, size)
+        row += size
 
 
-def _checked(chunk: Chunk, column: str, row_errors: RowErrors, context: BuildContext) -> np.ndarray:
-    values, count = parse(chunk.columns[column])[0], context.options.partitions
+def _read_partitions(
+    chunk: Chunk, column: str, row_errors: RowErrors, context: BuildContext
+) -> np.ndarray:
+    values, _ = parse(chunk.columns[column])
+    count = context.options.partitions
     good = (values >= 0) & (values < count) & (np.floor(values) == values)
     fix = "Number them from 0, and set `partitions` to how many there are."
     row_errors.add(chunk, column, ~good, f"none of the {count} partition(s)", fix)
     return np.where(good, values, 0).astype(np.int32)
 
 
-def _from_class(how: Partitioner, name: str, ids: Any, count: int) -> np.ndarray:
-    owners = np.asarray(how.assign(name, ids.to_numpy(zero_copy_only=False), count))
-    regular = owners.shape == (len(ids),) and owners.dtype.kind in "iub"
-    if not regular or owners.min() < 0 or owners.max() >= count:
+def _from_class(partitioner: Partitioner, name: str, ids: Any, count: int) -> np.ndarray:
+    owners = np.asarray(partitioner.assign(name, ids.to_numpy(zero_copy_only=False), count))
+    well_formed = owners.shape == (len(ids),) and owners.dtype.kind in "iub"
+    if not well_formed or owners.min() < 0 or owners.max() >= count:
         raise InputError(
-            f"{type(how).__name__}.assign gave {owners!r:.80}. Give an integer from 0 to "
+            f"{type(partitioner).__name__}.assign gave {owners!r:.80}. Give an integer from 0 to "
             f"{count - 1} for each of the {len(ids):,} ids, or change `partitions`."
         )
     return owners

@@ -13,7 +13,7 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
@@ -23,7 +23,7 @@ from lightning_gnn.graph.storage import checksum
 
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
-_GLIMPSE = 1 << 16
+_SIGNATURE_BYTES = 1 << 16
 
 
 def is_url(location: object) -> bool:
@@ -34,22 +34,26 @@ def join(base: str, name: str) -> str:
     if is_url(name):
         return name
     name = os.path.expanduser(name)
-    return (
-        f"{base}/{name}" if is_url(base) and not os.path.isabs(name) else os.path.join(base, name)
-    )
+    if is_url(base) and not os.path.isabs(name):
+        return f"{base}/{name}"
+    return os.path.join(base, name)
 
 
 def parent(location: str) -> str:
-    return (
-        location.rpartition("/")[0] if is_url(location) else str(Path(location).absolute().parent)
-    )
+    if is_url(location):
+        return location.rpartition("/")[0]
+    return str(Path(location).absolute().parent)
 
 
 class File:
-    """`reader` is the machine that reads it. A URL must be `fetch`ed before its `path` is used."""
+    """A local or remote source file, which the machine of rank `reader` reads.
+
+    For a URL, call `fetch` before using `path`.
+    """
 
     def __init__(self, location: str, reader: int = 0) -> None:
-        self.location, self.reader = location, reader
+        self.location = location
+        self.reader = reader
         self.path = Path(location)
 
     def __str__(self) -> str:
@@ -57,42 +61,48 @@ class File:
         return self.location.partition("?")[0] if is_url(self.location) else self.location
 
     def __deepcopy__(self, _: Any) -> File:
+        # `dataclasses.asdict` copies a spec's values, and the fingerprint looks files up by `id`.
         return self
 
     @property
     def suffixes(self) -> tuple[str, str]:
-        """That of its format, and that of its compression or ""."""
+        """The suffix of its format, and that of its compression or ""."""
         name = PurePosixPath(str(self).lower())
-        packed = name.suffix in COMPRESSED
-        return (name.with_suffix("").suffix, name.suffix) if packed else (name.suffix, "")
+        if name.suffix in COMPRESSED:
+            return name.with_suffix("").suffix, name.suffix
+        return name.suffix, ""
 
     def stamp(self) -> Any:
-        """Cheap, and changes with the contents."""
+        """Return metadata that is cheap to get and changes with the contents."""
         if is_url(self.location):
             with _remote(self.location) as (system, path):
                 info = system.info(path)
-            marks = ("etag", "md5", "modified", "mtime", "updated", "created", "generation")
-            known = {k: str(v) for k, v in info.items() if any(m in k.lower() for m in marks)}
-            return [str(self), info.get("size"), known or os.urandom(8).hex()]
+            words = ("etag", "md5", "modified", "mtime", "updated", "created", "generation")
+            version = {}
+            for key, value in info.items():
+                if any(word in key.lower() for word in words):
+                    version[key] = str(value)
+            # A file whose server tells no version counts as changed every time.
+            return [str(self), info.get("size"), version or os.urandom(8).hex()]
         # ctime too: copying tools restore mtime, but cannot restore ctime.
         status = self.path.stat()
         return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
-    def glimpse(self) -> tuple[int, str]:
-        """Its size and a hash of both ends, by which machines tell that they mean one file."""
+    def signature(self) -> tuple[int, str]:
+        """Return its size and a hash of both ends, by which machines compare their copies."""
         if is_url(self.location):
             return self.stamp()[1] or 0, ""
         size = self.path.stat().st_size
         with self.path.open("rb") as file:
-            head = file.read(_GLIMPSE)
-            file.seek(max(size - _GLIMPSE, 0))
+            head = file.read(_SIGNATURE_BYTES)
+            file.seek(max(size - _SIGNATURE_BYTES, 0))
             return size, hashlib.sha256(head + file.read()).hexdigest()
 
     def checksum(self) -> str:
         return checksum(self.path)
 
     def fetch(self, folder: Path) -> None:
-        """Download it once, as it is hashed and then read."""
+        """Download a remote file into `folder`, so that hashing and reading share one transfer."""
         if is_url(self.location):
             with (
                 _remote(self.location) as (system, path),
@@ -103,7 +113,7 @@ class File:
             self.path = Path(copy.name)
 
     def head(self, count: int) -> bytes:
-        """The first bytes as they are stored."""
+        """Return the first `count` bytes, without decompressing them."""
         if not is_url(self.location):
             with self.path.open("rb") as file:
                 return file.read(count)
@@ -112,13 +122,17 @@ class File:
             system.open(path, "rb", **_streaming(system)) as file,
         ):
             data = b""
-            while len(data) < count and (more := file.read(count - len(data))):
+            while len(data) < count:
+                more = file.read(count - len(data))
+                if not more:
+                    break
                 data += more
             return data
 
     def open(self, compression: str | None = None) -> IO[bytes]:
-        """Its bytes, decompressed as its name says."""
-        compression = self.suffixes[1] if compression is None else compression
+        """Open it for reading. By default, its name tells how to decompress it."""
+        if compression is None:
+            compression = self.suffixes[1]
         if compression in (".zst", ".lz4"):
             import pyarrow as pa
 
@@ -130,38 +144,61 @@ class File:
                 if len(names) != 1:
                     raise InputError(f"{self} holds {len(names)} files, not one table. Unpack it.")
                 return archive.open(names[0])
-        opener: Any = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}.get(compression, open)
+        openers: dict[str, Callable[..., Any]] = {
+            ".gz": gzip.open,
+            ".bz2": bz2.open,
+            ".xz": lzma.open,
+        }
+        opener = openers.get(compression, open)
         return opener(self.path, "rb")
 
 
 def matches(base: str, pattern: str) -> dict[str, str]:
-    """The files that a path, a folder or a glob means, by names that hold on every machine."""
-    whole = join(base, pattern)
-    if not is_url(whole):
-        pattern = os.path.expanduser(pattern)
-        if os.path.isfile(whole):
-            return {pattern: whole}
-        found = glob.glob(pattern, root_dir=base, recursive=True)
-        names, folders = list(found), [n for n in found if _is_shown(os.path.basename(n))]
-        for folder in [pattern] if os.path.isdir(whole) else folders:
-            inside = glob.glob("**", root_dir=join(base, folder), recursive=True)
-            names += [os.path.join(folder, name) for name in inside if _is_shown(name)]
-        for path in (join(base, name) for name in names if not os.path.exists(join(base, name))):
-            raise InputError(f"{path} is a link that leads nowhere. Mend or remove it.")
-        return {n: join(base, n) for n in sorted(set(names)) if os.path.isfile(join(base, n))}
-    with _remote(whole) as (system, path):
-        web = "http" in system.protocol
-        if "*" in whole.partition("?")[0] or (not web and glob.has_magic(path)):
+    """Return the locations of the files that a path, a folder or a glob stands for.
+
+    The keys are names that are the same on every machine.
+    """
+    location = join(base, pattern)
+    if is_url(location):
+        return _remote_matches(location)
+    return _local_matches(base, os.path.expanduser(pattern), location)
+
+
+def _local_matches(base: str, pattern: str, location: str) -> dict[str, str]:
+    if os.path.isfile(location):
+        return {pattern: location}
+    names = glob.glob(pattern, root_dir=base, recursive=True)
+    if os.path.isdir(location):
+        folders = [pattern]
+    else:
+        folders = [name for name in names if _is_shown(os.path.basename(name))]
+    for folder in folders:
+        inside = glob.glob("**", root_dir=join(base, folder), recursive=True)
+        names += [os.path.join(folder, name) for name in inside if _is_shown(name)]
+    for name in names:
+        path = join(base, name)
+        if not os.path.exists(path):
+            raise InputError(f"{path} is a link that leads nowhere. Fix or remove it.")
+    return {n: join(base, n) for n in sorted(set(names)) if os.path.isfile(join(base, n))}
+
+
+def _remote_matches(url: str) -> dict[str, str]:
+    with _remote(url) as (system, path):
+        is_http = "http" in system.protocol
+        # Over HTTP, "?" begins a query, so only "*" makes a glob.
+        is_glob = "*" in url.partition("?")[0] or (not is_http and glob.has_magic(path))
+        is_http_folder = is_http and url.endswith("/")
+        if is_glob:
             names = [name for name in system.glob(path) if system.isfile(name)]
-        elif not (web and whole.endswith("/")) and system.isfile(path):
-            return {whole: whole}
+        elif not is_http_folder and system.isfile(path):
+            return {url: url}
         else:
             names = [n for n in system.find(path) if _is_shown(n.removeprefix(path.rstrip("/")))]
         return {name: system.unstrip_protocol(name) for name in sorted(names)}
 
 
 def _is_shown(name: str) -> bool:
-    """Not `_SUCCESS`, `.crc` and the like."""
+    """Return False for hidden files and markers, such as `.crc` and `_SUCCESS`."""
     return not any(part.startswith((".", "_")) for part in PurePosixPath(name).parts)
 
 

@@ -9,49 +9,63 @@ from lightning_gnn.errors import InputError
 
 
 class FileResolver:
-    """Collective. Machines may all see every file, or each have some: a file is known by name."""
+    """Finds a spec's files and assigns each to a machine. Its methods are collective.
+
+    The machines may all see every file, or each have some. A file is identified by its name.
+    """
 
     def __init__(self, base: str, hosts: Hosts) -> None:
-        self.base, self._hosts = base, hosts
-        self._loads = [0] * hosts.size
+        self.base = base
+        self._hosts = hosts
+        self._assigned_bytes = [0] * hosts.size
 
-    def files(self, place: str, patterns: tuple[str, ...], only: str | None) -> tuple[File, ...]:
-        """`only` is a regular expression for the start of a file's name."""
+    def files(
+        self, place: str, patterns: tuple[str, ...], name_regex: str | None
+    ) -> tuple[File, ...]:
+        """Return the files that match `patterns`, and whose names begin with `name_regex`."""
+        alone = self._hosts.size == 1
         found: dict[str, File] = {}
         for pattern in patterns:
-            mine = matches(self.base, pattern)
-            if only:
-                mine = {n: v for n, v in mine.items() if re.match(only, n.rpartition("/")[2])}
-            alone = self._hosts.size == 1
-            everyone = self._hosts.gather({n: alone or File(v).glimpse() for n, v in mine.items()})
-            if not any(everyone):
-                looked = f"{File(join(self.base, pattern))}{f', named {only}' if only else ''}"
+            local = {}
+            signatures = {}
+            for name, location in matches(self.base, pattern).items():
+                if not name_regex or re.match(name_regex, name.rpartition("/")[2]):
+                    local[name] = location
+                    signatures[name] = None if alone else File(location).signature()
+            by_machine = self._hosts.gather(signatures)
+            if not any(by_machine):
+                looked = str(File(join(self.base, pattern)))
+                if name_regex:
+                    looked += f", named {name_regex}"
                 raise InputError(
                     f"{place}: no file matches {str(File(pattern))!r} (looked for {looked}). Give "
                     "a file, a folder, or a glob such as `folder/*.parquet`, relative to the spec."
                 )
-            for name in sorted({name for theirs in everyone for name in theirs}):
+            for name in sorted({name for names in by_machine for name in names}):
                 if name not in found:
-                    reader = 0 if alone else self._reader(place, name, everyone)
-                    found[name] = File(mine.get(name, join(self.base, name)), reader)
-        return tuple({str(file.path): file for file in found.values()}.values())
+                    reader = 0 if alone else self._choose_reader(place, name, by_machine)
+                    found[name] = File(local.get(name, join(self.base, name)), reader)
+        by_path = {str(file.path): file for file in found.values()}  # two names may be one file
+        return tuple(by_path.values())
 
     def array(self, place: str, name: str) -> File | None:
-        """An array's file, which every machine reads a part of. None if there is no such file."""
+        """Return an array's file, of which every machine reads a part, or None if there is none."""
         found = list(matches(self.base, name).values())
         location = found[0] if len(found) == 1 else None
-        everyone = self._hosts.gather(location and File(location).glimpse())
-        if len(set(everyone)) > 1:
+        signature = File(location).signature() if location else None
+        if len(set(self._hosts.gather(signature))) > 1:
             raise InputError(f"{place}: {name} is not the same on every machine. Copy it to all.")
         return File(location, self._hosts.rank) if location else None
 
-    def _reader(self, place: str, name: str, everyone: list[dict[str, Any]]) -> int:
-        holders = {rank: theirs[name] for rank, theirs in enumerate(everyone) if name in theirs}
+    def _choose_reader(self, place: str, name: str, by_machine: list[dict[str, Any]]) -> int:
+        """Of the machines that have the file, pick the one with the least to read so far."""
+        holders = {rank: files[name] for rank, files in enumerate(by_machine) if name in files}
         if len(set(holders.values())) > 1:
             raise InputError(
                 f"{place}: the machines {list(holders)} have different files named {name}. Give "
                 "different shards different names, and copy a changed file to all that have it."
             )
-        reader = min(holders, key=self._loads.__getitem__)
-        self._loads[reader] += holders[reader][0]
+        reader = min(holders, key=lambda rank: self._assigned_bytes[rank])
+        size, _ = holders[reader]
+        self._assigned_bytes[reader] += size
         return reader

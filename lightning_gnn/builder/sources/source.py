@@ -26,69 +26,86 @@ SPEC_NAME = "graph.yaml"
 
 @dataclass(frozen=True)
 class Source:
-    """A layout has its own `files`, and `plain` writes its tables into a given folder."""
+    """Anything that can be built, presented as a spec with tables.
+
+    Attributes:
+        place: What messages call the source.
+        load: Returns the spec as a mapping. An importer first writes its tables into the folder
+            that it is given.
+        base: The folder that the spec's paths are relative to. None means the importer's folder.
+        home: The path that names the default root. With None, the tables' folders name it.
+        files: Lists the files that an importer reads, which its spec does not name.
+        defaults: The source's own defaults for the build's options.
+    """
 
     place: str
-    plain: Callable[[Any], Mapping[str, Any]]
-    base: str | None  # that paths are relative to; None: that folder
-    home: str | None = None  # names the default root; None: the tables' folders do
+    load: Callable[[Any], Mapping[str, Any]]
+    base: str | None
+    home: str | None = None
     files: Callable[[], list[File]] | None = None
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # of the build's options
+    defaults: Mapping[str, Any] = field(default_factory=dict)
 
     def spec(self, hosts: Hosts, inference: bool, folder: Path | None = None) -> Spec:
-        """Collective."""
+        """Load and check the spec, and find its files. This is collective."""
         resolver = FileResolver(self.base or str(folder), hosts)
-        return parse_spec(self.plain(folder), self.place, resolver, inference)
+        return parse_spec(self.load(folder), self.place, resolver, inference)
 
     def default_root(self, options: Options, spread: bool) -> Path:
-        if self.home or spread:
-            homes = [("", self.home or str(Path(self.base or "", Path(self.place).name)))]
+        """Return a folder in the user's cache that is particular to this source and `options`."""
+        if self.home:
+            homes = [("", self.home)]
+        elif spread:
+            homes = [("", str(Path(self.base or "", Path(self.place).name)))]
         else:
             # Not by file: a glob that gains a shard should replace its dataset, not add another.
             spec = self.spec(Hosts(), options.inference)
-            firsts = [
-                (n, (*t.files, *t.arrays.values())[:1])
-                for n, t in [*spec.nodes.items(), *spec.edges.items()]
-            ]
-            homes = [(name, _folder_of(files[0])) for name, files in firsts if files]
+            homes = []
+            for name, table in [*spec.nodes.items(), *spec.edges.items()]:
+                files = [*table.files, *table.arrays.values()]
+                if files:
+                    homes.append((name, _folder_of(files[0])))
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         key = hashlib.sha256(json.dumps([homes, options.identity()]).encode()).hexdigest()
-        return cache / "lightning_gnn" / f"{Path(homes[0][1]).name}-{key[:12]}"
+        _, first_home = homes[0]
+        return cache / "lightning_gnn" / f"{Path(first_home).name}-{key[:12]}"
 
 
 @contextmanager
-def origin_of(source: Any, inference: bool) -> Iterator[Source]:
+def recognize_source(source: Any, inference: bool) -> Iterator[Source]:
+    """Turn the `spec` argument of `build_dataset` into a `Source`, which is valid until exit."""
     if isinstance(source, str | os.PathLike):
-        yield _at(os.fspath(source), inference)
+        yield _from_location(os.fspath(source), inference)
     elif isinstance(source, Mapping) and "gigl" in source:
-        yield _of_gigl(source, inference)
+        yield _from_gigl(source, inference)
     elif isinstance(source, Mapping):
-        yield Source("spec", lambda _: source, str(Path.cwd()))
+        yield Source("spec", lambda _: source, base=str(Path.cwd()))
     else:
         from lightning_gnn.builder.importers.objects import convert  # loads pyarrow
 
         # Only its contents tell whether it has changed, so it is written out each time.
-        with tempfile.TemporaryDirectory(prefix="lightning_gnn-") as name:
-            plain = convert(source, Path(name))
-            contents = "".join(checksum(path) for path in sorted(Path(name).iterdir()))
+        with tempfile.TemporaryDirectory(prefix="lightning_gnn-") as folder:
+            config = convert(source, Path(folder))
+            contents = "".join(checksum(path) for path in sorted(Path(folder).iterdir()))
             home = f"{hashlib.sha256(contents.encode()).hexdigest()}/graphs"
-            yield Source("the source", lambda _: plain, name, home)
+            yield Source("the source", lambda _: config, base=folder, home=home)
 
 
-def _at(location: str, inference: bool) -> Source:
+def _from_location(location: str, inference: bool) -> Source:
     if not is_url(location):
         path = Path(location).expanduser()
         if not path.exists():
             raise InputError(
                 f"{path} does not exist. Give the path of a spec or of a built dataset."
             )
-        if not (path / SPEC_NAME).is_file() and (origin := _of_layout(path.resolve())):
-            return origin
+        if not (path / SPEC_NAME).is_file():
+            source = _from_importer(path.resolve())
+            if source:
+                return source
         location = str(_document_in(path) if path.is_dir() else path)
-    plain = read_yaml(location)
-    if gigl.is_task_config(plain):
-        return _of_gigl({"gigl": location}, inference)
-    return Source(str(File(location)), lambda _: plain, parent(location))
+    config = read_yaml(location)
+    if gigl.is_task_config(config):
+        return _from_gigl({"gigl": location}, inference)
+    return Source(str(File(location)), lambda _: config, base=parent(location))
 
 
 def _document_in(folder: Path) -> Path:
@@ -103,19 +120,26 @@ def _document_in(folder: Path) -> Path:
     return configs[0]
 
 
-def _of_gigl(given: Mapping[str, Any], inference: bool) -> Source:
-    found = gigl.convert(given, inference)
-    return Source(found.place, lambda _: found.spec, found.base, defaults=found.options)
+def _from_gigl(given: Mapping[str, Any], inference: bool) -> Source:
+    converted = gigl.convert(given, inference)
+    return Source(
+        converted.place, lambda _: converted.spec, converted.base, defaults=converted.options
+    )
 
 
-def _of_layout(path: Path) -> Source | None:
-    """Those whose tables must be written first."""
-    from lightning_gnn.builder.importers.stored import find_layout  # loads pyarrow
+def _from_importer(path: Path) -> Source | None:
+    """Recognise a dataset in another project's format, whose tables must be written first."""
+    from lightning_gnn.builder.importers.stored import find_importer  # loads pyarrow
 
-    if not (layout := find_layout(path)):
+    importer = find_importer(path)
+    if not importer:
         return None
-    home = str(layout.path)
-    return Source(home, layout.convert, None, home, lambda: [File(str(p)) for p in layout.files()])
+
+    def files() -> list[File]:
+        return [File(str(file)) for file in importer.files()]
+
+    home = str(importer.path)
+    return Source(home, importer.convert, base=None, home=home, files=files)
 
 
 def _folder_of(file: File) -> str:

@@ -14,22 +14,24 @@ import numpy as np
 from lightning_gnn.builder.context import BuildContext
 from lightning_gnn.builder.readers.arrays import map_array
 from lightning_gnn.builder.storage.scratch import Spill
-from lightning_gnn.builder.storage.sorter import Fields, Kinds
+from lightning_gnn.builder.storage.sorter import Fields, FieldTypes
 from lightning_gnn.graph.schema import SPLITS
 from lightning_gnn.kernels.buffers import HUGE_PAGE
 
 
 @dataclass(frozen=True)
 class Folder:
-    """Machines that share the folder each write their rows of one file. Machines that are `apart`
-    each write a file with only their rows.
+    """A folder of the build. `folder / name` makes a subfolder.
+
+    Machines that share the folder each write their rows into one common file. If it `is_private`,
+    each machine has its own copy of the folder, and writes files with only its rows.
     """
 
     root: Path
     context: BuildContext
-    apart: bool
+    is_private: bool
     name: str = ""
-    cuts: dict[str, list[int]] = field(default_factory=dict)  # by file, each machine's rows
+    row_bounds: dict[str, list[int]] = field(default_factory=dict)  # by file, each machine's rows
 
     def __truediv__(self, name: str) -> Folder:
         (self.root / self.name / name).mkdir(parents=True, exist_ok=True)
@@ -38,54 +40,66 @@ class Folder:
     @property
     def writes_copies(self) -> bool:
         """Whether this machine writes the files that every machine has whole."""
-        return self.apart or not self.context.hosts.rank
+        return self.is_private or self.context.hosts.rank == 0
 
     def path(self, file: str) -> Path:
         return self.root / self.name / file
 
     def save(self, name: str, array: np.ndarray) -> None:
-        """An array that every machine has."""
+        """Write an array of which every machine has a whole copy."""
         if self.writes_copies:
             with self.path(f"{name}.npy").open("wb") as file:
                 file.write(npy_header(array.dtype, array.shape))
                 file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
     def write(
-        self, kinds: Kinds, parts: Iterable[Fields], bounds: Sequence[int]
+        self, field_types: FieldTypes, parts: Iterable[Fields], bounds: Sequence[int]
     ) -> tuple[Fields, dict[str, int]]:
-        """Collective. This machine's rows of several arrays, in order. Returns those rows, mapped,
-        and the size of each split if one array is "split", which is stored as lists of ids.
+        """Write this machine's rows of several arrays, which `parts` gives in order.
+
+        Returns those rows, memory-mapped, and the size of each split. The field "split" is stored
+        as a list of ids for each split. This is collective.
         """
-        files = {n: _Rows(self, n, *kind, bounds) for n, kind in kinds.items() if n != "split"}
+        files = {
+            name: _Rows(self, name, dtype, shape, bounds)
+            for name, (dtype, shape) in field_types.items()
+            if name != "split"
+        }
         codes = Spill(self.context.scratch, np.uint8)
         for fields in parts:
             for name, file in files.items():
                 file.append(fields[name])
-            if "split" in kinds:
+            if "split" in field_types:
                 codes.append(fields["split"])
         for file in files.values():
             file.close()
         self.context.hosts.gather(None)  # a shared file is whole only once all have written
         rows = {name: file.mapped() for name, file in files.items()}
-        if "split" not in kinds:
+        if "split" not in field_types:
             return rows, {}
-        return rows | {"split": codes.read()}, self._splits(codes.read(), bounds)
+        rows["split"] = codes.read()
+        return rows, self._write_splits(codes.read(), bounds)
 
-    def _splits(self, codes: np.ndarray, bounds: Sequence[int]) -> dict[str, int]:
-        context, sizes, first = self.context, {}, bounds[self.context.hosts.rank]
+    def _write_splits(self, codes: np.ndarray, bounds: Sequence[int]) -> dict[str, int]:
+        context = self.context
+        first = bounds[context.hosts.rank]
+        sizes = {}
         for code, name in enumerate(SPLITS):
-            count = sum(
-                int(np.count_nonzero(codes[part] == code)) for part in context.slices(len(codes))
-            )
-            file = _Rows(self, name, np.dtype(np.int64), (), cuts := context.hosts.bounds(count))
+            count = 0
+            for part in context.slices(len(codes)):
+                count += int(np.count_nonzero(codes[part] == code))
+            split_bounds = context.hosts.bounds(count)
+            file = _Rows(self, name, np.dtype(np.int64), (), split_bounds)
             for part in context.slices(len(codes)):
                 file.append(first + part.start + np.flatnonzero(codes[part] == code))
             file.close()
-            sizes[name] = cuts[-1]
+            sizes[name] = split_bounds[-1]
         return sizes
 
 
 class _Rows:
+    """Writes this machine's rows of one `.npy` file. `bounds` delimits each machine's rows."""
+
     def __init__(
         self,
         folder: Folder,
@@ -94,32 +108,40 @@ class _Rows:
         shape: tuple[int, ...],
         bounds: Sequence[int],
     ) -> None:
-        first, last = bounds[folder.context.hosts.rank : folder.context.hosts.rank + 2]
-        self._path, self._dtype = folder.path(f"{name}.npy"), dtype
-        self._mine = slice(0, last - first) if folder.apart else slice(first, last)
-        header = npy_header(dtype, (last - first if folder.apart else bounds[-1], *shape))
-        if folder.apart:
-            folder.cuts[f"{folder.name}{name}.npy"] = list(bounds)
+        rank = folder.context.hosts.rank
+        first, last = bounds[rank], bounds[rank + 1]
+        self._path = folder.path(f"{name}.npy")
+        self._dtype = dtype
+        if folder.is_private:
+            num_rows = last - first
+            self._own_rows = slice(0, num_rows)
+            folder.row_bounds[f"{folder.name}{name}.npy"] = list(bounds)
+        else:
+            num_rows = bounds[-1]
+            self._own_rows = slice(first, last)
+        header = npy_header(dtype, (num_rows, *shape))
         if folder.writes_copies:
             self._write(memoryview(header), 0)
-        self._at = len(header) + self._mine.start * dtype.itemsize * math.prod(shape)
-        self._waiting = bytearray()
+        self._offset = len(header) + self._own_rows.start * dtype.itemsize * math.prod(shape)
+        self._buffer = bytearray()
 
     def append(self, rows: np.ndarray) -> None:
-        """Only whole huge pages are written, as the page cache then holds them as such."""
-        self._waiting += np.ascontiguousarray(rows, self._dtype).reshape(-1).view(np.uint8).data
-        self._flush(len(self._waiting) - (self._at + len(self._waiting)) % HUGE_PAGE)
+        """Buffer the rows. Only whole huge pages are written, so the page cache keeps them huge."""
+        self._buffer += np.ascontiguousarray(rows, self._dtype).reshape(-1).view(np.uint8).data
+        past_last_page = (self._offset + len(self._buffer)) % HUGE_PAGE
+        self._flush(len(self._buffer) - past_last_page)
 
     def close(self) -> None:
-        self._flush(len(self._waiting))
+        self._flush(len(self._buffer))
 
     def mapped(self) -> np.ndarray:
-        return map_array(self._path, self._path, check_width=False)[self._mine]
+        return map_array(self._path, self._path, check_width=False)[self._own_rows]
 
     def _flush(self, count: int) -> None:
         if count > 0:
-            self._write(memoryview(self._waiting)[:count], self._at)
-            self._waiting, self._at = self._waiting[count:], self._at + count
+            self._write(memoryview(self._buffer)[:count], self._offset)
+            self._buffer = self._buffer[count:]
+            self._offset += count
 
     def _write(self, data: memoryview, at: int) -> None:
         # Opened each time: on a network disk, closing is what shows the rows to other machines.
@@ -130,5 +152,6 @@ class _Rows:
 
 def npy_header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
     header = {"descr": dtype.str, "fortran_order": False, "shape": tuple(map(int, shape))}
-    np.lib.format.write_array_header_1_0(out := io.BytesIO(), header)
+    out = io.BytesIO()
+    np.lib.format.write_array_header_1_0(out, header)
     return out.getvalue()

@@ -17,8 +17,10 @@ from lightning_gnn.kernels.buffers import prefer_huge_pages
 
 
 class Scratch:
-    """Gives arrays in memory while they fit its budget, and mapped files beyond it, whose pages
-    the system can drop. The files have no name, so even a kill leaves none behind.
+    """Allocates arrays in memory while they fit its budget, and in mapped files beyond it.
+
+    The system can drop a mapped file's pages. The files have no name, so even a kill leaves none
+    behind.
     """
 
     def __init__(self, folder: Path, budget: int) -> None:
@@ -30,7 +32,8 @@ class Scratch:
         count = shape if isinstance(shape, int) else math.prod(shape)
         size = max(count * np.dtype(dtype).itemsize, 1)
         with self._lock:
-            if fits := size <= self._free:
+            fits = size <= self._free
+            if fits:
                 self._free -= size
         if fits:
             data = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -57,7 +60,9 @@ class Spill:
     """An array of unknown length, which is appended to and then mapped."""
 
     def __init__(self, scratch: Scratch, dtype: DTypeLike) -> None:
-        self._file, self._dtype, self.count = scratch.file(), np.dtype(dtype), 0
+        self._file = scratch.file()
+        self._dtype = np.dtype(dtype)
+        self.count = 0
         weakref.finalize(self, self._file.close)
 
     def append(self, values: np.ndarray) -> None:
@@ -69,5 +74,6 @@ class Spill:
         if not self.count:
             return np.empty(0, self._dtype)
         # Copy-on-write, as torch takes no read-only memory.
-        prefer_huge_pages(data := mmap.mmap(self._file.fileno(), 0, mmap.MAP_PRIVATE | NO_RESERVE))
+        data = mmap.mmap(self._file.fileno(), 0, mmap.MAP_PRIVATE | NO_RESERVE)
+        prefer_huge_pages(data)
         return np.frombuffer(data, self._dtype)

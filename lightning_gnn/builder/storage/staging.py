@@ -30,15 +30,16 @@ _SCRATCH = "scratch"
 
 
 def is_shared(root: Path, hosts: Hosts) -> bool:
-    """Collective. Whether all machines have the same root, and not each its own."""
+    """Return whether all machines see the same root, and not each its own. This is collective."""
     if hosts.size == 1:
         return True
-    (mine := root / f".probe-{uuid.uuid4().hex}").touch()
+    probe = root / f".probe-{uuid.uuid4().hex}"
+    probe.touch()
     try:
-        seen = sum((root / name).exists() for name in hosts.gather(mine.name))
+        seen = sum((root / name).exists() for name in hosts.gather(probe.name))
         counts = set(hosts.gather(seen))
     finally:
-        mine.unlink()
+        probe.unlink()
     if counts not in ({1}, {hosts.size}):
         raise InputError(f"Only some machines share {root}. Give all one root, or each its own.")
     return counts != {1}
@@ -46,15 +47,17 @@ def is_shared(root: Path, hosts: Hosts) -> bool:
 
 @contextmanager
 def new_build(root: Path, hosts: Hosts) -> Iterator[tuple[Path, Path]]:
-    """Collective, under the root's lock. A folder, and one for this machine's scratch files.
+    """Make a folder for a new build, and one inside it for this machine's scratch files.
 
-    It is removed again unless it has been sealed.
+    The build is removed on exit unless it has been sealed. This is collective, and the caller holds
+    the root's lock.
     """
     path = root / BUILDS / hosts.gather(uuid.uuid4().hex[:16])[0]
     try:
         path.mkdir(parents=True, exist_ok=True)
         (path / _MARKER).touch()
-        (scratch := path / _SCRATCH / str(hosts.rank)).mkdir(parents=True)
+        scratch = path / _SCRATCH / str(hosts.rank)
+        scratch.mkdir(parents=True)
         yield path, scratch.absolute()  # a converted source's spec names files in it
     finally:
         if not (path / MANIFEST).exists():
@@ -62,7 +65,7 @@ def new_build(root: Path, hosts: Hosts) -> Iterator[tuple[Path, Path]]:
 
 
 def flush(build: Path, hosts: Hosts) -> None:
-    """Collective. Remove the scratch files, and bring all others to the disk."""
+    """Remove the scratch files, and sync all others to the disk. This is collective."""
     shutil.rmtree(build / _SCRATCH / str(hosts.rank))
     hosts.gather(None)
     with ThreadPoolExecutor(4) as pool:
@@ -84,9 +87,11 @@ def seal(build: Path, manifest: dict[str, Any]) -> None:
 
 
 def point_to(root: Path, build: Path, stamp: str) -> None:
+    """Make `build` the root's current dataset."""
     _write_record(root / POINTER, {"build": build.name, "stamp": stamp})
     if (build / ASSIGNMENT).exists():
-        shutil.copyfile(build / ASSIGNMENT, draft := root / f".{ASSIGNMENT}.draft")
+        draft = root / f".{ASSIGNMENT}.draft"
+        shutil.copyfile(build / ASSIGNMENT, draft)
         draft.replace(root / ASSIGNMENT)
 
 

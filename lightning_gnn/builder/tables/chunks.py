@@ -1,4 +1,4 @@
-"""Rows on their way through a build, and the faults that are found in them."""
+"""Rows on their way through a build, and the errors that are found in them."""
 
 from __future__ import annotations
 
@@ -40,19 +40,21 @@ class RowErrors:
 
     def add(self, chunk: Chunk, column: str, bad: Any, problem: str, fix: str) -> None:
         """Note the rows of `chunk` that the boolean array `bad` marks."""
-        if not len(rows := np.flatnonzero(bad)):
+        rows = np.flatnonzero(bad)
+        if not len(rows):
             return
         cell = chunk.columns[column][int(rows[0])]
         value = repr(cell.as_py()) if cell.is_valid else "empty"
-        value = value if len(value) <= 60 else value[:60] + "..."
+        if len(value) > 60:
+            value = value[:60] + "..."
         example = f"data row {chunk.file_row + rows[0] + 1} of {chunk.file} ({value})"
         self.found.append(_RowError(chunk.table_row, (column, problem, fix), len(rows), example))
 
     def check(self, place: str) -> None:
-        """Raise for the first kind of fault in the table."""
+        """Raise for the kind of error that comes first in the table, if there is any."""
         if self.found:
-            first = min(self.found, key=lambda fault: fault.table_row)
-            count = sum(fault.rows for fault in self.found if fault.kind == first.kind)
+            first = min(self.found, key=lambda error: error.table_row)
+            count = sum(error.rows for error in self.found if error.kind == first.kind)
             column, problem, fix = first.kind
             raise InputError(
                 f"{place}: column {column!r} has {count:,} row(s) with {problem}, "
@@ -65,17 +67,18 @@ def is_text(kind: Any) -> bool:
 
 
 def is_list(kind: Any) -> bool:
-    tests = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
-    return any(test(kind) for test in tests)
+    return (
+        pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    )
 
 
 def mask(array: Any) -> np.ndarray:
-    """An Arrow boolean array in NumPy, with null as false."""
+    """Convert an Arrow boolean array to NumPy, with null as false."""
     return array.fill_null(False).to_numpy(zero_copy_only=False)
 
 
 def from_numpy(values: np.ndarray) -> Any:
-    """A vector as scalars, and anything wider as lists."""
+    """Convert rows to Arrow: as scalars if they hold one value each, and otherwise as lists."""
     flat = pa.array(np.ascontiguousarray(values, values.dtype.newbyteorder("=")).reshape(-1))
     width = int(np.prod(values.shape[1:]))
     return flat if width == 1 else pa.FixedSizeListArray.from_arrays(flat, width)

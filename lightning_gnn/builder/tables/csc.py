@@ -1,4 +1,8 @@
-"""Writing sorted pairs as compressed columns. All of it is collective."""
+"""Writing sorted pairs as compressed sparse columns. Every function here is collective.
+
+An edge is a record whose "key" is its column (the destination), whose "other" is its row (the
+source), and whose "rank" orders parallel edges.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +13,7 @@ import numpy as np
 from lightning_gnn.builder.context import BuildContext
 from lightning_gnn.builder.storage.output import Folder
 from lightning_gnn.builder.storage.scratch import Spill
-from lightning_gnn.builder.storage.sorter import Fields, Kinds, Sorter
+from lightning_gnn.builder.storage.sorter import Fields, FieldTypes, Sorter
 from lightning_gnn.kernels.cpu.csc import index_dtype
 from lightning_gnn.kernels.cpu.pairs import destinations
 from lightning_gnn.kernels.cpu.records import count_ids
@@ -19,99 +23,132 @@ INT64 = np.dtype(np.int64)
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenCSC:
+    """A relation that has been written, with this machine's rows mapped."""
+
     indptr: np.ndarray
     rows: Fields  # this machine's, of each array
     bounds: list[int]  # of each machine's edges
     splits: dict[str, int]
 
     def flipped(
-        self, context: BuildContext, kinds: Kinds, bounds: Sequence[int], rank: str | None
+        self,
+        context: BuildContext,
+        field_types: FieldTypes,
+        bounds: Sequence[int],
+        rank: str | None,
     ) -> Sorter:
-        """The edges by source. Ties go by the array `rank`, or else by position."""
-        first, indices = self.bounds[context.hosts.rank], self.rows["indices"]
-        ranks = self.rows[rank].dtype if rank else self.indptr.dtype
-        sorter = pair_sorter(context, kinds, bounds, len(self.indptr) - 1, ranks)
+        """Sort the edges by source. The array named `rank`, or else the position, breaks ties."""
+        first = self.bounds[context.hosts.rank]
+        indices = self.rows["indices"]
+        rank_dtype = self.rows[rank].dtype if rank else self.indptr.dtype
+        sorter = pair_sorter(context, field_types, bounds, len(self.indptr) - 1, rank_dtype)
 
         def records(part: slice) -> Fields:
             positions = np.arange(first + part.start, first + part.stop)
-            fields = {name: self.rows[name][part] for name in kinds}
-            ends = {"key": indices[part], "other": destinations(self.indptr, positions)}
-            return fields | ends | {"rank": self.rows[rank][part] if rank else positions}
+            fields = {name: self.rows[name][part] for name in field_types}
+            fields["key"] = indices[part]
+            fields["other"] = destinations(self.indptr, positions)
+            fields["rank"] = self.rows[rank][part] if rank else positions
+            return fields
 
         sorter.fill(records, context.slices(len(indices), 2 * sorter.row_bytes))
         return sorter
 
 
 def pair_sorter(
-    context: BuildContext, kinds: Kinds, bounds: Sequence[int], others: int, ranks: np.dtype
+    context: BuildContext,
+    field_types: FieldTypes,
+    bounds: Sequence[int],
+    num_others: int,
+    rank_dtype: np.dtype,
 ) -> Sorter:
-    return Sorter(
-        context, {"other": (index_dtype(others), ()), "rank": (ranks, ()), **kinds}, bounds
-    )
+    """Make a sorter for edges that have the attributes `field_types`."""
+    record_types: FieldTypes = {"other": (index_dtype(num_others), ()), "rank": (rank_dtype, ())}
+    return Sorter(context, record_types | field_types, bounds)
 
 
 def write_csc(
     folder: Folder,
     sorter: Sorter,
-    kinds: Kinds,
-    sizes: tuple[int, int],
-    names: tuple[str, str],
-    finish: Callable[[Fields], Fields],
-) -> Written:
-    """`sizes` counts the others and the keys. `names` are those of the arrays of the others'
-    degrees and of the ranks, which `finish` may change first.
+    field_types: FieldTypes,
+    *,
+    num_others: int,
+    num_keys: int,
+    degree_name: str,
+    rank_name: str,
+    adjust: Callable[[Fields], None] | None = None,
+) -> WrittenCSC:
+    """Write a filled sorter's edges as `indptr`, `indices` and the arrays in `field_types`.
+
+    The degrees of the "other" ends are saved as `degree_name`, and the ranks as `rank_name`.
+    `adjust` may change each batch of sorted records in place before it is written.
     """
-    context, bounds = folder.context, folder.context.hosts.bounds(sorter.count)
-    offset = index_dtype(bounds[-1])
-    indptr, degree = (
-        context.scratch.zeros(sizes[1] + 1, offset),
-        context.scratch.zeros(sizes[0], offset),
-    )
+    context = folder.context
+    bounds = context.hosts.bounds(sorter.count)
+    offset_dtype = index_dtype(bounds[-1])
+    indptr = context.scratch.zeros(num_keys + 1, offset_dtype)
+    degree = context.scratch.zeros(num_others, offset_dtype)
 
     def parts() -> Iterator[Fields]:
-        with context.bar("Sorting edges", sorter.count) as bar:
+        with context.progress_bar("Sorting edges", sorter.count) as bar:
             for run in sorter.sorted():
-                count_ids(run.fields["key"], indptr[1:])
-                count_ids(run.fields["other"], degree)
-                fields = finish(run.fields)
-                yield fields | {"indices": fields["other"], names[1]: fields["rank"]}
+                fields = run.fields
+                count_ids(fields["key"], indptr[1:])
+                count_ids(fields["other"], degree)
+                if adjust:
+                    adjust(fields)
+                yield fields | {"indices": fields["other"], rank_name: fields["rank"]}
                 bar.update(len(fields["key"]))
 
-    rows, splits = folder.write({"indices": (index_dtype(sizes[0]), ()), **kinds}, parts(), bounds)
-    folder.save("indptr", _accumulated(context, indptr))
-    folder.save(names[0], context.hosts.sum(degree))
-    return Written(indptr, rows, bounds, splits)
+    array_types: FieldTypes = {"indices": (index_dtype(num_others), ()), **field_types}
+    rows, splits = folder.write(array_types, parts(), bounds)
+    folder.save("indptr", _accumulate(context, indptr))
+    folder.save(degree_name, context.hosts.sum(degree))
+    return WrittenCSC(indptr, rows, bounds, splits)
 
 
-def write_lists(
+def write_csr(
     folder: Folder,
     pairs: Callable[[T], tuple[np.ndarray, np.ndarray]],
     items: Iterable[T],
     bounds: Sequence[int],
     distinct: bool = True,
 ) -> int:
-    """As `CSR`, from each item's owners and ids. Returns the number of pairs."""
+    """Write the owners and ids that `pairs` gives for each item as a `CSR`, and count them.
+
+    With `distinct`, a pair that occurs several times is written once.
+    """
+
+    def records(item: T) -> Fields:
+        owners, ids = pairs(item)
+        return {"key": owners, "other": ids, "rank": np.zeros(())}
+
     context = folder.context
     sorter = pair_sorter(context, {}, bounds, 2**62, INT64)
-    sorter.fill(lambda item: dict(zip(("key", "other"), pairs(item)), rank=np.zeros(())), items)
-    indptr, kept = context.scratch.zeros(bounds[-1] + 1, INT64), Spill(context.scratch, INT64)
+    sorter.fill(records, items)
+    indptr = context.scratch.zeros(bounds[-1] + 1, INT64)
+    kept_ids = Spill(context.scratch, INT64)
     for run in sorter.sorted():
         owners, ids = run.fields["key"], run.fields["other"]
-        new = np.ones(len(ids), bool)
-        new[1:] = (np.diff(owners) != 0) | (np.diff(ids) != 0) | (not distinct)
-        count_ids(owners[new], indptr[1:])
-        kept.append(ids[new])
-    cuts, indices = context.hosts.bounds(kept.count), kept.read()
+        keep = np.ones(len(ids), bool)
+        if distinct:
+            keep[1:] = (np.diff(owners) != 0) | (np.diff(ids) != 0)
+        count_ids(owners[keep], indptr[1:])
+        kept_ids.append(ids[keep])
+    pair_bounds = context.hosts.bounds(kept_ids.count)
+    indices = kept_ids.read()
     parts = ({"indices": indices[part]} for part in context.slices(len(indices)))
-    folder.write({"indices": (INT64, ())}, parts, cuts)
-    folder.save("indptr", _accumulated(context, indptr))
-    return cuts[-1]
+    folder.write({"indices": (INT64, ())}, parts, pair_bounds)
+    folder.save("indptr", _accumulate(context, indptr))
+    return pair_bounds[-1]
 
 
-def _accumulated(context: BuildContext, counts: np.ndarray) -> np.ndarray:
-    """In parts, as NumPy would copy an input that is also the output."""
+def _accumulate(context: BuildContext, counts: np.ndarray) -> np.ndarray:
+    """Sum `counts` over the machines, and replace them by their running total."""
     context.hosts.sum(counts)
+    # In parts, as NumPy would copy an input that is also the output.
     for part in context.slices(len(counts)):
-        counts[part] = np.cumsum(counts[part]) + (counts[part.start - 1] if part.start else 0)
+        carried = counts[part.start - 1] if part.start else 0
+        counts[part] = np.cumsum(counts[part]) + carried
     return counts

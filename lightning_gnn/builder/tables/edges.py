@@ -9,11 +9,11 @@ import numpy as np
 from lightning_gnn.builder.context import BuildContext
 from lightning_gnn.builder.spec.fields import EdgeSpec
 from lightning_gnn.builder.storage.output import Folder
-from lightning_gnn.builder.storage.sorter import Fields, Sorter
+from lightning_gnn.builder.storage.sorter import Fields, FieldTypes, Sorter
 from lightning_gnn.builder.tables.chunks import Chunk
-from lightning_gnn.builder.tables.csc import Written, pair_sorter, write_csc, write_lists
+from lightning_gnn.builder.tables.csc import WrittenCSC, pair_sorter, write_csc, write_csr
 from lightning_gnn.builder.tables.nodes import NodeBuilder
-from lightning_gnn.builder.tables.table import Table, known
+from lightning_gnn.builder.tables.table import Table, known_rows
 from lightning_gnn.graph.csr import check_inside_graphs
 from lightning_gnn.graph.schema import LABEL_EDGES, Relation, TypeSchema
 from lightning_gnn.kernels.cpu.csc import index_dtype
@@ -22,15 +22,17 @@ log = logging.getLogger(__name__)
 
 
 class EdgeBuilder:
-    """Checks a table and offers its ids to the node types; writes it once those are numbered.
+    """Builds one edge table. Its methods are collective.
 
-    The methods are collective.
+    `scan` checks the table and gives its ids to the node types. Once those have numbered their
+    nodes, `write` stores the edges.
     """
 
     def __init__(
         self, name: str, spec: EdgeSpec, nodes: Mapping[str, NodeBuilder], context: BuildContext
     ) -> None:
-        self.spec, self._context = spec, context
+        self.spec = spec
+        self._context = context
         self.src, self.dst = nodes[spec.src.type], nodes[spec.dst.type]
         ends = [(spec.src.column, self.src.ids), (spec.dst.column, self.dst.ids)]
         self.table = Table(f"edges.{name}", spec, ends, context)
@@ -44,82 +46,120 @@ class EdgeBuilder:
         self._dropped: list[int] = []
         self._example: object = None  # of an unknown endpoint
 
-    def survey(self, labels: bool = False) -> None:
-        self.table.survey()
+    def scan(self, labels: bool = False) -> None:
+        """Check the rows, and add the nodes that they create. `labels` marks a label table."""
+        self.table.scan()
         for end, builder in ((self.spec.src, self.src), (self.spec.dst, self.dst)):
-            if self.spec.unknown == "create" or not (builder.spec.has_rows or labels):
+            edges_define_nodes = not builder.spec.has_rows and not labels
+            if self.spec.unknown == "create" or edges_define_nodes:
                 chunks = self.table.chunks("Numbering", [end.column], 64 * self._context.hosts.size)
                 builder.add(chunks, end.column)
         for table in self.label_edges.values():
-            table.survey(labels=True)
+            table.scan(labels=True)
 
     def write(
         self, folders: Mapping[Relation, Folder], outward: bool
     ) -> dict[Relation, TypeSchema]:
-        spec, table, name = self.spec, self.table, self.relations[0][1]
-        num_rows, sizes = table.spool.num_rows, (self.src.ids.count, self.dst.ids.count)
-        sorter = pair_sorter(
-            self._context, table.kinds, self.dst.bounds, sizes[0], index_dtype(2 * num_rows)
-        )
-        row_bytes = sorter.row_bytes * (2 + 2 * spec.undirected)
-        sorter.fill(self._records, table.chunks("Joining", table.columns, row_bytes))
-        self._finish_join()
-        count = self._context.hosts.bounds(sorter.count)[-1]
-        kinds = {"rows": (index_dtype(max(count, num_rows)), ()), **table.kinds}
-
-        def finish(fields: Fields) -> Fields:
-            fields["rank"][fields["rank"] >= num_rows] -= num_rows
-            return fields
-
-        layout = (("out-degree", "rows"), finish)
-        written = [write_csc(folders[self.relations[0]], sorter, kinds, sizes, *layout)]
-        if spec.reverse:
-            sorter = written[0].flipped(self._context, table.kinds, self.src.bounds, "rows")
-            written.append(
-                write_csc(folders[self.relations[1]], sorter, kinds, sizes[::-1], *layout)
-            )
-        del sorter
+        """Write the relation, its reverse and its label edges, and return their schemas."""
+        spec = self.spec
+        table = self.table
+        forward = self.relations[0]
+        written = self._write_relations(folders)
         for relation, csc, source in zip(self.relations, written, (self.src, self.dst)):
             for file, scale in table.scales.items():
                 folders[relation].save(file, scale)
             if outward:
                 self._write_transposed(folders[relation] / "out", csc, source)
-        pairs = {
-            kind: labels._write_lists(folders[self.relations[0]] / kind, kind in LABEL_EDGES)
-            for kind, labels in self.label_edges.items()
-        }
-        schema = table.schema(count, written[0].splits)
+        label_counts = {}
+        for kind, labels in self.label_edges.items():
+            folder = folders[forward] / kind
+            label_counts[kind] = labels._write_csr(folder, distinct=kind in LABEL_EDGES)
+
+        name = forward[1]
+        schema = table.schema(written[0].bounds[-1], written[0].splits)
         reverse = name if spec.undirected else spec.reverse
-        own = replace(schema, reverse=reverse, label_edges=pairs, anchors=spec.anchors)
-        return dict(zip(self.relations, [own, replace(schema, reverse=name, derived=True)]))
+        schemas = {
+            forward: replace(
+                schema, reverse=reverse, label_edges=label_counts, anchors=spec.anchors
+            )
+        }
+        if spec.reverse:
+            schemas[self.relations[1]] = replace(schema, reverse=name, derived=True)
+        return schemas
+
+    def _write_relations(self, folders: Mapping[Relation, Folder]) -> list[WrittenCSC]:
+        """Sort and write the edges of each of `relations`."""
+        context = self._context
+        table = self.table
+        num_rows = table.spool.num_rows
+        sorter = pair_sorter(
+            context,
+            table.field_types,
+            self.dst.bounds,
+            self.src.ids.count,
+            index_dtype(2 * num_rows),
+        )
+        records_per_row = 2 if self.spec.undirected else 1
+        row_bytes = 2 * records_per_row * sorter.row_bytes
+        sorter.fill(self._records, table.chunks("Joining", table.columns, row_bytes))
+        self._finish_join()
+        count = context.hosts.bounds(sorter.count)[-1]
+        field_types: FieldTypes = {
+            "rows": (index_dtype(max(count, num_rows)), ()),
+            **table.field_types,
+        }
+
+        def ranks_to_rows(fields: Fields) -> None:
+            fields["rank"][fields["rank"] >= num_rows] -= num_rows
+
+        def write(
+            relation: Relation, edges: Sorter, src: NodeBuilder, dst: NodeBuilder
+        ) -> WrittenCSC:
+            return write_csc(
+                folders[relation],
+                edges,
+                field_types,
+                num_others=src.ids.count,
+                num_keys=dst.ids.count,
+                degree_name="out-degree",
+                rank_name="rows",
+                adjust=ranks_to_rows,
+            )
+
+        forward = write(self.relations[0], sorter, self.src, self.dst)
+        if not self.spec.reverse:
+            return [forward]
+        sorter = forward.flipped(context, table.field_types, self.src.bounds, "rows")
+        return [forward, write(self.relations[1], sorter, self.dst, self.src)]
 
     def _records(self, chunk: Chunk) -> Fields:
-        """An edge's rank is its row; that of an opposite edge comes after all rows."""
+        """Turn a chunk's rows into records for the sorter.
+
+        An edge's rank is its row. An undirected edge's opposite has its row plus the row count.
+        """
         (src, dst), kept = self._join(chunk)
         total = self.table.spool.num_rows
         rows = np.arange(
             chunk.table_row, chunk.table_row + chunk.size, dtype=index_dtype(2 * total)
         )
-        fields = {
-            "key": dst,
-            "other": src,
-            "rank": rows,
-            **self.table.attributes(chunk, [src, dst]),
-        }
-        fields = _where(fields, kept)
+        attributes = self.table.attributes(chunk, [src, dst])
+        fields = _select({"key": dst, "other": src, "rank": rows, **attributes}, kept)
         if self.src.graph_of is not None and self.dst.graph_of is not None:
-            ends = self.src.graph_of[fields["other"]], self.dst.graph_of[fields["key"]]
-            check_inside_graphs(self.spec.place, *ends)
+            src_graphs = self.src.graph_of[fields["other"]]
+            dst_graphs = self.dst.graph_of[fields["key"]]
+            check_inside_graphs(self.spec.place, src_graphs, dst_graphs)
         if not self.spec.undirected:
             return fields
         # A self-loop is its own opposite, so it is not added again.
-        back = _where(fields, fields["key"] != fields["other"])
-        back |= {"key": back["other"], "other": back["key"], "rank": back["rank"] + total}
+        back = _select(fields, fields["key"] != fields["other"])
+        back["key"], back["other"] = back["other"], back["key"]
+        back["rank"] = back["rank"] + total
         return {name: np.concatenate([values, back[name]]) for name, values in fields.items()}
 
     def _join(self, chunk: Chunk) -> tuple[list[np.ndarray], np.ndarray]:
-        """Each row's ends, and whether both are known."""
-        kept = known(numbers := self.table.find(chunk))
+        """Return the node numbers of each row's ends, and a mask of rows where both are known."""
+        numbers = self.table.find(chunk)
+        kept = known_rows(numbers)
         self._dropped.append(chunk.size - int(np.count_nonzero(kept)))
         for end, found in zip((self.spec.src, self.spec.dst), numbers):
             if self.spec.unknown == "error" and not kept.all():
@@ -133,38 +173,57 @@ class EdgeBuilder:
     def _finish_join(self) -> None:
         self.table.check()
         self.table.spool.discard()
-        if dropped := self._context.hosts.bounds(sum(self._dropped))[-1]:
+        dropped = self._context.hosts.bounds(sum(self._dropped))[-1]
+        if dropped:
             example = "" if self._example is None else f", such as {self._example!r:.60}"
             message = "%s: dropped %d edge(s) with an unknown endpoint%s."
             log.warning(message, self.spec.place, dropped, example)
 
-    def _write_lists(self, folder: Folder, distinct: bool) -> int:
+    def _write_csr(self, folder: Folder, distinct: bool) -> int:
         def pairs(chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
             (src, dst), kept = self._join(chunk)
             return src[kept], dst[kept]
 
         chunks = self.table.chunks("Joining", self.table.columns, 64 * self._context.hosts.size)
-        count = write_lists(folder, pairs, chunks, self.src.bounds, distinct)
+        count = write_csr(folder, pairs, chunks, self.src.bounds, distinct)
         self._finish_join()
         return count
 
-    def _write_transposed(self, folder: Folder, csc: Written, source: NodeBuilder) -> None:
-        """With its own copy of the attributes, so that they lie with the source's owner."""
-        context, offset = self._context, (csc.indptr.dtype, ())
-        kinds = {name: kind for name, kind in self.table.kinds.items() if name != "split"}
-        sorter = csc.flipped(context, kinds, source.bounds, None)
-        sizes = (len(csc.indptr) - 1, source.ids.count)
-        out = write_csc(
-            folder, sorter, {"ids": offset, **kinds}, sizes, ("out_degree", "ids"), dict
+    def _write_transposed(self, folder: Folder, csc: WrittenCSC, source: NodeBuilder) -> None:
+        """Write the edges by source, for samplers that follow out-edges.
+
+        They get their own copy of the attributes, so that those lie with the source's owner.
+        """
+        context = self._context
+        position_type = (csc.indptr.dtype, ())
+        field_types = {
+            name: kind for name, kind in self.table.field_types.items() if name != "split"
+        }
+        sorter = csc.flipped(context, field_types, source.bounds, None)
+        transposed = write_csc(
+            folder,
+            sorter,
+            {"ids": position_type, **field_types},
+            num_others=len(csc.indptr) - 1,
+            num_keys=source.ids.count,
+            degree_name="out_degree",
+            rank_name="ids",
         )
-        ids, first = out.rows["ids"], out.bounds[context.hosts.rank]
-        sorter = Sorter(context, {"positions": offset}, csc.bounds)
-        sorter.fill(
-            lambda part: {"key": ids[part], "positions": first + np.arange(part.start, part.stop)},
-            context.slices(len(ids), 4 * sorter.row_bytes),
-        )
-        folder.write({"positions": offset}, (run.fields for run in sorter.placed({})), csc.bounds)
+
+        # "positions" is the inverse of "ids": where each edge lies in the transposed order.
+        ids = transposed.rows["ids"]
+        first = transposed.bounds[context.hosts.rank]
+
+        def records(part: slice) -> Fields:
+            return {"key": ids[part], "positions": first + np.arange(part.start, part.stop)}
+
+        sorter = Sorter(context, {"positions": position_type}, csc.bounds)
+        sorter.fill(records, context.slices(len(ids), 4 * sorter.row_bytes))
+        parts = (run.fields for run in sorter.placed({}))
+        folder.write({"positions": position_type}, parts, csc.bounds)
 
 
-def _where(fields: Fields, marks: np.ndarray) -> Fields:
-    return dict(fields) if marks.all() else {name: rows[marks] for name, rows in fields.items()}
+def _select(fields: Fields, keep: np.ndarray) -> Fields:
+    if keep.all():
+        return dict(fields)
+    return {name: rows[keep] for name, rows in fields.items()}

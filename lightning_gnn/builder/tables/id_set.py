@@ -20,27 +20,37 @@ _NO_TEXT = (np.empty(0, np.int64), np.empty(0, np.uint8))
 
 
 class IdSet:
-    """Holds int64 if that holds every id, else uint64, else text."""
+    """A hash table from original ids to consecutive numbers.
+
+    Its `kind` is int64 if that holds every id, or else uint64, or else text.
+    """
 
     def __init__(self, context: BuildContext, kind: Any = None) -> None:
-        self._context, self.kind, self.count = context, kind or pa.int64(), 0
-        self._slots, self._keys = np.zeros(2, np.int64), np.empty(0, np.int64)
-        self._text = (np.zeros(1, np.int64), _NO_TEXT[1]) if self.kind == _TEXT else _NO_TEXT
+        self._context = context
+        self.kind = kind or pa.int64()
+        self.count = 0
+        self._slots = np.zeros(2, np.int64)
+        self._keys = np.empty(0, np.int64)  # by number: the id, or the hash of its text
+        self._text = _NO_TEXT  # the offsets and the bytes of text ids
+        if self.kind == _TEXT:
+            self._text = (np.zeros(1, np.int64), np.empty(0, np.uint8))
 
     def add(self, ids: Any) -> np.ndarray:
-        """Marks those that were new, of repeats only the first."""
+        """Add ids, and return a mask of the new ones. Of repeats, only the first is new."""
         ids = narrow(ids)
         keys, text, valid = self._encode(ids)
         if valid is not None and not valid.all():
             self._widen(ids)
             return self.add(ids)
-        self._reserve(len(keys), int(text[0][-1] - text[0][0]) if len(text[0]) else 0)
+        offsets, _ = text
+        text_bytes = int(offsets[-1] - offsets[0]) if len(offsets) else 0
+        self._reserve(len(keys), text_bytes)
         new = id_table.insert(self._slots, self._keys, self._text, self.count, keys, text)
         self.count += int(np.count_nonzero(new))
         return new
 
     def find(self, ids: Any) -> np.ndarray:
-        """Each id's number, or -1. The integer 7 and the text "7" are one id."""
+        """Return each id's number, or -1. The integer 7 and the text "7" are one id."""
         keys, text, valid = self._encode(narrow(ids))
         out = np.empty(len(keys), index_dtype(self.count))
         id_table.find(self._slots, self._text, keys, text, out)
@@ -49,28 +59,33 @@ class IdSet:
         return out
 
     def take(self, numbers: np.ndarray | slice) -> Any:
-        parts = self._text if self.kind == _TEXT else [self._keys]
-        ids = pa.Array.from_buffers(self.kind, self.count, [None, *map(pa.py_buffer, parts)])
-        return (
-            ids[numbers] if isinstance(numbers, slice) else ids.take(np.ascontiguousarray(numbers))
-        )
+        """Return the ids that have these numbers, as an Arrow array."""
+        buffers = self._text if self.kind == _TEXT else [self._keys]
+        ids = pa.Array.from_buffers(self.kind, self.count, [None, *map(pa.py_buffer, buffers)])
+        if isinstance(numbers, slice):
+            return ids[numbers]
+        return ids.take(np.ascontiguousarray(numbers))
 
     def parts(self) -> Iterator[tuple[slice, Any]]:
+        """Yield all ids in order, a chunk at a time, each with the slice of its numbers."""
         return ((part, self.take(part)) for part in self._slices())
 
     @cached_property
     def hashes(self) -> np.ndarray:
-        """By number, with one more for -1 to select."""
+        """Each id's hash, by number. A spare entry at the end makes -1 a valid index."""
         hashes = self._context.scratch.zeros(self.count + 1, np.uint64)
         for part, ids in self.parts():
             hashes[part] = stable_hash(ids)
         return hashes
 
     def sort(self) -> None:
-        zeros = self._context.scratch.zeros
+        """Renumber the ids in ascending order."""
+        scratch = self._context.scratch
         if self.kind == _TEXT:
-            pairs = (zeros((self.count, 2), np.int64) for _ in range(2))
-            self.reorder(id_table.sort_text(self._text, *pairs))
+            # A generator, so that the sort's two work arrays are freed before the reordering.
+            work = (scratch.zeros((self.count, 2), np.int64) for _ in range(2))
+            order = id_table.sort_text(self._text, *work)
+            self.reorder(order)
             return
         self._keys[: self.count].view(str(self.kind)).sort()
         self._slots[:] = 0
@@ -78,28 +93,31 @@ class IdSet:
         vars(self).pop("hashes", None)
 
     def reorder(self, order: np.ndarray) -> None:
-        """Number i goes to the id that has `order[i]`."""
+        """Renumber the ids, so that number i goes to the id that had the number `order[i]`."""
         self._refill(self.kind, (self.take(order[part]) for part in self._slices()))
 
     def _slices(self) -> Iterator[slice]:
         return self._context.slices(self.count, 64 + len(self._text[1]) // max(self.count, 1))
 
     def _refill(self, kind: Any, parts: Iterator[Any]) -> None:
-        self._slots = _NO_TEXT[0]  # frees its memory for the new one
+        """Replace the contents by `parts`, which hold the same ids in another order or type."""
+        self._slots = np.empty(0, np.int64)  # frees its memory for the new one
         new = IdSet(self._context, kind)
-        new._reserve(self.count, int(self._text[0][self.count]) if self.kind == _TEXT else 0)
+        text_bytes = int(self._text[0][self.count]) if self.kind == _TEXT else 0
+        new._reserve(self.count, text_bytes)
         for ids in parts:
             new.add(ids)
         vars(self).clear()
         vars(self).update(vars(new))
 
     def _widen(self, ids: Any) -> None:
-        signed = self.count and self._keys[: self.count].min() < 0
-        kind = pa.uint64() if ids.type == pa.uint64() and not signed else _TEXT
+        """Change to a type that holds both the present ids and `ids`."""
+        has_negative = self.count > 0 and self._keys[: self.count].min() < 0
+        kind = pa.uint64() if ids.type == pa.uint64() and not has_negative else _TEXT
         self._refill(kind, (part for _, part in self.parts()))
 
     def _encode(self, ids: Any) -> tuple[np.ndarray, id_table.Text, np.ndarray | None]:
-        """Keys, text, and which ids this kind can hold (None: all)."""
+        """Return the ids' keys, their text, and a mask of those that fit `kind` (None for all)."""
         if self.kind == _TEXT:
             ids = ids.cast(_TEXT)
             offsets, data = map(_frozen, text_buffers(ids))
@@ -109,17 +127,19 @@ class IdSet:
             ids, valid = _integers_among(ids, self.kind)
         keys = _frozen(ids.to_numpy().view(np.int64))
         no_text = (_frozen(_NO_TEXT[0]), _frozen(_NO_TEXT[1]))
-        return keys, no_text, valid if ids.type == self.kind else keys >= 0
+        if ids.type != self.kind:
+            valid = keys >= 0  # the range that int64 and uint64 share
+        return keys, no_text, valid
 
-    def _reserve(self, count: int, size: int) -> None:
-        count += self.count
+    def _reserve(self, more_ids: int, more_bytes: int) -> None:
+        count = self.count + more_ids
         self._keys = self._grown(self._keys, count)
         if self.kind == _TEXT:
             offsets, data = self._text
-            size += int(offsets[self.count])
+            size = int(offsets[self.count]) + more_bytes
             self._text = self._grown(offsets, count + 1), self._grown(data, size)
         if 3 * count > len(self._slots):  # over two thirds full
-            self._slots = _NO_TEXT[0]
+            self._slots = np.empty(0, np.int64)  # frees its memory for the new one
             self._slots = self._context.scratch.zeros(1 << (3 * count).bit_length(), np.int64)
             id_table.rehash(self._slots, self._keys[: self.count])
 
@@ -143,7 +163,7 @@ def check_ids(chunk: Chunk, column: str, row_errors: RowErrors) -> None:
 
 
 def narrow(ids: Any) -> Any:
-    """Ids as integers if each one prints back as it was written, so that 007 stays text."""
+    """Cast ids to integers if each one prints back as it was written, so that 007 stays text."""
     # A cast that fails takes as long as one that succeeds, so the first id is tried alone.
     for kind in (pa.int64(), pa.uint64()):
         try:
@@ -157,17 +177,18 @@ def narrow(ids: Any) -> Any:
 
 
 def _integers_among(ids: Any, kind: Any) -> tuple[Any, np.ndarray]:
-    """Text as `kind`, with 0 where it is no such integer, and a mark where it is."""
-    wide, limits = pa.decimal128(21, 0), np.iinfo(str(kind))
-    plain = pc.match_substring_regex(ids, r"^(0|-?[1-9][0-9]{0,19})$")
-    numbers = pc.if_else(plain, ids, None).cast(wide)
+    """Cast text to the integer type `kind`, with 0 where that fails, and mask the valid ones."""
+    wide = pa.decimal128(21, 0)
+    limits = np.iinfo(str(kind))
+    is_canonical = pc.match_substring_regex(ids, r"^(0|-?[1-9][0-9]{0,19})$")
+    numbers = pc.if_else(is_canonical, ids, None).cast(wide)
     low, high = pa.array([str(limits.min), str(limits.max)]).cast(wide)
     valid = pc.and_(pc.greater_equal(numbers, low), pc.less_equal(numbers, high))
     return pc.if_else(valid, numbers, None).cast(kind).fill_null(0), mask(valid)
 
 
 def _frozen(array: np.ndarray) -> np.ndarray:
-    """Arrow's memory is read-only, and Numba would compile each kernel for both kinds."""
+    """Return a read-only view, like Arrow's memory, so that Numba compiles each kernel once."""
     array = array.view()
     array.flags.writeable = False
     return array

@@ -15,7 +15,7 @@ from lightning_gnn.builder.spec.fields import NodeSpec
 from lightning_gnn.builder.storage.output import Folder
 from lightning_gnn.builder.storage.sorter import Fields, Sorter
 from lightning_gnn.builder.tables.chunks import Chunk, is_text
-from lightning_gnn.builder.tables.csc import write_lists
+from lightning_gnn.builder.tables.csc import write_csr
 from lightning_gnn.builder.tables.id_set import IdSet
 from lightning_gnn.builder.tables.table import Table
 from lightning_gnn.errors import InputError
@@ -23,39 +23,48 @@ from lightning_gnn.graph.schema import TypeSchema
 
 log = logging.getLogger(__name__)
 _ROW_GROUP = 1 << 20
-_FEW = 4
+_MAX_TEXT_IDS = 4  # with more than this among integer ids, they are taken to be meant
 
 
 class NodeBuilder:
-    """Takes a type's ids from its table and from the edges; once they are partitioned, writes it.
+    """Builds one node type. Its methods are collective.
 
-    Every machine gets all ids. The methods are collective.
+    It takes the type's ids from its table and from the edges, and every machine gets all of them.
+    Once they are partitioned, `write` stores the nodes.
     """
 
-    partitions: list[int]
+    partitions: list[int]  # the bounds of each partition's numbers
 
     def __init__(self, key: str, spec: NodeSpec, context: BuildContext) -> None:
-        self.spec, self.ids, self._context = spec, IdSet(context), context
+        self.spec = spec
+        self.ids = IdSet(context)
+        self._context = context
         others = [column for column in (spec.graph, spec.partition) if column]
         self.table = Table(key, spec, [(spec.id, self.ids)], context, others)
         self.graph_of: np.ndarray | None = None
 
     @property
     def bounds(self) -> list[int]:
-        """Of the ids that each machine owns: an equal share of the partitions."""
-        count, size = len(self.partitions) - 1, self._context.hosts.size
-        return [self.partitions[count * rank // size] for rank in range(size + 1)]
+        """The bounds of the nodes that each machine owns: an equal share of the partitions."""
+        count = len(self.partitions) - 1
+        machines = self._context.hosts.size
+        return [self.partitions[count * rank // machines] for rank in range(machines + 1)]
 
-    def survey(self) -> None:
-        table, hosts, column = self.table, self._context.hosts, self.spec.id
-        table.survey([self.spec.graph] if self.spec.graph else [])
+    def scan(self) -> None:
+        """Check the rows, and add their ids on every machine."""
+        table = self.table
+        hosts = self._context.hosts
+        column = self.spec.id
+        table.scan([self.spec.graph] if self.spec.graph else [])
         for chunk in hosts.rounds(table.chunks("Numbering", [column], 64 * hosts.size)):
-            for rank, ids in enumerate(hosts.gather(chunk and _compact(chunk.columns[column]))):
-                new = None if ids is None else self.ids.add(ids)
-                if chunk and new is not None and rank == hosts.rank:
-                    table.row_errors.add(
-                        chunk, column, ~new, "a duplicate id", "Keep one row for each."
-                    )
+            local_ids = None if chunk is None else _compact(chunk.columns[column])
+            for rank, ids in enumerate(hosts.gather(local_ids)):
+                if ids is None:
+                    continue
+                is_new = self.ids.add(ids)
+                if chunk is not None and rank == hosts.rank:
+                    fix = "Keep one row for each."
+                    table.row_errors.add(chunk, column, ~is_new, "a duplicate id", fix)
         table.check()
 
     def add(self, chunks: Iterable[Chunk], column: str) -> None:
@@ -70,28 +79,32 @@ class NodeBuilder:
                 if ids is not None and len(ids):
                     self.ids.add(ids)
 
-    def warn_of_strays(self) -> None:
-        """A few texts among integer ids are more likely a header, or floats, than nodes."""
-        strays: list[str] = []
-        for _, ids in self.ids.parts() if is_text(self.ids.kind) else ():
-            odd = ids.filter(pc.invert(pc.match_substring_regex(ids, r"^-?\d+$")))
-            if len(strays := strays + odd[: _FEW + 1].to_pylist()) > _FEW:
+    def warn_of_text_ids(self) -> None:
+        """Warn of a few texts among integer ids, which are more likely a header or floats."""
+        if not is_text(self.ids.kind):
+            return
+        texts: list[str] = []
+        for _, ids in self.ids.parts():
+            not_integers = ids.filter(pc.invert(pc.match_substring_regex(ids, r"^-?\d+$")))
+            texts += not_integers[: _MAX_TEXT_IDS + 1].to_pylist()
+            if len(texts) > _MAX_TEXT_IDS:
                 break
-        floats = all(re.fullmatch(r"-?\d+\.0", stray) for stray in strays)
-        if strays and (floats or 2 * len(strays) < self.ids.count > _FEW >= len(strays)):
+        are_floats = all(re.fullmatch(r"-?\d+\.0", text) for text in texts)
+        are_few = len(texts) <= _MAX_TEXT_IDS < self.ids.count and 2 * len(texts) < self.ids.count
+        if texts and (are_floats or are_few):
             message = "%s: among its integer ids are %s, which are nodes of their own."
-            log.warning(message, self.spec.place, strays[:4])
+            log.warning(message, self.spec.place, texts[:_MAX_TEXT_IDS])
 
     def write(self, folder: Folder) -> TypeSchema:
-        table, sorter = self.table, Sorter(self._context, self.table.kinds, self.bounds)
+        """Write the ids and the attributes, and return their schema."""
+        table = self.table
+        sorter = Sorter(self._context, table.field_types, self.bounds)
         if folder.writes_copies:
-            with pq.ParquetWriter(
-                folder.path("ids.parquet"), pa.schema({"id": self.ids.kind})
-            ) as out:
+            schema = pa.schema({"id": self.ids.kind})
+            with pq.ParquetWriter(folder.path("ids.parquet"), schema) as out:
                 for start in range(0, max(self.ids.count, 1), _ROW_GROUP):
-                    out.write_table(
-                        pa.table({"id": self.ids.take(slice(start, start + _ROW_GROUP))})
-                    )
+                    ids = self.ids.take(slice(start, start + _ROW_GROUP))
+                    out.write_table(pa.table({"id": ids}))
         for name, scale in table.scales.items():
             folder.save(name, scale)
 
@@ -100,22 +113,26 @@ class NodeBuilder:
             return {"key": numbers[0], **table.attributes(chunk, numbers)}
 
         splits: dict[str, int] = {}
-        if table.kinds:
+        if table.field_types:
             sorter.fill(records, table.chunks("Encoding", table.columns, 2 * sorter.row_bytes))
-            parts = (run.fields for run in sorter.placed(table.blanks))
-            _, splits = folder.write(table.kinds, parts, self.bounds)
+            parts = (run.fields for run in sorter.placed(table.fill_values))
+            _, splits = folder.write(table.field_types, parts, self.bounds)
         return table.schema(self.ids.count, splits)
 
     def write_members(self, folder: Folder, graphs: "NodeBuilder") -> None:
-        """On one machine only. Also finds `graph_of`."""
-        table, column = self.table, str(self.spec.graph)
-        self.graph_of = graph_of = self._context.scratch.zeros(self.ids.count, np.int64)
+        """Write the nodes of each small graph, and set `graph_of`. This needs a single machine."""
+        table = self.table
+        column = str(self.spec.graph)
+        graph_of = self._context.scratch.zeros(self.ids.count, np.int64)
+        self.graph_of = graph_of
         for chunk in table.chunks("Grouping", [self.spec.id, column]):
-            graph_of[table.find(chunk)[0]] = found = graphs.ids.find(chunk.columns[column])
+            graph_numbers = graphs.ids.find(chunk.columns[column])
+            graph_of[table.find(chunk)[0]] = graph_numbers
             fix = f"Add them to {graphs.spec.place}."
-            table.row_errors.add(chunk, column, found < 0, "an unknown graph", fix)
+            table.row_errors.add(chunk, column, graph_numbers < 0, "an unknown graph", fix)
         table.check()
-        if missing := self.ids.count - table.spool.num_rows:
+        missing = self.ids.count - table.spool.num_rows
+        if missing:
             raise InputError(
                 f"{self.spec.place}: {missing:,} node(s) come from `unknown: create`, and so are "
                 "in no graph. List them in the table."
@@ -124,9 +141,9 @@ class NodeBuilder:
         def pairs(part: slice) -> tuple[np.ndarray, np.ndarray]:
             return graph_of[part], np.arange(part.start, part.stop)
 
-        write_lists(folder, pairs, self._context.slices(len(graph_of)), graphs.bounds)
+        write_csr(folder, pairs, self._context.slices(len(graph_of)), graphs.bounds)
 
 
 def _compact(ids: Any) -> Any:
-    """A slice pickles with all of the array that it was cut from."""
+    """Copy the ids, as a slice would be pickled with all of the array that it was cut from."""
     return pa.concat_arrays([ids])

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from lightning_gnn.builder.encoders.recipes import ColumnPasses
 from lightning_gnn.builder.encoders.splits import SplitEncoder, by_splitter, last_keys
 from lightning_gnn.builder.encoders.times import TimeEncoder
 from lightning_gnn.builder.spec.fields import EdgeSpec, TableSpec
-from lightning_gnn.builder.storage.sorter import Fields, Kinds
+from lightning_gnn.builder.storage.sorter import Fields, FieldTypes
 from lightning_gnn.builder.tables.chunks import Chunk, RowErrors
 from lightning_gnn.builder.tables.id_set import IdSet, check_ids
 from lightning_gnn.builder.tables.spool import Spool
@@ -26,10 +25,17 @@ from lightning_gnn.kernels.cpu.rng import mix_all
 
 
 class Table:
-    """One table of the spec. Once its `spool` is loaded it is `survey`ed; once its ids have
-    numbers it `learn`s; and then it gives `attributes`. All but the last are collective.
+    """One table of the spec, with an encoder for each of its attributes.
 
-    `key` is like "nodes.paper". `ends` are its id columns, each with its type's ids.
+    It is used in this order, and all steps but the last are collective:
+
+    1. `load_all` fills its `spool`.
+    2. `scan` checks every row.
+    3. Once the ids have numbers, `learn` computes the split's cut-offs and the statistics.
+    4. `attributes` encodes chunks.
+
+    `key` is like "nodes.paper". `ends` pairs each id column with the ids of its node type, and
+    `others` names further columns to read.
     """
 
     def __init__(
@@ -40,124 +46,155 @@ class Table:
         context: BuildContext,
         others: Sequence[str] = (),
     ) -> None:
-        self.key, self.spec, self.row_errors = key, spec, RowErrors()
-        self._ends, self._context, options = ends, context, context.options
-        like = (options.like or {}).get(key, {})
-        self._splitter = options.splitters.get(key.partition(".")[2] or key)
-        self._encoders: dict[str, Any] = {
+        self.key = key
+        self.spec = spec
+        self.row_errors = RowErrors()
+        self._ends = ends
+        self._context = context
+        options = context.options
+        like = (options.encode_like or {}).get(key, {})
+        table_name = key.partition(".")[2] or key  # "graphs" has no prefix
+        self._splitter = options.splitters.get(table_name)
+        self._features = {
             f"feature-{i}": FeatureEncoder(name, spec, self.row_errors, like)
             for i, name in enumerate(spec.features)
         }
-        if spec.label:
-            self._encoders["label"] = LabelEncoder(spec, self.row_errors, like)
+        self._label = LabelEncoder(spec, self.row_errors, like) if spec.label else None
+        self._encoders: dict[str, Encoder] = dict(self._features)  # by the name of their array
+        if self._label:
+            self._encoders["label"] = self._label
         if spec.time:
             self._encoders["time"] = TimeEncoder(spec.time, spec.time_format, self.row_errors)
         if spec.weight:
             self._encoders["weight"] = WeightEncoder((spec.weight,), self.row_errors)
         if isinstance(spec.split, str) and not self._splitter:
             self._encoders["split"] = SplitEncoder((spec.split,), self.row_errors)
-        self._lasts: np.ndarray | None = None
+        self._last_keys: np.ndarray | None = None  # of training and validation, for an exact split
         self.id_columns = [column for column, _ in ends]
-        rest = [*others, *self._columns_of(*self._encoders)]
-        rest += self._splitter.columns if self._splitter else []
-        self.columns = list(dict.fromkeys([*self.id_columns, *rest]))
+        value_columns = [*others, *self._columns_of(*self._encoders)]
+        if self._splitter:
+            value_columns += self._splitter.columns
+        self.columns = list(dict.fromkeys([*self.id_columns, *value_columns]))
+        only_ids = set(self.id_columns) - set(value_columns)
         reading = options.edge_reading if isinstance(spec, EdgeSpec) else options.node_reading
-        self.spool = Spool(spec, self.columns, set(self.id_columns) - set(rest), reading, context)
+        self.spool = Spool(spec, self.columns, only_ids, reading, context)
 
     @property
     def has_split(self) -> bool:
         return bool(self.spec.split or self._splitter)
 
     @property
-    def is_borrowed(self) -> bool:
-        return any(encoder.is_borrowed for encoder in self._encoders.values())
+    def uses_encode_like(self) -> bool:
+        return any(encoder.uses_encode_like for encoder in self._encoders.values())
 
     @property
-    def kinds(self) -> Kinds:
-        kinds = {name: (encoder.dtype, encoder.shape) for name, encoder in self._encoders.items()}
-        return kinds | ({"split": (np.dtype(np.uint8), ())} if self.has_split else {})
+    def field_types(self) -> FieldTypes:
+        """The dtype and the row shape of each array that `attributes` gives."""
+        types = {name: (encoder.dtype, encoder.shape) for name, encoder in self._encoders.items()}
+        if self.has_split:
+            types["split"] = (np.dtype(np.uint8), ())
+        return types
 
     @property
-    def blanks(self) -> Fields:
-        blanks = {name: encoder.blank for name, encoder in self._encoders.items()}
-        return blanks | ({"split": np.array(NO_SPLIT)} if self.has_split else {})
+    def fill_values(self) -> Fields:
+        """Each array's value for a node that has no row."""
+        values = {name: encoder.fill_value for name, encoder in self._encoders.items()}
+        if self.has_split:
+            values["split"] = np.array(NO_SPLIT)
+        return values
 
     @property
     def scales(self) -> Fields:
-        scales = {name: getattr(e, "scale", None) for name, e in self._encoders.items()}
-        return {f"{name}-scale": scale for name, scale in scales.items() if scale is not None}
+        """The scales of the int8 features, by the name of their file."""
+        return {
+            f"{name}-scale": encoder.scale
+            for name, encoder in self._features.items()
+            if encoder.scale is not None
+        }
 
     def schema(self, count: int, splits: dict[str, int]) -> TypeSchema:
         features = {
-            n: self._encoders[f"feature-{i}"].schema for i, n in enumerate(self.spec.features)
+            name: encoder.schema
+            for name, encoder in zip(self.spec.features, self._features.values())
         }
-        label = self._encoders["label"].schema if self.spec.label else None
+        label = self._label.schema if self._label else None
         return TypeSchema(count, features, label, splits)
 
-    def chunks(self, doing: str, columns: Sequence[str], row_bytes: int = 0) -> Iterator[Chunk]:
-        with self._context.bar(
-            f"{doing} {self.key}", self.spool.num_rows // self._context.hosts.size
-        ) as bar:
+    def chunks(self, step: str, columns: Sequence[str], row_bytes: int = 0) -> Iterator[Chunk]:
+        """Yield the spool's chunks, with a progress bar that is named after `step`."""
+        local_rows = self.spool.num_rows // self._context.hosts.size
+        with self._context.progress_bar(f"{step} {self.key}", local_rows) as bar:
             for chunk in self.spool.chunks(columns, row_bytes):
                 yield chunk
                 bar.update(chunk.size)
 
     def check(self) -> None:
-        """Collective. Raise if any machine has found a fault."""
-        everyone = RowErrors()
-        everyone.found = [
-            f for theirs in self._context.hosts.gather(self.row_errors.found) for f in theirs
-        ]
-        everyone.check(self.spec.place)
+        """Raise if any machine has found a bad row. This is collective."""
+        all_errors = RowErrors()
+        for errors in self._context.hosts.gather(self.row_errors.found):
+            all_errors.found += errors
+        all_errors.check(self.spec.place)
 
-    def survey(self, more_ids: Sequence[str] = ()) -> None:
+    def scan(self, more_ids: Sequence[str] = ()) -> None:
+        """Check every row, and show it to the encoders. `more_ids` are further columns of ids."""
         for chunk in self.chunks("Checking", self.columns):
             for column in dict.fromkeys([*self.id_columns, *more_ids]):
                 check_ids(chunk, column, self.row_errors)
             for encoder in self._encoders.values():
                 encoder.observe(chunk)
         self.check()
-        for rank, theirs in enumerate(self._context.hosts.gather(self._encoders)):
-            for name in theirs if rank != self._context.hosts.rank else ():
-                self._encoders[name].absorb(theirs[name])
+        hosts = self._context.hosts
+        for rank, encoders in enumerate(hosts.gather(self._encoders)):
+            if rank != hosts.rank:
+                for name, encoder in encoders.items():
+                    self._encoders[name].merge(encoder)
         for encoder in self._encoders.values():
             encoder.finish(self.spec.place)
 
     def learn(self) -> None:
+        """Compute the split's cut-offs, and then the features' statistics, which depend on them."""
         rule = self.spec.split
         if isinstance(rule, SplitRule) and not rule.is_local and not self._splitter:
-            parts = (self._keys(rule, c, self.find(c)) for c in self._for_splits([]))
-            self._lasts = last_keys(
-                self.spec.place, rule, (k[kept] for k, kept in parts), self._context
+            self._last_keys = last_keys(
+                self.spec.place, rule, self._all_split_keys(rule), self._context
             )
         training = None if self._context.options.inference else self.training
-        for encoder in self._encoders.values():
-            if isinstance(encoder, FeatureEncoder):
-                encoder.learn(
-                    self.spec.place, ColumnPasses(self.spool.chunks, training, self._context.hosts)
-                )
+        passes = ColumnPasses(self.spool.chunks, training, self._context.hosts)
+        for encoder in self._features.values():
+            encoder.learn(self.spec.place, passes)
 
     def find(self, chunk: Chunk) -> list[np.ndarray]:
-        """The number of each row's node or ends, -1 where unknown."""
+        """Return the node numbers for each id column, with -1 for an unknown id."""
         return [ids.find(chunk.columns[column]) for column, ids in self._ends]
 
     def attributes(self, chunk: Chunk, numbers: list[np.ndarray]) -> Fields:
+        """Encode a chunk's attributes. `numbers` is what `find` returns for it."""
         fields = {name: e.encode(chunk) for name, e in self._encoders.items() if name != "split"}
-        return fields | ({"split": self._splits(chunk, numbers)} if self.has_split else {})
+        if self.has_split:
+            fields["split"] = self._split_codes(chunk, numbers)
+        return fields
 
     def training(self, columns: Sequence[str]) -> Iterator[tuple[Chunk, np.ndarray]]:
-        """With a mark on the rows of the training split, or on all where there is no split."""
-        for chunk in self._for_splits(columns):
-            kept = known(numbers := self.find(chunk))
-            yield chunk, kept & (self._splits(chunk, numbers) == 0) if self.has_split else kept
+        """Yield each chunk with a mask of its training rows. Without a split, all rows train."""
+        for chunk in self._chunks_for_split(columns):
+            numbers = self.find(chunk)
+            is_training = known_rows(numbers)
+            if self.has_split:
+                is_training &= self._split_codes(chunk, numbers) == 0
+            yield chunk, is_training
 
-    def _for_splits(self, columns: Sequence[str]) -> Iterator[Chunk]:
-        more = (
-            self._splitter.columns if self._splitter else self._columns_of("split", "label", "time")
-        )
-        return self.spool.chunks([*self.id_columns, *more, *columns], self._row_bytes("label"))
+    def _chunks_for_split(self, columns: Sequence[str]) -> Iterator[Chunk]:
+        """Return chunks with `columns` and with all columns that decide a row's split."""
+        if self._splitter:
+            split_columns = self._splitter.columns
+        else:
+            split_columns = self._columns_of("split", "label", "time")
+        row_bytes = 64
+        if self._label:
+            row_bytes += 8 * int(np.prod(self._label.shape))
+        return self.spool.chunks([*self.id_columns, *split_columns, *columns], row_bytes)
 
-    def _splits(self, chunk: Chunk, numbers: list[np.ndarray]) -> np.ndarray:
+    def _split_codes(self, chunk: Chunk, numbers: list[np.ndarray]) -> np.ndarray:
         rule = self.spec.split
         if self._splitter:
             rows = {column: chunk.columns[column] for column in self._splitter.columns}
@@ -166,29 +203,40 @@ class Table:
             return by_splitter(self._splitter, rows, chunk.size)
         if not isinstance(rule, SplitRule):
             return self._encoders["split"].encode(chunk)
-        keys, kept = self._keys(rule, chunk, numbers)
-        codes = rule.by_hash(keys) if self._lasts is None else cut(keys, self._lasts)
+        keys, kept = self._split_keys(rule, chunk, numbers)
+        codes = rule.by_hash(keys) if self._last_keys is None else cut(keys, self._last_keys)
         return np.where(kept, codes, np.uint8(NO_SPLIT))
 
-    def _keys(
+    def _all_split_keys(self, rule: SplitRule) -> Iterator[np.ndarray]:
+        for chunk in self._chunks_for_split([]):
+            keys, kept = self._split_keys(rule, chunk, self.find(chunk))
+            yield keys[kept]
+
+    def _split_keys(
         self, rule: SplitRule, chunk: Chunk, numbers: list[np.ndarray]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """What the rule goes by, and which rows it splits: those in the graph that are labelled."""
+        """Return each row's key under `rule`, and a mask of the rows that get a split.
+
+        Those are the rows whose ids are known and, if the table has a label, that are labelled.
+        """
         hashes = [ids.hashes[found] for (_, ids), found in zip(self._ends, numbers)]
         keys = hashes[0] if len(hashes) == 1 else mix_all(hashes[0] + hashes[1])  # as `pair_hashes`
-        kept = known(numbers)
-        if self.spec.label:
-            kept &= is_labelled(torch.from_numpy(self._encoders["label"].encode(chunk))).numpy()
+        kept = known_rows(numbers)
+        if self._label:
+            kept &= is_labelled(torch.from_numpy(self._label.encode(chunk))).numpy()
         times = self._encoders["time"].encode(chunk) if rule.by == "time" else None
-        return keys if rule.is_local else rule.keys(keys, times), kept
+        if not rule.is_local:
+            keys = rule.keys(keys, times)
+        return keys, kept
 
     def _columns_of(self, *names: str) -> list[str]:
-        return [c for name in names if name in self._encoders for c in self._encoders[name].columns]
+        columns: list[str] = []
+        for name in names:
+            if name in self._encoders:
+                columns += self._encoders[name].columns
+        return columns
 
-    def _row_bytes(self, name: str) -> int:
-        encoder: Encoder | None = self._encoders.get(name)
-        return 64 + (8 * int(np.prod(encoder.shape)) if encoder else 0)
 
-
-def known(numbers: list[np.ndarray]) -> np.ndarray:
+def known_rows(numbers: list[np.ndarray]) -> np.ndarray:
+    """Return a mask of the rows in which `Table.find` has found every id."""
     return reduce(np.logical_and, (found >= 0 for found in numbers))
