@@ -24,11 +24,14 @@ def init(config: Config) -> None:
     """Draft a spec from the folder of tables data.source="""
     from lightning_gnn.builder.spec.draft import draft_spec  # loads pyarrow
 
-    if not (folder := Path(str(config.values["data"]["source"] or "."))).is_dir():
+    folder = Path(str(config.values["data"]["source"] or "."))
+    if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Name that of your tables: data.source=FOLDER.")
-    if (spec := folder / SPEC_NAME).exists() and not config.values["force"]:
+    spec = folder / SPEC_NAME
+    if spec.exists() and not config.values["force"]:
         raise InputError(f"{spec} exists. Edit it, or replace it with force=true.")
-    spec.write_text(text := draft_spec(folder), encoding="utf-8")
+    text = draft_spec(folder)
+    spec.write_text(text, encoding="utf-8")
     print(f"{text}\nCheck it, then run: lightning-gnn fit data.source={shlex.quote(str(spec))}")
 
 
@@ -41,7 +44,8 @@ def build(config: Config) -> None:
 
 def inspect(config: Config) -> None:
     """Describe a dataset and verify its checksums"""
-    if picture := config.values["plot"]:
+    picture = config.values["plot"]
+    if picture:
         plots.check(picture)
     graph = _open(config.values)
     print("\n".join([*_describe(graph), *_partitions(graph)]))
@@ -54,40 +58,49 @@ def inspect(config: Config) -> None:
 
 
 def _open(config: dict[str, Any], **options: Any) -> Graph:
-    if (data := data_options(config))["source"] is None:
+    data = data_options(config)
+    if data["source"] is None:
         raise InputError("Name the spec or the built dataset: data.source=PATH.")
     options |= {key: data[key] for key in (*BUILD_OPTIONS, *MANNER_OPTIONS)}
     return open_source(data["source"], **options)
 
 
 def _partitions(graph: Graph) -> Iterator[str]:
-    if len((found := divide(graph)).nodes) == 1:
+    division = divide(graph)
+    if len(division.nodes) == 1:
         return
     yield f"{'partition':>9}{'nodes':>15}{'edges':>17}{'cut':>17}"
-    for i, (nodes, edges, cut) in enumerate(zip(found.nodes, found.edges, found.cut)):
-        yield f"{i:9}{nodes:15,}{edges:17,}{f'{cut:,}' if i in found.here else 'elsewhere':>17}"
-    share = found.cut.sum() / max(found.edges[found.here].sum(), 1)
-    yield f"Edge cut: {found.cut.sum():,}, or {share:.1%} of {'this part' if graph.part else 'all'}"
+    for i, (nodes, edges, cut) in enumerate(zip(division.nodes, division.edges, division.cut)):
+        cut_text = f"{cut:,}" if i in division.here else "elsewhere"
+        yield f"{i:9}{nodes:15,}{edges:17,}{cut_text:>17}"
+    total_cut = division.cut.sum()
+    share = total_cut / max(division.edges[division.here].sum(), 1)
+    scope = "this part" if graph.part else "all"
+    yield f"Edge cut: {total_cut:,}, or {share:.1%} of {scope}"
 
 
 def _describe(graph: Graph) -> Iterator[str]:
     yield f"Dataset {graph.fingerprint[:12]} in {graph.path}"
-    if part := graph.part:
+    part = graph.part
+    if part:
         yield f"This is part {part.machine} of a dataset on {part.machines} machines."
     for name, node in graph.schema.nodes.items():
         yield f"{name}: {node.count:,} nodes"
         yield from _attributes(node)
-        if len(sizes := np.diff(graph.partitions(name))) > 1:
+        sizes = np.diff(graph.partitions(name))
+        if len(sizes) > 1:
             yield f"  partitions: {len(sizes)}, of {sizes.min():,} to {sizes.max():,} nodes"
     for relation, edge in graph.schema.edges.items():
         yield f"{relation[0]} -[{relation[1]}]-> {relation[2]}: {edge.count:,} edges"
         yield from _attributes(edge)
-        if len(degree := np.diff(graph.edge_stores[relation].indptr)):
+        degree = np.diff(graph.edge_stores[relation].indptr)
+        if len(degree):
             yield (
                 f"  in-degree: mean {degree.mean():.1f}, largest {degree.max():,}, "
                 f"zero for {np.count_nonzero(degree == 0):,} nodes"
             )
-    if graphs := graph.schema.graphs:
+    graphs = graph.schema.graphs
+    if graphs:
         yield f"small graphs: {graphs.count:,}"
         yield from _attributes(graphs)
 
@@ -95,9 +108,14 @@ def _describe(graph: Graph) -> Iterator[str]:
 def _attributes(schema: TypeSchema) -> Iterator[str]:
     for name, feature in schema.features.items():
         yield f"  feature {name}: {feature.size} of {feature.dtype}"
-    if label := schema.label:
-        names = ", ".join(map(str, label.classes[:10])) + (", ..." if label.size > 10 else "")
-        yield f"  label: {label.kind}, size {label.size}" + (f" ({names})" if label.classes else "")
+    label = schema.label
+    if label:
+        line = f"  label: {label.kind}, size {label.size}"
+        if label.classes:
+            names = ", ".join(map(str, label.classes[:10]))
+            more = ", ..." if label.size > 10 else ""
+            line += f" ({names}{more})"
+        yield line
     for name, count in schema.label_edges.items():
         yield f"  {name}: {count:,} pairs"
     if schema.splits:
