@@ -11,6 +11,7 @@ seed: 0
 output_dir: null  # null: outputs/DATE/TIME
 ckpt_path: null  # fit: resume from it; test, predict, embed: run it
 monitor: val/loss  # chooses best.ckpt
+monitor_mode: null  # min or max, for a metric of your own; null: by its name
 patience: null  # stop after this many validations without a better `monitor`
 checkpoint_every: null  # steps between saves of last.ckpt, besides one after each epoch
 force: false  # build: even if the dataset is up to date; init: replace the spec

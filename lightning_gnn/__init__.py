@@ -12,38 +12,38 @@ from lightning_gnn.features.disk import DiskStore
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.features.store import FeatureStore
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.graph.schema import Schema
+from lightning_gnn.graph.schema import LabelSchema, Schema
 from lightning_gnn.inference.layerwise import embed
 from lightning_gnn.inference.scoring import predict
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.loading.stages import Fetch
 from lightning_gnn.placement.placement import Placement
-from lightning_gnn.sampling.block import Block
-from lightning_gnn.sampling.neighbor import LaborSampler, NeighborSampler
-from lightning_gnn.sampling.sampler import Sampler
-from lightning_gnn.tasks.anchor import AnchorTask
-from lightning_gnn.tasks.edge import EdgeTask
-from lightning_gnn.tasks.graph import GraphTask
-from lightning_gnn.tasks.link import LinkTask
-from lightning_gnn.tasks.negatives import GivenNegatives, NegativeSampler, RandomNegatives
-from lightning_gnn.tasks.node import NodeTask
 from lightning_gnn.sampling.adjacency import Adjacency
-from lightning_gnn.tasks.seeds import Candidates
-from lightning_gnn.tasks.seeds import Seeds
-from lightning_gnn.tasks.exclusion import EdgeExcluder
-from lightning_gnn.sampling.sampler import Hop
-from lightning_gnn.graph.schema import LabelSchema
+from lightning_gnn.sampling.block import Block
+from lightning_gnn.sampling.context import SamplingContext
 from lightning_gnn.sampling.message_graph import MessageGraph
+from lightning_gnn.sampling.neighbor import LaborSampler, NeighborSampler
 from lightning_gnn.sampling.neighbors import Neighbors
 from lightning_gnn.sampling.node_set import NodeSet
-from lightning_gnn.tasks.node_seeds import NodeSeeds
 from lightning_gnn.sampling.ppr import PPRSampler
-from lightning_gnn.tasks.negatives import Positives
-from lightning_gnn.sampling.context import SamplingContext
-from lightning_gnn.tasks.seed_set import SeedSet
-from lightning_gnn.tasks.seed_set import Step
+from lightning_gnn.sampling.sampler import Hop, Sampler
 from lightning_gnn.sampling.shadow import ShadowSampler
 from lightning_gnn.sampling.subgraph import Subgraph
+from lightning_gnn.tasks.anchor import AnchorTask
+from lightning_gnn.tasks.edge import EdgeTask
+from lightning_gnn.tasks.exclusion import EdgeExcluder
+from lightning_gnn.tasks.graph import GraphTask
+from lightning_gnn.tasks.link import LinkTask
+from lightning_gnn.tasks.negatives import (
+    GivenNegatives,
+    NegativeSampler,
+    Positives,
+    RandomNegatives,
+)
+from lightning_gnn.tasks.node import NodeTask
+from lightning_gnn.tasks.node_seeds import NodeSeeds
+from lightning_gnn.tasks.seed_set import SeedSet, Step
+from lightning_gnn.tasks.seeds import Candidates, Seeds
 from lightning_gnn.tasks.task import Task
 from lightning_gnn.training.anchor import AnchorPredictor
 from lightning_gnn.training.labelled import EdgePredictor, GraphPredictor, NodePredictor
@@ -56,31 +56,16 @@ released_paths.register()
 __version__ = "0.1.0"
 __all__ = [
     "Adjacency",
-    "Candidates",
-    "Seeds",
-    "EdgeExcluder",
-    "Hop",
-    "LabelSchema",
-    "MessageGraph",
-    "Neighbors",
-    "NodeSet",
-    "NodeSeeds",
-    "PPRSampler",
-    "Positives",
-    "SamplingContext",
-    "SeedSet",
-    "Step",
-    "ShadowSampler",
-    "Subgraph",
-    "Task",
     "AnchorPredictor",
     "AnchorTask",
     "Batch",
     "Block",
     "CachedStore",
+    "Candidates",
     "Column",
     "CooperativeDDPStrategy",
     "DiskStore",
+    "EdgeExcluder",
     "EdgePredictor",
     "EdgeTask",
     "FeatureStore",
@@ -91,23 +76,38 @@ __all__ = [
     "GraphDataModule",
     "GraphPredictor",
     "GraphTask",
+    "Hop",
     "InputError",
+    "LabelSchema",
     "LaborSampler",
     "LinkPredictor",
     "LinkTask",
+    "MessageGraph",
     "NegativeSampler",
     "NeighborSampler",
+    "Neighbors",
     "NodePredictor",
+    "NodeSeeds",
+    "NodeSet",
     "NodeTask",
+    "PPRSampler",
     "Partitioner",
     "Placement",
+    "Positives",
     "RandomNegatives",
     "RankMetrics",
     "Sampler",
+    "SamplingContext",
     "Schema",
     "Scheme",
+    "SeedSet",
+    "Seeds",
+    "ShadowSampler",
     "SpeedMonitor",
     "Splitter",
+    "Step",
+    "Subgraph",
+    "Task",
     "build_dataset",
     "embed",
     "nn",

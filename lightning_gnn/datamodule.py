@@ -70,7 +70,7 @@ class GraphDataModule(L.LightningDataModule):
         **build_options: For `build_dataset`, such as `root`, `memory_limit` and `spread`.
 
     Example:
-        >>> data = lg.GraphDataModule(graph, lg.NodeTask(), lg.NeighborSampler([5, 5]), batch_size=8)
+        >>> data = lg.GraphDataModule(graph, sampler=lg.NeighborSampler([5, 5]), batch_size=8)
         >>> next(iter(data.train_dataloader())).batch_size
         8
     """
@@ -208,7 +208,9 @@ class GraphDataModule(L.LightningDataModule):
         if view.group:
             problem = self.cooperation_problem()
             if problem:
-                raise InputError(f'Cooperative mode does not support {problem}. Use strategy="ddp".')
+                raise InputError(
+                    f'Cooperative mode does not support {problem}. Use strategy="ddp".'
+                )
         if not self._failure:
             self.prepare_data()
         if trainer:

@@ -17,6 +17,8 @@ drop_last: false
 prefetch: 2
 num_threads: null
 num_workers: 0  # processes that sample
+before_fetch: null  # a transform, as {_target_: ...}, or a list of them
+after_fetch: null
 overlap: true  # false: load synchronously
 placement:
   topology: auto  # or device, pinned, mapped

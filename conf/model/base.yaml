@@ -1,4 +1,4 @@
-layer: sage
+layer: sage  # or a factory of your own, as {_target_: ...}
 hidden_size: 128
 num_layers: null  # null: one for each fan-out
 dropout: 0.2

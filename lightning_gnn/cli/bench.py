@@ -54,18 +54,15 @@ class _Watch(L.Callback):
 
 def bench(config: Config) -> None:
     """Time each stage of a training step on this data and hardware, and say what to change"""
-    steps, picture = check_int("steps", config.values["steps"], 1), config.values["plot"]
+    steps = check_int("steps", config.values["steps"], 1)
+    picture = config.values["plot"]
     if picture:
         plots.check(picture)
     probe = factory.make_trainer(config.values, [])
     asked = str(config.values["trainer"].get("strategy"))
     if "spawn" in asked or "fork" in asked:
         raise InputError(f"bench starts its own ranks. Leave out trainer.strategy={asked}.")
-    strategies = ["ddp", "ddp_cooperative"] if probe.world_size > 1 else ["auto"]
-    if probe.world_size > 1:
-        _, data, _ = prepare(config, "fit")
-        strategies = strategies[1:] if data.graph.part else strategies
-        strategies = strategies[:1] if data.num_workers or data.sampler.temporal else strategies
+    strategies = _strategies(config) if probe.world_size > 1 else ["auto"]
     runs = {name: _measure(config, name, steps) for name in strategies}
     best = min(runs, key=lambda name: runs[name].step)
     best = World.current().broadcast(best)
@@ -78,22 +75,36 @@ def bench(config: Config) -> None:
         print(f"The timeline is in {picture}")
 
 
+def _strategies(config: Config) -> list[str]:
+    """Those that several ranks can compare."""
+    _, data, _ = prepare(config, "fit")
+    if data.graph.needs_all_ranks:
+        return ["ddp_cooperative"]
+    if data.cooperation_problem():
+        return ["ddp"]
+    return ["ddp", "ddp_cooperative"]
+
+
 def _measure(config: Config, strategy: str, steps: int, **loading: Any) -> Timing:
     values, data, model = prepare(config, "fit", **loading)
     limits = {"max_steps": _WARMUP + steps, "max_epochs": -1, "limit_val_batches": 0}
     values = values | {"trainer": values["trainer"] | _BARE | limits | {"strategy": strategy}}
+    watch = _Watch()
+    trainer = factory.make_trainer(values, [watch])
     with recording() as spans:
-        (trainer := factory.make_trainer(values, [watch := _Watch()])).fit(model, data)
+        trainer.fit(model, data)
     if len(watch.ends) <= _WARMUP:
         raise InputError("Training stopped during the warm-up. Leave out the trainer's limits.")
-    start, stop, count = watch.ends[_WARMUP - 1], watch.ends[-1], len(watch.ends) - _WARMUP
+    start, stop = watch.ends[_WARMUP - 1], watch.ends[-1]
+    count = len(watch.ends) - _WARMUP
     spans = [span for span in spans if start <= span.start < stop]
     stages: dict[str, float] = defaultdict(float)
     for span in spans:
         stages[span.stage] += (span.stop - span.start) / count
     stages["model"] -= stages["exchange"]
     seeds, rows = (sum(each) / count for each in zip(*watch.sizes[_WARMUP:]))
-    step, epoch = (stop - start) / count, int(trainer.num_training_batches)
+    step = (stop - start) / count
+    epoch = int(trainer.num_training_batches)
     stages["other"] = max(step - stages["wait"] - stages["model"] - stages["exchange"], 0)
     return Timing(spans, step, stages, seeds, rows, data.placement_summary, epoch)
 
@@ -101,21 +112,24 @@ def _measure(config: Config, strategy: str, steps: int, **loading: Any) -> Timin
 def _report(runs: dict[str, Timing], best: str, alone: Timing) -> Iterator[str]:
     yield f"\n{runs[best].placement}. Milliseconds a step on rank 0, one stage after another:"
     for name in ("sample", "fetch", "exchange", "model", "other"):
-        if seconds := alone.stages[name]:
+        seconds = alone.stages[name]
+        if seconds:
             yield f"  {name:10}{1e3 * seconds:10.1f}{seconds / alone.step:7.0%}"
     yield "\nWith loading overlapped, as in `fit`:"
     yield f"  {'':17}{'ms a step':>10}{'seeds/s':>11}{'waiting':>9}{'input rows':>12}"
     for name, run in runs.items():
-        label, waiting = "one process" if name == "auto" else name, run.stages["wait"] / run.step
+        label = "one process" if name == "auto" else name
+        waiting = run.stages["wait"] / run.step
         speed = f"{1e3 * run.step:10.1f}{run.seeds / run.step:11,.0f}"
         yield f"  {label:17}{speed}{waiting:9.0%}{run.rows:12,.0f}"
 
 
 def _advice(values: Any, runs: dict[str, Timing], best: str, alone: Timing) -> Iterator[str]:
     run, stages = runs[best], alone.stages
-    fewer = "smaller sampler.fanouts" + ", or sampler=labor" * (
-        values["sampler"]["name"] != "labor"
-    )
+    has_fanouts = "fanouts" in values["sampler"]
+    fewer = "smaller sampler.fanouts" if has_fanouts else "a smaller sample for each seed"
+    if values["sampler"].get("name") == "neighbor":
+        fewer += ", or sampler=labor"
     if run.epoch < _SHORT_EPOCH:
         yield f"An epoch has only {run.epoch} step(s), and loading cannot overlap its first. Try:"
         yield "- a smaller data.batch_size, or nothing: so few seeds need no tuning"
@@ -127,7 +141,7 @@ def _advice(values: Any, runs: dict[str, Timing], best: str, alone: Timing) -> I
         yield "The model waits for sampling. Try:"
         depth = 2 * max(values["data"]["prefetch"], 1)
         yield f"- data.prefetch={depth}, for more loader threads, if cores are idle"
-        yield "- smaller sampler.fanouts, and none of -1"
+        yield "- smaller sampler.fanouts, and none of -1" if has_fanouts else f"- {fewer}"
     else:
         yield "The model waits for features. Try:"
         yield f"- {fewer}, to read fewer rows"

@@ -6,7 +6,8 @@ from typing import Any
 import lightning as L
 from lightning.pytorch.callbacks import Checkpoint
 
-from lightning_gnn.cli.config import BUILD_OPTIONS, MANNER_OPTIONS, names_code
+from lightning_gnn.cli.config import BUILD_OPTIONS, MACHINE_OPTIONS
+from lightning_gnn.cli.own_parts import TARGET, names_code, with_notes
 from lightning_gnn.graph.graph import Graph
 
 CONFIG_KEY = "lightning_gnn_config"
@@ -18,17 +19,22 @@ class CarryConfig(L.Callback):
     """Puts the configuration into checkpoints, and its overrides onto a restored optimiser."""
 
     def __init__(self, config: dict[str, Any], graph: Graph) -> None:
-        self._saved = {section: config[section] for section in SAVED_SECTIONS}
+        saved = {section: config[section] for section in SAVED_SECTIONS}
         # These and the placement belong to this machine.
-        data = {k: v for k, v in config["data"].items() if k not in MANNER_OPTIONS}
-        if names_code(data) and graph.path:  # which is never run for a checkpoint
+        data = {k: v for k, v in config["data"].items() if k not in MACHINE_OPTIONS}
+        if graph.path and any(names_code(data[key]) for key in ("source", *BUILD_OPTIONS)):
+            # The code has done its work, so the checkpoint can name the finished dataset.
             data |= dict.fromkeys(BUILD_OPTIONS) | {"source": str(graph.path.parents[1])}
-        self._saved["data"] = data | {"placement": {}}
+        saved["data"] = data | {"placement": {}}
+        self._saved = with_notes(saved)
+        self._has_ready_module = TARGET not in config["model"]
 
     def on_save_checkpoint(self, trainer: L.Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint[CONFIG_KEY] = {**self._saved, "precision": trainer.precision}
 
     def on_train_start(self, trainer: L.Trainer, _: Any) -> None:
+        if not self._has_ready_module:
+            return
         for group in trainer.optimizers[0].param_groups:
             group.update({key: self._saved["model"][key] for key in ("lr", "weight_decay")})
 
@@ -49,11 +55,12 @@ class SaveLast(Checkpoint):
         self._stopped = False
 
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
-        stepped, self._step = trainer.global_step != self._step, trainer.global_step
+        stepped = trainer.global_step != self._step
+        self._step = trainer.global_step
         self._stopped = trainer.should_stop or trainer.global_step == trainer.max_steps
-        due = self._every and stepped and trainer.global_step % self._every == 0
+        is_time = self._every and stepped and trainer.global_step % self._every == 0
         # Resumed from the last batch, a run would skip that epoch's validation.
-        if self._stopped or (due and not trainer.is_last_batch):
+        if self._stopped or (is_time and not trainer.is_last_batch):
             self._save(trainer)
 
     def on_validation_end(self, trainer: L.Trainer, _: Any) -> None:

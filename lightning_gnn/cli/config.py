@@ -17,6 +17,8 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from lightning_gnn.builder.sources.files import is_url
+from lightning_gnn.cli.given_keys import PART_SECTIONS, given_keys, shipped_keys
+from lightning_gnn.cli.own_parts import TARGET, with_saved_arguments
 from lightning_gnn.errors import InputError, check_keys, suggest
 
 _PATHS = (
@@ -37,7 +39,7 @@ BUILD_OPTIONS = (
     "encode_like",
     "spread",
 )
-MANNER_OPTIONS = ("memory_limit", "parallel", "node_reading", "edge_reading")  # of one machine
+MACHINE_OPTIONS = ("memory_limit", "parallel", "node_reading", "edge_reading")  # of one machine
 _GROUPS = ("data", "task", "sampler", "model", "trainer")
 
 
@@ -65,7 +67,10 @@ class Config:
                 merged[section][key] = self.values[section][key]
             elif not key and section in self.values:
                 merged[section] = self.values[section]
-        return merged
+        for section in PART_SECTIONS:
+            if TARGET in self.values[section]:  # a class that takes no key of the one before
+                merged[section] = self.values[section]
+        return with_saved_arguments(merged, saved)
 
 
 def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> Config:
@@ -90,9 +95,13 @@ def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> C
         OmegaConf.set_struct(composed, False)
         if composed.output_dir is None:
             composed.output_dir = composed.hydra.run.dir
+        sampler_option = composed.hydra.runtime.choices.get("sampler")
         del composed["hydra"]
         values = cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True))
         known = cast(dict[str, Any], OmegaConf.to_container(compose("config")))
+    _check_sections(values, known)
+    with _hydra_errors():
+        _drop_shipped_keys(values, lines, sampler_option)
     _check_keys(values, known)
     # Absolute, so that a checkpoint's configuration holds wherever it is used from.
     for path in _PATHS:
@@ -100,7 +109,8 @@ def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> C
         holder = values[section] if section else values
         if not isinstance(holder[key], dict | None) and not is_url(holder[key]):
             holder[key] = str(Path(str(holder[key])).expanduser().absolute())
-    if str(assignment := values["data"]["partitioner"]).endswith(".parquet"):
+    assignment = values["data"]["partitioner"]
+    if str(assignment).endswith(".parquet"):
         values["data"]["partitioner"] = str(Path(assignment).expanduser().absolute())
     return Config(values, [override.key_or_group for override in parsed])
 
@@ -121,32 +131,54 @@ def parse_overrides(overrides: Sequence[str]) -> list[Override]:
         return OverridesParser.create().parse_overrides(lines)
 
 
-def names_code(value: Any) -> bool:
-    """Whether Hydra would call something to make it."""
-    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return (isinstance(value, dict) and "_target_" in value) or any(map(names_code, inside))
-
-
 def quote(text: str) -> str:
     return "'" + text.replace("'", "\\'") + "'"
 
 
 def _line(override: Override) -> str:
-    # Any key of a group may be set without "+". Unknown ones are caught later, with a suggestion.
+    """Any key of a group may be set, with "+" or without. Unknown ones are caught later."""
     line, key = str(override.input_line), override.key_or_group
-    if line[0] in "+~" or key in (*_GROUPS, "experiment") or key.startswith("hydra"):
-        return line.lstrip("+") if key == "experiment" else line
+    if key == "experiment":
+        return line.lstrip("+")
+    is_group_key = key.partition(".")[0] in _GROUPS and key not in _GROUPS
+    if is_group_key and line.startswith("+"):
+        return f"++{line.lstrip('+')}"
+    if line[0] in "+~" or key in _GROUPS or key.startswith("hydra"):
+        return line
     return f"++{line}"
 
 
-def _check_keys(values: dict[str, Any], known: dict[str, Any]) -> None:
+def _check_sections(values: dict[str, Any], known: dict[str, Any]) -> None:
     check_keys("The configuration", values, known)
     for key in known:
         if key not in values:
             raise InputError(f"The configuration needs the key {key!r}. Do not delete it.")
-    for group in ("task", "sampler"):  # their keys depend on a name, which a checkpoint may give
-        check_keys(group, values[group], values[group])
+    for section in PART_SECTIONS:
+        if not isinstance(values[section], dict):
+            raise InputError(f"{section} must be a mapping, not {values[section]!r}.")
+
+
+def _drop_shipped_keys(values: dict[str, Any], lines: list[str], sampler_option: Any) -> None:
+    """A class of the user's gets only the keys that the user gave. And a built-in sampler gets
+    none that a shipped experiment has set for another.
+    """
+    unwanted = {name: set(values[name]) for name in PART_SECTIONS if TARGET in values[name]}
+    sampler_keys = shipped_keys("sampler", str(sampler_option))
+    if "sampler" not in unwanted and sampler_keys is not None:
+        unwanted["sampler"] = set(values["sampler"]) - sampler_keys
+    if not any(unwanted.values()):
+        return
+    given = given_keys(lines)
+    for section, keys in unwanted.items():
+        for key in keys - given[section]:
+            del values[section][key]
+
+
+def _check_keys(values: dict[str, Any], known: dict[str, Any]) -> None:
+    # The keys of `task` and `sampler` depend on a name, which a checkpoint may give.
     for group in ("data", "model", "embed"):
+        if group == "model" and TARGET in values[group]:
+            continue
         check_keys(group, values[group], known[group])
         values[group] = {**known[group], **values[group]}
 

@@ -11,7 +11,7 @@ import numpy as np
 from lightning_gnn.builder.sources.opening import open_source
 from lightning_gnn.builder.sources.source import SPEC_NAME
 from lightning_gnn.cli import plots
-from lightning_gnn.cli.config import BUILD_OPTIONS, MANNER_OPTIONS, Config
+from lightning_gnn.cli.config import BUILD_OPTIONS, MACHINE_OPTIONS, Config
 from lightning_gnn.cli.factory import data_options
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.cut import divide
@@ -61,7 +61,7 @@ def _open(config: dict[str, Any], **options: Any) -> Graph:
     data = data_options(config)
     if data["source"] is None:
         raise InputError("Name the spec or the built dataset: data.source=PATH.")
-    options |= {key: data[key] for key in (*BUILD_OPTIONS, *MANNER_OPTIONS)}
+    options |= {key: data[key] for key in (*BUILD_OPTIONS, *MACHINE_OPTIONS)}
     return open_source(data["source"], **options)
 
 

@@ -1,86 +1,64 @@
 """Objects from a configuration."""
 
 import inspect
+import re
 from pathlib import Path
 from typing import Any
 
 import lightning as L
-import torch
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from lightning.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_gnn.builder.demo import demo_graph
+from lightning_gnn.cli import own_parts
 from lightning_gnn.cli.callbacks import CarryConfig, SaveLast
-from lightning_gnn.cli.config import names_code
-from lightning_gnn.cli.tasks import make_predictor, make_task
+from lightning_gnn.cli.parts import make_samplers, make_task
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError, check_choice, check_int, check_keys
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.graph.schema import Schema
 from lightning_gnn.placement.placement import Placement
-from lightning_gnn.sampling.neighbor import LaborSampler, NeighborSampler
-from lightning_gnn.training.base import Predictor
 from lightning_gnn.training.speed import SpeedMonitor
 
-_SAMPLERS: dict[str, Any] = {"neighbor": NeighborSampler, "labor": LaborSampler}
+_LOWER_IS_BETTER = re.compile(r"(.*[/_])?(loss|mae|rmse)")
+_HIGHER_IS_BETTER = re.compile(
+    r"(.*[/_])?(accuracy|auroc|average_precision|f1|mrr|(hits|recall|ndcg)@\d+)"
+)
 
 
 def data_options(config: dict[str, Any]) -> dict[str, Any]:
-    """The `data` group, with its objects made."""
+    """The `data` group, with the objects made that a build takes."""
     data = dict(config["data"])
     for key in ("source", "partitioner", "splitter"):
-        try:
-            data[key] = (
-                instantiate(data[key], _convert_="all") if names_code(data[key]) else data[key]
-            )
-        except InstantiationException as error:
-            raise InputError(f"data.{key}: {error}") from None
+        if own_parts.names_code(data[key]):
+            try:
+                data[key] = instantiate(data[key], _convert_="all")
+            except InstantiationException as error:
+                raise InputError(f"data.{key}: {error}") from None
     if data["spread"] is True and config["trainer"].get("num_nodes", 1) != 1:
         data["spread"] = config["trainer"]["num_nodes"]
     return data
 
 
 def make_datamodule(config: dict[str, Any], **options: Any) -> GraphDataModule:
-    data, settings = data_options(config), dict(config["sampler"])
+    data = data_options(config)
     if data["spread"] is True:
         data["spread"] = 1  # the Trainer has one machine
-    check_choice("sampler.name", name := settings.pop("name", None), _SAMPLERS)
-    make = _SAMPLERS[name]
-    check_keys(f"sampler={name}", settings, [*inspect.signature(make).parameters, "eval_fanouts"])
-    fanouts, evaluation = settings.pop("fanouts", None), settings.pop("eval_fanouts", None)
+    for key in ("before_fetch", "after_fetch"):
+        data[key] = own_parts.make_transforms(f"data.{key}", data[key])
+    sampler, eval_sampler = make_samplers(config["sampler"])
     placement = data.pop("placement", {})
     check_keys("data.placement", placement, inspect.signature(Placement).parameters)
+    source = data.pop("source")
     return GraphDataModule(
-        demo_graph() if (source := data.pop("source")) is None else source,
-        make_task(config["task"]),
-        make(fanouts, **settings),
-        eval_sampler=make(fanouts if evaluation is None else evaluation, **settings),
+        demo_graph() if source is None else source,
+        make_task(config),
+        sampler,
+        eval_sampler=eval_sampler,
         seed=config["seed"],
         placement=Placement(**placement),
         **(data | options),
-    )
-
-
-def make_model(
-    config: dict[str, Any], data: GraphDataModule, schema: Schema | None = None, target: Any = None
-) -> Predictor:
-    """By default for the data's own schema and targets."""
-    torch.manual_seed(config["seed"] % 2**64)
-    options = dict(config["model"])
-    hops = data.sampler.num_hops
-    if options.pop("num_layers") not in (None, hops):
-        raise InputError(
-            f"model.num_layers is {config['model']['num_layers']!r}, but sampler.fanouts has {hops}"
-            f" fan-out(s): {config['sampler']['fanouts']}. Give one for each layer."
-        )
-    return make_predictor(
-        config["task"],
-        schema or data.schema,
-        target or data.task.targets(data.graph),
-        num_layers=hops,
-        **options,
     )
 
 
@@ -110,10 +88,22 @@ def _check_trainer(arguments: dict[str, Any]) -> None:
         raise InputError(f"trainer.max_time must be like 00:01:30:00, not {arguments['max_time']}.")
 
 
+def _monitor_mode(monitor: str, given: Any) -> str:
+    check_choice("monitor_mode", given, (None, "min", "max"))
+    if given is not None:
+        return given
+    if _LOWER_IS_BETTER.fullmatch(monitor):
+        return "min"
+    if _HIGHER_IS_BETTER.fullmatch(monitor):
+        return "max"
+    raise InputError(f"Say whether {monitor} is better low or high: monitor_mode=min or max.")
+
+
 def fit_callbacks(config: dict[str, Any], graph: Graph, validates: bool) -> list[Callback]:
     """Checkpoints, the log of speed, and early stopping if it was asked for."""
-    monitor, folder = str(config["monitor"]), Path(config["output_dir"], "checkpoints")
-    mode = "min" if monitor.rpartition("/")[2] in ("loss", "mae", "rmse") else "max"
+    monitor = str(config["monitor"])
+    folder = Path(config["output_dir"], "checkpoints")
+    mode = _monitor_mode(monitor, config["monitor_mode"]) if validates else "min"
     callbacks: list[Callback] = [CarryConfig(config, graph), SpeedMonitor()]
     if config["patience"] is not None:
         if not validates:

@@ -27,7 +27,7 @@ class _NoModel(L.LightningModule):
 
 def fail_together(trainer: L.Trainer, data: GraphDataModule, error: InputError) -> NoReturn:
     """A machine that has no dataset joins the run all the same, so that the others learn why."""
-    data._give_up(error)
+    data.fail_in_setup(error)
     trainer.fit(_NoModel(), data)
     raise error
 

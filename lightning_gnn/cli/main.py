@@ -12,6 +12,7 @@ import yaml
 from lightning_gnn import __version__
 from lightning_gnn.cli import bench, datasets, doctor, exports, runs
 from lightning_gnn.cli.config import compose_config
+from lightning_gnn.cli.own_parts import allow_local_imports, names_code
 from lightning_gnn.cli.sweep import run_sweep
 from lightning_gnn.errors import InputError
 
@@ -31,6 +32,7 @@ examples:
   lightning-gnn fit
   lightning-gnn fit data.source=graph.yaml model=gat 'sampler.fanouts=[10,5]'
   lightning-gnn fit data.source=graph.yaml trainer.devices=2 trainer.strategy=ddp
+  lightning-gnn fit data.source=graph.yaml +model._target_=mine.Net +model.width=32
   lightning-gnn fit --multirun seed=0,1,2
   lightning-gnn embed ckpt_path=outputs/RUN/checkpoints/best.ckpt
   lightning-gnn bench data.source=graph.yaml plot=timeline.png
@@ -45,6 +47,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.multirun:
             sys.exit(run_sweep(args.command, args.overrides, args.config_dir))
         config = compose_config(args.overrides, args.config_dir)
+        if names_code(config.values):
+            allow_local_imports()
         if args.cfg:
             print(yaml.safe_dump(config.values, sort_keys=False), end="")
         else:

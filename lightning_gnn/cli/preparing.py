@@ -4,47 +4,57 @@ import pickle
 from pathlib import Path
 from typing import Any, Literal
 
+import lightning as L
 import torch
 
 from lightning_gnn.builder.sources.opening import is_finished
 from lightning_gnn.cli import factory
 from lightning_gnn.cli.callbacks import CONFIG_KEY, SAVED_SECTIONS
-from lightning_gnn.cli.config import Config, names_code
+from lightning_gnn.cli.config import Config
 from lightning_gnn.cli.machines import fail_together
+from lightning_gnn.cli.own_parts import TARGET, check_named_again, names_code
+from lightning_gnn.cli.parts import make_model
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError
-from lightning_gnn.graph.compatibility import check_compatible
+from lightning_gnn.graph.compatibility import check_compatible, check_rows_follow_ids
 from lightning_gnn.graph.schema import Schema
-from lightning_gnn.training.base import Predictor
 
 
 def prepare(
     config: Config, purpose: Literal["fit", "test", "export"], **loading: Any
-) -> tuple[dict[str, Any], GraphDataModule, Predictor]:
+) -> tuple[dict[str, Any], GraphDataModule, L.LightningModule]:
     """The settings, the data and the model. `loading` is for the DataModule."""
     values = config.values
     if values["ckpt_path"] is None:
         if purpose != "fit":
             raise InputError("Name the checkpoint: ckpt_path=RUN/checkpoints/best.ckpt.")
         data = _open(values, loading)
-        return values, data, factory.make_model(values, data)
+        return values, data, make_model(values, data)
 
     checkpoint = _read_checkpoint(Path(values["ckpt_path"]))
-    saved, settings = checkpoint[CONFIG_KEY], checkpoint["hyper_parameters"]
+    saved = checkpoint[CONFIG_KEY]
+    data_state = checkpoint[GraphDataModule.__qualname__]
     values = config.on_top_of({section: saved[section] for section in SAVED_SECTIONS})
+    check_named_again(values)
     values["trainer"].setdefault("precision", str(saved["precision"]))
-    schema, source = Schema.from_dict(settings["schema"]), values["data"]["source"]
+    has_ready_module = TARGET not in values["model"]
+    settings = checkpoint.get("hyper_parameters", {}) if has_ready_module else {}
+    schema = Schema.from_dict(data_state["schema"])
+    source = values["data"]["source"]
     if purpose != "fit" and source and not is_finished(source):
         loading["encode_like"] = values["data"]["encode_like"] or schema
     # A newer graph may lack the labels from which the targets and the heads would follow.
-    if purpose == "export" and "target" in settings and not values["task"].get("target"):
+    lacks_target = TARGET not in values["task"] and not values["task"].get("target")
+    if purpose == "export" and "target" in settings and lacks_target:
         values["task"] = values["task"] | {"target": settings["target"]}
     data = _open(values, loading)
     check_compatible(schema, data.schema)  # before the weights, whose shapes would say less
     if purpose == "export":
-        model = factory.make_model(values, data, schema, settings.get("target"))
+        model = make_model(values, data, schema, settings.get("target"))
+        # In other runs the DataModule checks this, as Lightning shows it the checkpoint.
+        check_rows_follow_ids(model, schema, data_state["ids"], data.schema)
     else:
-        model = factory.make_model(values, data)
+        model = make_model(values, data)
     try:
         model.load_state_dict(checkpoint["state_dict"])
     except RuntimeError as error:

@@ -20,7 +20,8 @@ from lightning_gnn.cli.config import Config
 from lightning_gnn.cli.machines import on_every_machine
 from lightning_gnn.cli.preparing import prepare
 from lightning_gnn.datamodule import GraphDataModule
-from lightning_gnn.errors import check_choice
+from lightning_gnn.errors import InputError, check_choice
+from lightning_gnn.training.base import Predictor
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,8 @@ def fit(config: Config) -> None:
     if "trainer.max_steps" in named and "trainer.max_epochs" not in named:
         values["trainer"]["max_epochs"] = -1
     validates = _has_validation(data) and values["trainer"].get("limit_val_batches") != 0
-    if validates:
+    validates = validates and _defines(model, "validation_step")
+    if validates and isinstance(model, Predictor):
         check_choice("monitor", values["monitor"], ["train/loss", *model.metric_names("val")])
     trainer = factory.make_trainer(values, factory.fit_callbacks(values, data.graph, validates))
     _write(trainer, values, "config.yaml", yaml.safe_dump(values, sort_keys=False))
@@ -51,7 +53,10 @@ def fit(config: Config) -> None:
             metrics |= _merged(
                 trainer.validate(model, data, path, verbose=False, weights_only=True)
             )
-        if data.num_seeds("test"):
+        if not _defines(model, "test_step"):
+            if trainer.is_global_zero:
+                log.warning("The module has no test_step, so there is no test score.")
+        elif data.num_seeds("test"):
             metrics |= _merged(trainer.test(model, data, path, weights_only=True))
         elif trainer.is_global_zero:
             log.warning("The test split is empty, so there is no test score.")
@@ -61,13 +66,21 @@ def fit(config: Config) -> None:
 def test(config: Config) -> None:
     """Score ckpt_path= on the test split, with the settings that it was trained with"""
     values, data, model = prepare(config, "test")
+    if not _defines(model, "test_step"):
+        raise InputError(
+            f"{type(model).__name__} has no `test_step`. Add one that logs its scores."
+        )
     trainer = factory.make_trainer(values, [])
     results = trainer.test(model, data, values["ckpt_path"], weights_only=True)
     _write_metrics(trainer, values, _merged(results))
 
 
+def _defines(model: L.LightningModule, hook: str) -> bool:
+    return getattr(type(model), hook) is not getattr(L.LightningModule, hook)
+
+
 def _has_validation(data: GraphDataModule) -> bool:
-    if data.graph.part:  # whose seeds can be counted only once the run has begun
+    if data.graph.needs_all_ranks:  # its seeds can be counted only once the run has begun
         return data.task.may_validate(data.graph)
     data.setup("fit")
     return data.num_seeds("val") > 0

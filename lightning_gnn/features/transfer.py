@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -16,6 +17,13 @@ class Movable(Protocol):
     def moved(self: T, move: Move) -> T: ...
 
 
+@dataclass(frozen=True)
+class InFlight(Generic[T]):
+    """A batch on its way. The training thread calls `receive`, and may then use the result."""
+
+    receive: Callable[[], T]
+
+
 class Transfer:
     """Leaves batches in host memory. Lightning moves them if the model is elsewhere."""
 
@@ -23,9 +31,9 @@ class Transfer:
         """The context for all of one step's loading, on whichever threads it runs."""
         return nullcontext()
 
-    def send(self, batch: T) -> Callable[[], T]:
-        """Start the transfer, in the step's context. The training thread calls the result."""
-        return lambda: batch
+    def send(self, batch: T) -> InFlight[T]:
+        """Start the transfer, in the step's context."""
+        return InFlight(lambda: batch)
 
 
 class DeviceTransfer(Transfer):
@@ -39,7 +47,7 @@ class DeviceTransfer(Transfer):
     def stream(self, step: int) -> AbstractContextManager[Any]:
         return self._device.use(self._streams[step % len(self._streams)])
 
-    def send(self, batch: T) -> Callable[[], T]:
+    def send(self, batch: T) -> InFlight[T]:
         device = self._device
         tensors: list[Tensor] = []
 
@@ -59,4 +67,4 @@ class DeviceTransfer(Transfer):
                 device.guard(tensor)
             return moved
 
-        return receive
+        return InFlight(receive)

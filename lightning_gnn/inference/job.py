@@ -53,7 +53,9 @@ class ExportModule(L.LightningModule):
         if not isinstance(trainer, L.Trainer):
             raise InputError(f"trainer must be a Trainer, not {trainer!r:.80}.")
         if trainer.limit_predict_batches != 1 or isinstance(trainer.limit_predict_batches, int):
-            raise InputError("An export writes every row. Leave out limit_predict_batches and fast_dev_run.")
+            raise InputError(
+                "An export writes every row. Leave out limit_predict_batches and fast_dev_run."
+            )
         try:
             with _borrowed(self.model, data, trainer), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "predict returned None")

@@ -103,7 +103,8 @@ def _take_apart(
     if layers is None and callable(method):
         if inputs is not None:
             raise InputError(
-                f"{type(model).__name__} makes its own inputs. Leave out `inputs`, or give `layers`."
+                f"{type(model).__name__} makes its own inputs. Leave out `inputs`, or give "
+                "`layers`."
             )
         parts = method()
     else:

@@ -24,7 +24,15 @@ from lightning_gnn.loading.batch_fields import TaskFields
 from lightning_gnn.loading.pyg import merge_blocks
 from lightning_gnn.sampling.block import Block, Nodes
 from lightning_gnn.sampling.structure import BatchStructure
-from lightning_gnn.sampling.typed_rows import ByTarget, ByType, H, like, take_rows, typed_rows
+from lightning_gnn.sampling.typed_rows import (
+    ByTarget,
+    ByType,
+    H,
+    like,
+    take_rows,
+    typed,
+    typed_rows,
+)
 from lightning_gnn.tasks.seeds import Seeds
 
 if TYPE_CHECKING:
@@ -140,8 +148,8 @@ class Batch(TaskFields, TrackedBatch):
 
     @y.setter
     def y(self, value: ByTarget[Tensor]) -> None:
-        labels = value if isinstance(value, Mapping) else dict.fromkeys(self.typed.ids, value)
-        self.typed = replace(self.typed, labels=dict(labels.items()))
+        labels = dict(value) if isinstance(value, Mapping) else typed(value, self.typed.ids)
+        self.typed = replace(self.typed, labels=labels)
 
     @property
     def batch_size(self) -> int:

@@ -192,7 +192,9 @@ class Pipeline:
     def _fork_workers(self) -> Workers:
         graph, first = self._plan.graph, self._step(0)
         # Loads the kernels here, once, and not in each worker of each pass.
-        self.sample(self._seeds_of(replace(first, positions=first.positions[:1], share=slice(0, 1))))
+        self.sample(
+            self._seeds_of(replace(first, positions=first.positions[:1], share=slice(0, 1)))
+        )
         shared: list[Any] = [graph, graph.flow.schema, self._placed.triton, *feature_arrays(graph)]
         shared += self._messages.out_degree.values()
         for store in graph.flow.edge_stores.values():

@@ -39,7 +39,9 @@ class SAGEConv(nn.Module):
         self.linear = Linear(sum(_sizes(in_size)), out_size)
 
     @eager
-    def forward(self, h: Pair, edges: Tensor | Adjacency, activation: nn.Module | None = None) -> Tensor:
+    def forward(
+        self, h: Pair, edges: Tensor | Adjacency, activation: nn.Module | None = None
+    ) -> Tensor:
         """Compute the destinations' rows.
 
         Args:
@@ -84,7 +86,9 @@ class GCNConv(nn.Module):
         nn.init.zeros_(self.linear.bias)
 
     @eager
-    def forward(self, h: Pair, edges: Tensor | Adjacency, activation: nn.Module | None = None) -> Tensor:
+    def forward(
+        self, h: Pair, edges: Tensor | Adjacency, activation: nn.Module | None = None
+    ) -> Tensor:
         """Compute the destinations' rows.
 
         Args:

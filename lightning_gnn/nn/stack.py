@@ -22,10 +22,10 @@ from lightning_gnn.nn.embedding import NodeEmbedding
 from lightning_gnn.nn.hetero import HeteroConv
 from lightning_gnn.nn.layers import GATConv, GCNConv, GINConv, SAGEConv, Size
 from lightning_gnn.nn.layerwise import Layerwise
-from lightning_gnn.private_apis import has_hooks
-from lightning_gnn.sampling.typed_rows import ByType, typed
 from lightning_gnn.nn.sparse import SparseEmbedding
+from lightning_gnn.private_apis import has_hooks
 from lightning_gnn.sampling.block import Block, Nodes
+from lightning_gnn.sampling.typed_rows import ByType, typed
 
 LayerFactory = Callable[[Size, int], nn.Module]
 LAYERS: dict[str, Any] = {"sage": SAGEConv, "gcn": GCNConv, "gat": GATConv, "gin": GINConv}
@@ -39,7 +39,7 @@ class GNN(SchemaBound):
         schema: `dm.schema`.
         layer: "sage", "gcn", "gat" or "gin"; or a factory such as PyG's `SAGEConv`, which is
             called as `layer(in_size, out_size)` for each layer and relation. Between two node
-            types, `in_size` is a pair. What it makes is called as `conv((h_src, h_dst), edge_index)`.
+            types, `in_size` is a pair. Its module is called as `conv((h_src, h_dst), edge_index)`.
         hidden_size: The width of each layer.
         num_layers: One for each fan-out, or any number if the sampler gives induced subgraphs.
             With 0, it is a linear map of each seed's own features.
@@ -121,7 +121,7 @@ class GNN(SchemaBound):
             make = layer if callable(layer) else LAYERS[layer]
             if layer == "gat":
                 has_one_head = size != hidden_size and size % check_int("heads", heads, 1) != 0
-                make = partial(make, heads=1 if has_one_head else heads)
+                make = partial(GATConv, heads=1 if has_one_head else heads)
             self.layers.append(_Layer(schema, make, sizes, size))
             sizes = dict.fromkeys(sizes, size)
             if not is_last:

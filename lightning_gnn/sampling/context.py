@@ -283,7 +283,7 @@ class SamplingContext:
 
 
 def _node_sets(caller: str, sets: Iterable[NodeSet]) -> list[NodeSet]:
-    listed = [sets] if isinstance(sets, NodeSet) else list(sets)
+    listed: list[Any] = [sets] if isinstance(sets, NodeSet) else list(sets)
     for nodes in listed:
         if not isinstance(nodes, NodeSet):
             raise InputError(

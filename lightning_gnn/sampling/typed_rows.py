@@ -1,7 +1,7 @@
 """Between what users see, a single value on a homogeneous graph, and dicts by type."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from torch import Tensor
 
@@ -12,9 +12,9 @@ from lightning_gnn.features.column import Column
 from lightning_gnn.graph.schema import Relation
 
 T = TypeVar("T")
-ByType = T | dict[str, T]
-ByRelation = T | dict[Relation, T]
-ByTarget = T | dict[str, T] | dict[Relation, T]
+ByType: TypeAlias = T | dict[str, T]
+ByRelation: TypeAlias = T | dict[Relation, T]
+ByTarget: TypeAlias = T | dict[str, T] | dict[Relation, T]
 # A model's rows. What takes them gives its result in the same form.
 H = TypeVar("H", bound=Tensor | Column | Mapping[Any, Tensor | Column] | None)
 

@@ -23,10 +23,10 @@ from lightning_gnn.tasks.edge import target_relations
 from lightning_gnn.tasks.exclusion import EdgeExcluder
 from lightning_gnn.tasks.node_seeds import NodeSeeds
 from lightning_gnn.tasks.outputs import Pairs, outputs_for, pair_fields
-from lightning_gnn.tasks.split_task import SeedMaker, SplitTask
-from lightning_gnn.tasks.seeds import Candidates, Seeds
-from lightning_gnn.tasks.splitting import Splitting
 from lightning_gnn.tasks.seed_set import SeedSet, Step, digest_of
+from lightning_gnn.tasks.seeds import Candidates, Seeds
+from lightning_gnn.tasks.split_task import SeedMaker, SplitTask
+from lightning_gnn.tasks.splitting import Splitting
 
 
 class AnchorTask(SplitTask):

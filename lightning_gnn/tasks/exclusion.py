@@ -134,7 +134,9 @@ class EdgeExcluder:
         src = as_ids("The pairs' sources", src, self._graph.num_nodes(relation[0]))
         dst = as_ids("The pairs' destinations", dst, self._graph.num_nodes(relation[2]))
         if len(src) != len(dst):
-            raise InputError(f"EdgeExcluder takes pairs, not {len(src)} src and {len(dst)} dst ids.")
+            raise InputError(
+                f"EdgeExcluder takes pairs, not {len(src)} src and {len(dst)} dst ids."
+            )
         return relation, (src, dst)
 
     def _hide(self, relation: Relation, positions: np.ndarray) -> Found:

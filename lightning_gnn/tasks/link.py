@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from lightning_gnn.errors import InputError, check_choice
+from lightning_gnn.graph.schema import Relation
 from lightning_gnn.kernels.cpu.rng import GOLDEN, mix
 from lightning_gnn.tasks.edge import EdgeSeeded, EdgeSeeds, Relations
 from lightning_gnn.tasks.negatives import (
@@ -19,7 +20,6 @@ from lightning_gnn.tasks.negatives import (
 from lightning_gnn.tasks.outputs import Pairs, features_of, outputs_for, pair_fields
 from lightning_gnn.tasks.seed_set import SeedSet, Step, by_target
 from lightning_gnn.tasks.seeds import Seeds
-from lightning_gnn.graph.schema import Relation
 from lightning_gnn.tasks.task import Task
 
 _EVAL_NEGATIVES = 20

@@ -87,13 +87,15 @@ class Seeds:
         )
 
 
-def completed(seeds: object, source: str, count: int | None, schema: Schema, temporal: bool) -> Seeds:
+def completed(
+    seeds: object, source: str, count: int | None, schema: Schema, temporal: bool
+) -> Seeds:
     """Check what `source` gave for `count` seeds. The result's `outputs` have every node type, and
     so have its `times` if `temporal`.
     """
     if not isinstance(seeds, Seeds) or not _is_dict_of_tensors(seeds.ids):
         raise InputError(
-            f"{source} gave {seeds!r:.80}. Return `lg.Seeds({{TARGET: ids}})`, with ids as a tensor."
+            f"{source} gave {seeds!r:.80}. Return `lg.Seeds({{TARGET: ids}})`, with tensors of ids."
         )
     if count is not None and len(seeds) != count:
         raise InputError(

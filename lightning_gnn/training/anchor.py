@@ -10,11 +10,8 @@ from torch import Tensor
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.loading.batch import Batch
-from lightning_gnn.tasks.anchor import AnchorTask
-from lightning_gnn.tasks.edge import target_relations
 from lightning_gnn.nn.stack import LayerFactory
-from lightning_gnn.sampling.typed_rows import typed
-from lightning_gnn.tasks.graph import GRAPHS
+from lightning_gnn.tasks.edge import target_relations
 from lightning_gnn.training.base import Predictor, as_schema
 from lightning_gnn.training.metrics import retrieval_scores, widen
 from lightning_gnn.training.retrieval import Ranking

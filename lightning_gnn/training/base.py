@@ -14,8 +14,8 @@ from lightning_gnn.graph.schema import LabelSchema, Schema
 from lightning_gnn.kernels.eager import eager
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.nn.dense import activations
-from lightning_gnn.nn.sparse import SparseEmbedding
 from lightning_gnn.nn.layerwise import Layerwise
+from lightning_gnn.nn.sparse import SparseEmbedding
 from lightning_gnn.nn.stack import GNN
 from lightning_gnn.sampling.typed_rows import typed
 from lightning_gnn.tasks.seeds import short_name

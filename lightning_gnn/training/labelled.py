@@ -10,11 +10,9 @@ from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph.schema import LabelSchema, Schema, TypeSchema
 from lightning_gnn.loading.batch import Batch
-from lightning_gnn.tasks.edge import EdgeTask, Relations, target_relations
-from lightning_gnn.tasks.graph import GraphTask
-from lightning_gnn.tasks.node import NodeTask
 from lightning_gnn.nn.stack import LayerFactory
 from lightning_gnn.sampling.typed_rows import typed
+from lightning_gnn.tasks.edge import Relations, target_relations
 from lightning_gnn.tasks.graph import GRAPHS
 from lightning_gnn.training.base import Predictor, as_schema
 from lightning_gnn.training.known_labels import KnownLabels
@@ -244,7 +242,7 @@ class GraphPredictor(_Labelled):
     def _logits(self, batch: Batch) -> dict[Any, Tensor]:
         h = {name: rows.relu() for name, rows in self._rows(batch).items()}
         pooled = list(typed(batch.pool(h, self.hparams["pooling"]), h).values())
-        own = _own_input(batch.seed_features, self._graphs, pooled[0])
+        own = _own_input(self._by_target(batch.seed_features)[GRAPHS], self._graphs, pooled[0])
         return {GRAPHS: self.heads[0](torch.cat([*pooled, own], 1))}
 
     def _identify(self, batch: Batch, seeds: dict[Any, Tensor]) -> dict[str, Any]:

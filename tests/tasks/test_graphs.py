@@ -89,7 +89,7 @@ def test_a_converted_source_builds_into_a_relative_root(tmp_path):
         ({"A": "1, 7\n"}, "SET_A.txt has the id 7"),
         ({"A": "1, x\n"}, "Cannot read .*SET_A.txt"),
         ({"A": "1, 3\n"}, "two different graphs"),
-        ({"graph_labels": "1\n"}, "SET_graph_labels.txt has the shape .* 3 rows are due"),
+        ({"graph_labels": "1\n"}, "SET_graph_labels.txt has the shape .* 3 rows are expected"),
     ],
 )
 def test_a_damaged_tu_file_is_named(tmp_path, changes, message):

@@ -8,7 +8,7 @@ from lightning_gnn.errors import InputError
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.bits import last_not_above, rank, select
 from lightning_gnn.kernels.cpu.jit import kernel, prefetch, prefetch_far
-from lightning_gnn.kernels.cpu.pairs import count_below
+from lightning_gnn.kernels.cpu.pairs import count_below, expand
 from lightning_gnn.kernels.cpu.rng import GOLDEN, below, mix
 from lightning_gnn.kernels.interface import NO_MASK, EdgeMask
 
@@ -44,14 +44,19 @@ def sample_neighbors(
     key: np.uint64,
     pool: BufferPool,
     edge_mask: EdgeMask = NO_MASK,
+    streams: np.ndarray | None = None,
 ) -> SampledArrays:
-    """Draw `fanout` in-edges (-1: all) of each frontier node, as a function of `key` and its id."""
+    """Draw `fanout` in-edges (-1: all) of each frontier node, as a function of `key` and its id.
+
+    With `streams`, each row draws by its entry there in place of its id.
+    """
     spans = measure(indptr, len(indices), frontier, edge_mask, pool)
     offsets, total = lay_out(spans.degrees, fanout, replace, pool)
     positions, neighbors = pool.array(total, indptr.dtype), pool.array(total, indices.dtype)
     if total:
         taken = np.zeros(spans.degrees.max(), np.bool_)
-        nodes = (frontier, spans.ranks, spans.degrees, offsets)
+        draw_ids = frontier if streams is None else streams.view(np.int64)
+        nodes = (draw_ids, spans.ranks, spans.degrees, offsets)
         _draw(
             indices,
             *nodes,
@@ -65,6 +70,27 @@ def sample_neighbors(
         if not edge_mask.allows_all:
             gaps = edge_mask.hidden - np.arange(len(edge_mask.hidden))
             _locate(indices, spans, offsets, edge_mask.kept, gaps, positions, neighbors)
+    return SampledArrays(offsets, positions, neighbors, spans.degrees)
+
+
+def edges_in_ranges(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    frontier: np.ndarray,
+    firsts: np.ndarray,
+    counts: np.ndarray,
+    pool: BufferPool,
+    edge_mask: EdgeMask,
+) -> SampledArrays:
+    """Of the in-edges that the mask allows, `counts[i]` from node i's `firsts[i]`-th, unchecked."""
+    spans = measure(indptr, len(indices), frontier, edge_mask, pool)
+    offsets, total = lay_out(counts, -1, False, pool)
+    positions = expand(spans.ranks + firsts, counts).astype(indptr.dtype)
+    if edge_mask.allows_all:
+        return SampledArrays(offsets, positions, indices[positions], spans.degrees)
+    neighbors = pool.array(total, indices.dtype)
+    gaps = edge_mask.hidden - np.arange(len(edge_mask.hidden))
+    _locate(indices, spans, offsets, edge_mask.kept, gaps, positions, neighbors)
     return SampledArrays(offsets, positions, neighbors, spans.degrees)
 
 

@@ -34,6 +34,7 @@ def sample_by_priority(
     edge_mask: EdgeMask,
     cutoffs: Cutoffs = NO_CUTOFFS,
     replace: bool = False,
+    streams: np.ndarray | None = None,
 ) -> SampledArrays:
     """Each node's edges with the lowest keys, by position. `degrees` counts the eligible ones."""
     spans = measure(indptr, len(indices), frontier, edge_mask, pool)
@@ -45,7 +46,8 @@ def sample_by_priority(
         pool.array(most, indices.dtype),
         pool.array(len(frontier), np.int64),
     )
-    _run(indices, frontier, spans, edge_mask, priorities, cutoffs, fanout, replace, out)
+    draw_ids = frontier if streams is None else streams.view(np.int64)
+    _run(indices, draw_ids, spans, edge_mask, priorities, cutoffs, fanout, replace, out)
     total = offsets[-1]
     return out._replace(positions=out.positions[:total], neighbors=out.neighbors[:total])
 
