@@ -1,11 +1,15 @@
+import atexit
+import gc
 import logging
 import os
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
+
+from tests import shortcuts, speeds
+from tests.versions import triton_lack
 
 settings.register_profile(
     "quick",
@@ -16,14 +20,37 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
-logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
 # With more ranks than cores, a thread of gloo's that preempts another spins on that one's lock.
 # Threads and processes inherit this policy, under which they do not preempt on waking.
 with suppress(AttributeError, OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-# Triton reads this when it is imported, and Lightning imports it.
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+# An idle thread of OpenMP or OpenBLAS would spin, on the core that the other worker needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def pytest_configure(config):
+    if config.getoption("numprocesses", None) and not hasattr(config, "workerinput"):
+        return  # xdist's controller, which runs no test
+    gc.disable()  # until all is imported
+    import torch
+
+    # Triton reads this when it is imported, and Lightning imports it.
+    if not torch.cuda.is_available() and not triton_lack():
+        os.environ["TRITON_INTERPRET"] = "1"
+    shortcuts.install()
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    speeds.mark_and_order(items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no later collection walks the modules
+    gc.enable()
+    atexit.register(gc.unfreeze)  # or Triton reports the frozen objects as leaks
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -36,6 +63,8 @@ def _loaded_builder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _scratch(tmp_path, monkeypatch):
+    import torch
+
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.forks import Fork
+
 REPO = Path(__file__).parents[1]
 THOROUGH = bool(os.environ.get("THOROUGH"))
 thorough = pytest.mark.skipif(not THOROUGH, reason="a slow variant, for THOROUGH=1")
@@ -27,9 +29,11 @@ def environment(**more):
         "MASTER_ADDR",
         "PL_GLOBAL_SEED",
         "TRITON_INTERPRET",
+        "PYTHONDONTWRITEBYTECODE",  # with which each process compiles the package again
     )
     env = {key: value for key, value in os.environ.items() if key not in stale}
-    return {**env, "PYTHONPATH": str(REPO), "OMP_NUM_THREADS": "1", **more}
+    path = os.pathsep.join([str(REPO), str(REPO / "tests/startup")])
+    return {**env, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **more}
 
 
 def survivors(session):
@@ -43,17 +47,24 @@ def survivors(session):
     return found
 
 
-def run(*command, timeout=280, check=True, env=None):
-    """Returns the exit code and the output, once every process that it started has ended."""
-    log = Path(f"output-{time.monotonic_ns()}.log")
+def start(command, log, env, fork, cwd="."):
+    """In a session of its own."""
+    command = [str(part) for part in command]
+    if fork:
+        return Fork(command, log, env, cwd)
     with log.open("w") as output:
-        process = subprocess.Popen(
-            [str(part) for part in command],
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            env=env or environment(),
-            start_new_session=True,
-        )
+        options = {"stdout": output, "stderr": output, "env": env, "start_new_session": True}
+        return subprocess.Popen(command, cwd=cwd, **options)
+
+
+def run(*command, timeout=280, check=True, env=None, fork=False):
+    """Returns the exit code and the output, once every process that it started has ended.
+
+    With `fork`, the command is a Python script or module and runs in a fork of a process that has
+    imported everything, which saves seconds. Any Python that it starts in turn is a new one.
+    """
+    log = Path(f"output-{time.monotonic_ns()}.log")
+    process = start(command, log, env or environment(), fork)
     try:
         process.wait(timeout)
         deadline = time.monotonic() + 30
@@ -75,53 +86,43 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def run_ranks(function, size, folder, timeout=500, fork=False, **variables):
+def run_ranks(function, size, folder, timeout=500, **variables):
     """Call `function(size, folder)` on each of `size` ranks. Returns their results, by rank.
 
-    With `fork`, one process imports everything and forks the others, which saves seconds for each.
+    Rank 0 is a fork, as in `run`, and forks the others.
     """
     import torch
 
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size)}
     command = [sys.executable, "-m", __name__, function.__module__, function.__name__, str(folder)]
-    logs = [folder / f"rank-{rank}.log" for rank in range(1 if fork else size)]
-    ranks = []
-    for rank, log in enumerate(logs):
-        with log.open("w") as output:
-            env = environment(**shared, **variables, LOCAL_RANK=str(rank), NODE_RANK="0")
-            options = {"stdout": output, "stderr": output, "env": env, "start_new_session": True}
-            ranks.append(subprocess.Popen(command + ["fork"] * fork, cwd=folder, **options))
-    deadline = time.monotonic() + timeout
+    env = environment(**shared, **variables, LOCAL_RANK="0", NODE_RANK="0")
+    process = start(command, log := folder / "ranks.log", env, fork=True, cwd=folder)
     try:
-        while time.monotonic() < deadline:
-            codes = [process.poll() for process in ranks]
-            if any(codes) or None not in codes:
-                break
-            time.sleep(0.1)
-        assert set(codes) == {0}, f"{codes}\n" + "\n".join(log.read_text()[-4000:] for log in logs)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(timeout)
+        assert process.returncode == 0, f"{process.returncode}\n{log.read_text()[-8000:]}"
     finally:
-        for process in ranks:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
     return [torch.load(folder / f"rank-{rank}.pt", weights_only=False) for rank in range(size)]
 
 
 if __name__ == "__main__":
-    import gc
     import logging
 
     import torch
     from lightning.pytorch.utilities import rank_zero_only
 
-    module, name, folder, *fork = sys.argv[1:]
+    module, name, folder = sys.argv[1:]
     function, size = getattr(importlib.import_module(module), name), int(os.environ["WORLD_SIZE"])
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    gc.freeze()
-    for rank in range(1, size) if fork else ():
-        if not os.fork():
-            os.environ["LOCAL_RANK"], rank_zero_only.rank = str(rank), rank
+    others = []
+    for rank in range(1, size):
+        if not (pid := os.fork()):
+            os.environ["LOCAL_RANK"], rank_zero_only.rank, others = str(rank), rank, []
             break
+        others.append(pid)
     result = function(size, Path(folder))
     torch.save(result, Path(folder, f"rank-{os.environ['LOCAL_RANK']}.pt"))
     torch.distributed.barrier()
+    sys.exit(any(os.waitpid(pid, 0)[1] for pid in others))

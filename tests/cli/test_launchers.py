@@ -12,7 +12,6 @@ from lightning_gnn.cli.main import main
 from tests.helpers import shop_spec
 from tests.processes import REPO, environment, free_port, run, thorough
 
-pytestmark = pytest.mark.xdist_group("launchers")  # one worker, which runs the reference once
 MODULE = [sys.executable, "-m", "lightning_gnn"]
 SCRIPT = [Path(sys.executable).with_name("lightning-gnn")]
 TORCHRUN = [
@@ -40,7 +39,8 @@ def expected(tmp_path_factory):
     shop_spec(folder)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        run(*MODULE, "fit", *COMMON, "data.batch_size=6", "data.root=root", "output_dir=out")
+        line = [*COMMON, "data.batch_size=6", "data.root=root", "output_dir=out"]
+        run(*MODULE, "fit", *line, fork=True)
     return pytest.approx(json.loads((folder / "out/metrics.json").read_text()), abs=1e-5)
 
 
@@ -58,7 +58,7 @@ def expected(tmp_path_factory):
 )
 def test_two_ranks_make_one_run_with_the_scores_of_one(tmp_path, expected, launcher, strategy):
     shop_spec(tmp_path)
-    run(*launcher, "fit", *COMMON, *TWO, f"trainer.strategy={strategy}")
+    run(*launcher, "fit", *COMMON, *TWO, f"trainer.strategy={strategy}", fork=True)
     (folder,) = Path("outputs").glob("*/*")
     assert json.loads((folder / "metrics.json").read_text()) == expected
     assert len(list(tmp_path.glob("cache/lightning_gnn/*/builds/*"))) == 1
@@ -67,7 +67,8 @@ def test_two_ranks_make_one_run_with_the_scores_of_one(tmp_path, expected, launc
 @pytest.mark.parametrize("strategy", ["ddp", pytest.param("ddp_cooperative", marks=thorough)])
 def test_a_sweep_runs_each_job_once(tmp_path, expected, strategy):
     shop_spec(tmp_path)
-    _, output = run(*MODULE, "fit", *COMMON, *TWO, f"trainer.strategy={strategy}", "seed=0,1", "-m")
+    line = [*COMMON, *TWO, f"trainer.strategy={strategy}", "seed=0,1", "-m"]
+    _, output = run(*MODULE, "fit", *line, fork=True)
     folders = sorted(Path("multirun").glob("*/*/*"))
     assert [yaml.safe_load((f / "config.yaml").read_text())["seed"] for f in folders] == [0, 1]
     assert json.loads((folders[0] / "metrics.json").read_text()) == expected

@@ -19,7 +19,7 @@ def launch(tmp_path_factory):
     @functools.cache
     def once(function, size):
         try:
-            return run_ranks(function, size, tmp_path_factory.mktemp("ranks"), fork=True)
+            return run_ranks(function, size, tmp_path_factory.mktemp("ranks"))
         except AssertionError as error:
             return str(error)
 

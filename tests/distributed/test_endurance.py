@@ -43,7 +43,7 @@ def long_run(size, folder):
 
 
 def test_memory_threads_and_descriptors_stay_level(tmp_path):
-    for levels in run_ranks(long_run, 2, tmp_path, fork=True):
+    for levels in run_ranks(long_run, 2, tmp_path):
         early, late = torch.tensor(levels[EPOCHS // 3 :]).tensor_split(2)
         print(early.amax(0).tolist(), late.amax(0).tolist())
         assert len(levels) == EPOCHS
@@ -78,7 +78,7 @@ def fit(ranks, folder, kill_after=None):
 
 def test_killed_runs_resume_exactly_also_at_another_world_size(tmp_path):
     shop_spec(tmp_path, items=100)
-    run(sys.executable, "-m", __name__, timeout=500)
+    run(sys.executable, "-m", __name__, timeout=500, fork=True)
     whole, parts = (torch.load(f"{name}/checkpoints/last.ckpt") for name in ("whole", "parts"))
     assert parts["global_step"] == whole["global_step"] == 9 * KILLS
     assert_close(parts["state_dict"], whole["state_dict"], rtol=0, atol=1e-9)

@@ -24,7 +24,8 @@ SCRIPT = Path(__file__).with_name("failing.py")
     ],
 )
 def test_the_job_ends_within_a_minute_and_shows_the_first_error(fault, rank, strategy):
-    code, output = run(sys.executable, SCRIPT, fault, rank, strategy, 2, check=False, timeout=150)
+    command = (sys.executable, SCRIPT, fault, rank, strategy, 2)
+    code, output = run(*command, check=False, timeout=150, fork=True)
     assert time.time() - float(Path("failed-at").read_text()) < 60
     assert code != 0 and "finished" not in output
     if fault == "kill":
@@ -35,5 +36,5 @@ def test_the_job_ends_within_a_minute_and_shows_the_first_error(fault, rank, str
 
 
 def test_one_rank_is_the_plain_path():
-    _, output = run(sys.executable, SCRIPT, "none", 0, "ddp_cooperative", 1)
+    _, output = run(sys.executable, SCRIPT, "none", 0, "ddp_cooperative", 1, fork=True)
     assert "finished ['train/loss', 'val/accuracy', 'val/loss']" in output

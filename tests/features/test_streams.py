@@ -17,7 +17,6 @@ from tests.features.test_tiers import stored
 from tests.gpu import checks
 from tests.helpers import REPO, datamodule, heterogeneous, homogeneous, shop_spec
 
-pytest.importorskip("triton")
 pytestmark = checks.interpreted
 ORDERING = ("wait", "block_until", "guard", "drain")
 SITES = [

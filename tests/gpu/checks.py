@@ -18,9 +18,10 @@ from lightning_gnn.kernels.cpu.rng import derive_key
 from lightning_gnn.kernels.interface import BY_EDGE, BY_SOURCE, NO_MASK, EdgeMask, Ids, PriorityKeys
 from lightning_gnn.kernels.selftest import AGGREGATION_TOLERANCE
 from tests.helpers import batch_tensors, datamodule, predictor, trainer, typed
+from tests.versions import triton_lack
 
 interpreted = pytest.mark.skipif(
-    os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1"
+    os.environ.get("TRITON_INTERPRET") != "1", reason=triton_lack() or "needs TRITON_INTERPRET=1"
 )
 CPU = CpuKernels(BufferPool())
 PLACES = ("device", "pinned", "mapped")

@@ -15,7 +15,6 @@ from tests.gpu import checks
 from tests.helpers import REPO, datamodule, heterogeneous, homogeneous
 from tests.processes import environment, run
 
-pytest.importorskip("triton")
 pytestmark = checks.interpreted
 
 

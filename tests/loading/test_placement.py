@@ -19,7 +19,6 @@ from tests.gpu import checks
 from tests.helpers import GRAPHS, REPO, datamodule, heterogeneous, homogeneous, shop_spec
 from tests.processes import environment, run, run_ranks, thorough
 
-pytest.importorskip("triton")
 pytestmark = checks.interpreted
 
 
@@ -212,14 +211,14 @@ def cooperate(size, folder):
 
 
 def test_cooperative_ranks_route_through_the_kernels(tmp_path):
+    expected = checks.fit(heterogeneous(), "gcn")
     for found in run_ranks(cooperate, 2, tmp_path, TRITON_INTERPRET="1"):
-        checks.assert_same_fit(found, checks.fit(heterogeneous(), "gcn"))
+        checks.assert_same_fit(found, expected)
 
 
 def test_doctor():
-    _, output = run(
-        sys.executable, "-m", "lightning_gnn", "doctor", env=environment(TRITON_INTERPRET="1")
-    )
+    env = environment(TRITON_INTERPRET="1")
+    _, output = run(sys.executable, "-m", "lightning_gnn", "doctor", env=env, fork=True)
     for line in (
         "torch 2",
         "equal to the CPU kernels",

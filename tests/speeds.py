@@ -1,0 +1,2 @@
+def mark_and_order(items):
+    pass
