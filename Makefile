@@ -4,17 +4,21 @@ VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+# Without the GPU, so that the tests on Triton's interpreter run everywhere.
+PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: run test pytest test-gpu lint docs setup benchmark
+.PHONY: run test pytest test-quick test-gpu lint docs setup benchmark
 
 run: $(READY)
 	$(BIN)/lightning-gnn fit $(ARGS)
 
 test: lint pytest
 
-# Without the GPU, so that the tests on Triton's interpreter run everywhere.
 pytest: $(READY)
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-quick: $(READY)
+	$(PYTEST) -m 'not slow' $(ARGS)
 
 # With the Python at hand, since a GPU machine has its own torch. It needs neither Hydra nor pyarrow.
 test-gpu:

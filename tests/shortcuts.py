@@ -1,4 +1,4 @@
-"""Work that Lightning, Numba and Triton repeat, done once. Nothing in `lightning_gnn` is patched.
+"""Repeated work and idle waits that the tests do without. Nothing in `lightning_gnn` is patched.
 
 pytest's processes and the forks of `tests.forks` have these. A new Python that a test starts does
 not, so the launchers and the command line are also tested as users run them.
@@ -17,6 +17,7 @@ LOCKS = Path(__file__).parents[1] / "build" / "kernels.lock"
 def install():
     _scan_entry_points_once()
     _compile_each_kernel_once()
+    os.fsync = os.fstat  # a build waits for the disk after each file, and no test cuts the power
     if os.environ.get("TRITON_INTERPRET"):
         _prepare_the_interpreter_once()
 

@@ -52,10 +52,12 @@ def test_draws_reach_all_of_a_hub(graph):
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
-def test_feature_offsets(tmp_path, on_disk):
+def test_feature_offsets(tmp_path, monkeypatch, on_disk):
     count, width = 2**19 + 3, 4096  # 2^31 numbers before the last rows
     rows = np.lib.format.open_memmap("x.npy", "w+", np.float32, (count, width))
     rows[-2:] = [[1], [2]]
+    # The search for NaN would read 8 GB of holes.
+    monkeypatch.setattr(torch.Tensor, "aminmax", lambda tensor: torch.aminmax(tensor[-2:]))
     x = lg.DiskStore("x.npy") if on_disk else torch.from_numpy(rows)
     graph = lg.Graph.from_tensors([[count - 1], [count - 2]], x=x)
     data = lg.GraphDataModule(graph, lg.NodeTask(predict=[count - 2]), lg.NeighborSampler([1]))

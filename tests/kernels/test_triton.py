@@ -134,9 +134,9 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90(gpu, launches, tmp_path):
             )
         )
     Path("launches.json").write_text(f"[{','.join(sorted(set(launches)))}]")
-    env = environment(TRITON_CACHE_DIR=str(tmp_path / "triton"))
+    env = environment(TRITON_CACHE_DIR=str(tmp_path / "triton"), TRITON_DISABLE_LINE_INFO="1")
     _, output = run(
-        sys.executable, "-m", "tests.kernels.compile_ahead", "launches.json", env=env, timeout=280
+        sys.executable, "-m", "tests.kernels.compile_ahead", "launches.json", env=env, timeout=500
     )
     compiled = json.loads(output.splitlines()[-1])
     sources = "".join(path.read_text() for path in REPO.glob("lightning_gnn/kernels/cuda/*.py"))

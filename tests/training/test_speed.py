@@ -25,6 +25,7 @@ def test_the_monitor_tells_a_slow_loader_from_a_slow_model(tmp_path):
             assert "speed/data_wait" in file.readline()
         return monitor.latest
 
+    logged([])  # compiles the kernels, which would count as time in the model
     starved, fed = logged([], after_fetch=lambda _: time.sleep(0.1), prefetch=0), logged([Slow()])
     assert starved["speed/data_wait"] > 0.5 > 0.2 > fed["speed/data_wait"]
     assert 10 < fed["speed/seeds_per_second"] < 100
