@@ -83,12 +83,12 @@ def test_a_thousand_overlapped_batches_equal_synchronous_ones(places, monkeypatc
     monkeypatch.setattr(pinning, "_IN_PLACE_BYTES", x.nbytes)  # so that x is pinned in place
     graph, fetch = homogeneous(40_000, 400_000, train=32_000, x=x), Pipeline.fetch
 
-    def delayed(self, step, *sampled):
-        with self._placed.transfer.stream(step):
+    def delayed(self, sampled):
+        with self._placed.transfer.stream(sampled.number):
             torch.cuda._sleep(random.choice([0, 0, 4_000_000]))
             torch.full((random.randrange(1, 50_000),), -1.0, device="cuda")
         time.sleep(random.random() / 2000)
-        return fetch(self, step, *sampled)
+        return fetch(self, sampled)
 
     def sums(**options):
         data = datamodule(

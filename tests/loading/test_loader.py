@@ -71,8 +71,8 @@ def test_kept_batches_stay_valid():
 
 
 def test_work_starts_at_the_first_batch_and_stays_one_depth_ahead(monkeypatch):
-    started, load = [], Pipeline.sample
-    monkeypatch.setattr(Pipeline, "sample", lambda self, n: started.append(n) or load(self, n))
+    started, load = [], Pipeline.take_seeds
+    monkeypatch.setattr(Pipeline, "take_seeds", lambda self, n: started.append(n) or load(self, n))
     iterator = iter(datamodule(homogeneous(), prefetch=3).train_dataloader())
     assert not started and not loader_threads()
     next(iterator)
@@ -81,14 +81,14 @@ def test_work_starts_at_the_first_batch_and_stays_one_depth_ahead(monkeypatch):
 
 
 def test_a_background_error_arrives_in_order_with_its_traceback(monkeypatch):
-    load = Pipeline.sample
+    load = Pipeline.take_seeds
 
     def faulty_load(self, step):
         if step == 2:
             raise KeyError(threading.current_thread().name)
         return load(self, step)
 
-    monkeypatch.setattr(Pipeline, "sample", faulty_load)
+    monkeypatch.setattr(Pipeline, "take_seeds", faulty_load)
     seen = []
     with pytest.raises(KeyError, match="loader") as caught:
         seen.extend(datamodule(homogeneous(), prefetch=4).train_dataloader())

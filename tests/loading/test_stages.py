@@ -212,7 +212,7 @@ class Overriding(lg.NeighborSampler):
             {"before_fetch": lambda b: b.x.sum() and None, "num_workers": 1},
             "tried to read Counting",
         ),
-        ({"sampler": Timed(1)}, "only NeighborSampler"),
+        ({"sampler": Timed(1)}, "but not `supports_time`"),
         ({"sampler": Overriding([2])}, "would never run"),
     ],
 )
