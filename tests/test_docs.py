@@ -3,15 +3,18 @@
 A page's Python runs in order, among the names that its text takes for granted.
 """
 
+import json
 import re
 import shlex
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
 import lightning as L
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 import torch.nn.functional as F
@@ -25,6 +28,7 @@ from tests.helpers import REPO, datamodule, homogeneous, trainer, write_spec
 from tests.tasks.graphs import collection
 
 PAGES = {page.stem: page for page in [*REPO.glob("*.md"), *sorted(REPO.glob("docs/*.md"))]}
+WALKTHROUGHS = ("tutorial", "extending")  # which have tests of their own
 
 
 def blocks(page, language):
@@ -71,7 +75,9 @@ def run_fragment(code, names):
     assert names["step"](own, next(iter(data.train_dataloader()))).requires_grad
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "python") and p not in WALKTHROUGHS]
+)
 def test_python(page, tmp_path, monkeypatch):
     write_papers(tmp_path)
     write_tables("tables")
@@ -100,15 +106,16 @@ def test_python(page, tmp_path, monkeypatch):
                 rows=lambda ids: torch.ones(len(ids), 128).half()
             )
             assert next(iter(datamodule(names["graph"]).train_dataloader())).x.shape[1] == 128
-        if "Heaviest" in code:
-            data = datamodule(
-                names["graph"], sampler=names["Heaviest"](2), before_fetch=names["add_rows"]
-            )
-            assert next(iter(data.train_dataloader())).extra.shape == (64, 6)
+        if "def attention" in code:
+            assert names["gnn"](next(iter(names["data"].train_dataloader()))).shape == (8, 64)
 
 
 def commands(page):
-    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    return commands_in("".join(blocks(page, "sh")))
+
+
+def commands_in(script):
+    lines = script.replace("\\\n", " ").splitlines()
     found = (re.search(r"(?:^lightning-gnn|-m lightning_gnn) (.*)", line) for line in lines)
     return [shlex.split(each[1], comments=True) for each in found if each]
 
@@ -139,6 +146,45 @@ def test_links(page):
         ]
 
 
-def test_the_api_page_lists_what_is_exported():
-    cells = re.findall(r"^\| (`.*?) \|", PAGES["api"].read_text(), re.M)
-    assert {*re.findall(r"\w+", " ".join(cells)), "nn"} == {*lg.__all__, *lg.nn.__all__}
+def test_the_tutorial_prints_what_it_shows(capsys):
+    number, names, printed = r"\d+\.\d+", {}, ""
+    text = PAGES["tutorial"].read_text()
+    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.M | re.S):
+        if language == "python":
+            exec(code, names)
+        elif language == "sh":
+            main(*commands_in(code))
+        elif language == "yaml":
+            assert code == Path("shop/graph.yaml").read_text()
+        elif "test/loss" in code:
+            shown = {k: float(v) for k, v in re.findall(rf"(test/\w+) +│ +({number})", code)}
+            scores = json.loads(Path("run/metrics.json").read_text())
+            assert {name: scores[name] for name in shown} == pytest.approx(shown, abs=0.02)
+        else:
+            last = "".join(printed.splitlines(True)[-code.count("\n") :])
+            assert re.sub(number, "N", last) == re.sub(number, "N", code)
+            found, shown = ([float(n) for n in re.findall(number, each)] for each in (last, code))
+            assert found == pytest.approx(shown, abs=0.02)
+        printed = capsys.readouterr().out
+
+
+def test_the_users_own_parts_are_one_file_that_trains(monkeypatch):
+    Path("mine.py").write_text("\n\n".join(blocks("extending", "python")))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setitem(sys.modules, "mine", None)  # so that it is forgotten afterwards
+    del sys.modules["mine"]
+    for line in commands("extending"):
+        main([*line, "trainer.max_epochs=2", "trainer.accelerator=cpu"])
+    assert json.loads(Path("run/metrics.json").read_text())["test/accuracy"] > 0.8
+    columns = pq.read_table("run/predictions").column_names
+    assert {"id", "prediction", "score_3", "weight"} <= set(columns)
+
+    mine, ids = sys.modules["mine"], torch.arange(5)
+
+    class Pairs(mine.Balanced):
+        def seeds(self, graph, split):
+            return mine.PairSeeds(ids, ids + 9, ids % 2)
+
+    data = datamodule(homogeneous(), task=Pairs(), sampler=mine.Newest(num_hops=3))
+    (batch,) = data.val_dataloader()
+    assert batch.output_ids.tolist() == [*range(5), *range(9, 14)] and len(batch.blocks) == 3

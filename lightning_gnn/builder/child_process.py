@@ -20,9 +20,9 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn, TypeVar
 
 import torch
-from numba.core.compiler_lock import global_compiler_lock
 
 from lightning_gnn.errors import InputError
+from lightning_gnn.private_apis import numba_compiler_lock
 
 T = TypeVar("T")
 
@@ -41,7 +41,8 @@ def in_child(work: Callable[[], T]) -> T:
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError, ValueError):
             stream.flush()
-    with warnings.catch_warnings(), global_compiler_lock:  # another thread may be loading a kernel
+    # Another thread may be loading a kernel.
+    with warnings.catch_warnings(), numba_compiler_lock():
         warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
         pid = os.fork()
     if pid == 0:

@@ -236,4 +236,5 @@ def cooperative_ddp(size, folder):
     results["faults"] = faults(size)
     if size == scenarios.TASK_RANKS:
         results["refused"] = tasks.temporal(size, STRATEGY, folder)
+        results["refused subgraphs"] = tasks.subgraphs(size, STRATEGY, folder)
     return results

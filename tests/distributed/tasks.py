@@ -3,12 +3,15 @@
 import lightning as L
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch_geometric.nn import SAGEConv
 
 import lightning_gnn as lg
 from tests.distributed.scenarios import GLOBAL_BATCH, Trace, make_trainer
 from tests.helpers import datamodule, heterogeneous, homogeneous
 from tests.loading.test_stages import Coin, doubled
+from tests.sampling.subgraphs import SAMPLERS
 from tests.tasks.graphs import collection, linked, tensors
+from tests.tasks.own import Weighted
 from tests.tasks.test_anchors import with_tables
 
 SPLIT = {"val": 0.15, "test": 0.15}
@@ -40,6 +43,7 @@ def cases():
     yield "weighted", (graph, *node, {"sampler": lg.NeighborSampler([3, 2], weighted=True)})
     stages = {"sampler": Coin(2), "after_fetch": doubled}
     yield "own stages", (homogeneous(), *node, stages)
+    yield "own task", (heterogeneous(), Weighted(), lg.NodePredictor, {"layer": SAGEConv})
     x = lg.CachedStore(homogeneous().node_features()["x"], 3000)
     yield "caches", (homogeneous(x=x), *node, {"placement": lg.Placement(cpu_cache_bytes=999)})
     yield "sharded", (featureless(), lg.LinkTask("buys"), *SHARDED, {"sampler": labor})
@@ -113,10 +117,28 @@ def temporal(size, strategy, folder):
     return results
 
 
+def subgraphs(size, strategy, folder):
+    """Cooperative mode refuses each."""
+    graph, deep = linked("heterogeneous"), {"target": "buys", "num_layers": 3, "layer": "gcn"}
+    cases = {
+        "shadow": (graph, lg.LinkTask("buys"), lg.LinkPredictor, deep),
+        "ppr": (graph, lg.EdgeTask("buys", split=SPLIT), lg.EdgePredictor, deep),
+        "walks": (homogeneous(), None, lg.NodePredictor, {}),
+    }
+    results = {}
+    for name, case in cases.items():
+        try:
+            results[name] = train(size, strategy, folder, *case, {"sampler": SAMPLERS[name]()})
+        except lg.InputError as error:
+            results[name] = str(error)
+    return results
+
+
 def run_all(size, strategy, folder):
     results = {name: train(size, strategy, folder, *case) for name, case in cases()}
     results["checkpoint"] = folder / "tables/step=4.ckpt"
     results["resumed"] = resume(size, strategy, folder, results["checkpoint"])
-    return results | (
-        {} if "cooperative" in strategy else {"temporal": temporal(size, strategy, folder)}
-    )
+    if "cooperative" not in strategy:
+        results["temporal"] = temporal(size, strategy, folder)
+        results["subgraphs"] = subgraphs(size, strategy, folder)
+    return results

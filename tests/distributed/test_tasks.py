@@ -61,3 +61,11 @@ def test_times_and_workers_work_in_plain_ddp_and_are_refused_in_cooperative_mode
             [r["tasks"]["temporal"][i] for r in plain], alone["temporal"][i]
         )
         assert all(f"does not support {option}" in rank["refused"][i] for rank in together)
+
+
+@pytest.mark.parametrize("name", ["shadow", "ppr", "walks"])
+def test_subgraphs_work_in_plain_ddp_and_are_refused_in_cooperative_mode(alone, launch, name):
+    plain, together = (launch(function, scenarios.TASK_RANKS) for function in FUNCTIONS)
+    results = [rank["tasks"]["subgraphs"][name] for rank in plain]
+    scenarios.assert_equal_to_one_process(results, alone["subgraphs"][name])
+    assert all("supports_cooperation" in rank["refused subgraphs"][name] for rank in together)
