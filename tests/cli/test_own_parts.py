@@ -123,7 +123,7 @@ def test_a_class_gets_only_the_keys_that_the_user_gave():
     assert section("model", NAMES[0], "experiment=cora", "task=anchor") == net
     given = ["+model.hidden_size=128", "model.width=3"]
     assert section("model", NAMES[0], *given) == {**net, "hidden_size": 128, "width": 3}
-    assert section("model", "model=net", "experiment=acm") == {**net, "lr": 0.003}
+    assert section("model", "model=net") == {**net, "lr": 0.003}
     assert section("model", "experiment=own") == {**net, "heads": 4}
     assert section("task", "task=graph", NAMES[1]) == {"_target_": "mine.Scaled"}
     assert section("sampler", "experiment=acm", NAMES[2]) == {"_target_": "mine.Walks"}

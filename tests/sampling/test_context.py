@@ -61,7 +61,7 @@ def test_degrees_and_ranges_are_those_of_the_visible_edges(temporal):
         assert part.src.equal(everything.src[inside])
         return context.expand(context.start(), [everything])
 
-    graph = linked("homogeneous", edge_time=torch.arange(152) % 19)
+    graph = linked("homogeneous", edge_time={EDGE: torch.arange(152) % 19})
     batch = sampled_by(check, graph, temporal, task=lg.LinkTask(), batch_size=16)
     assert len(carried(batch, EDGE)) > 20
 

@@ -18,7 +18,7 @@ from tests.sampling.subgraphs import (
     subgraphs_of,
     within,
 )
-from tests.tasks.graphs import carried, labelled_pairs, linked, tensors
+from tests.tasks.graphs import EDGE, carried, labelled_pairs, linked, tensors
 
 each_kind = pytest.mark.parametrize("kind", GRAPHS)
 each_sampler = pytest.mark.parametrize("name", SAMPLERS)
@@ -158,7 +158,7 @@ def test_hidden_edges_steer_no_pagerank():
 )
 def test_a_temporal_subgraph_has_all_earlier_edges_and_no_other(sampler):
     times = torch.arange(152) * 7 % 20
-    graph = linked("homogeneous", edge_time=times)
+    graph = linked("homogeneous", edge_time={EDGE: times})
     data = datamodule(graph, task=lg.LinkTask(hold_out=False), sampler=sampler)
     found = all_subgraphs(data.train_dataloader())
     for seed, cutoff, nodes, among in found:
