@@ -19,12 +19,14 @@ PEERS = ("graphbolt", "graphbolt-tuned", "pyg")
 STAGES = {"sample": (4, 16), "fetch": (4, 10), "train": (2, 4)}
 STAGES |= {"link-sample": (4, 30), "link-fetch": (4, 20), "labor-sample": (4, 12)}
 STAGES |= {"typed-sample": (4, 12), "typed-fetch": (4, 10), "products": (2, 4)}
+STAGES |= {"shadow-sample": (4, 12)}
 OURS_FACTOR = dict.fromkeys(STAGES, 10) | {"fetch": 8, "train": 3, "products": 3}
 LACKS = {"pyg": ("link-fetch", "labor-sample", "products"), "graphbolt": ("products",)}
 # Each one's stages, and how many times as many batches it is timed for.
 WORKLOADS = {
     "standard": ("sample fetch train products", 1),
     "links": ("link-sample link-fetch labor-sample", 1),
+    "shadow": ("shadow-sample", 1),
     "small": ("sample fetch train", 8),
     "typed": ("typed-sample typed-fetch", 1),
     "tolokers": ("sample fetch train", 3),
@@ -108,7 +110,7 @@ def dataset(args: argparse.Namespace) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_options(parser)
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--peers", nargs="*", choices=(*PEERS, "pyg_shadow"))
     parser.add_argument("--workload", choices=WORKLOADS, default="standard")
     parser.add_argument("--stages", nargs="*", choices=list(STAGES))
     parser.add_argument("--rounds", type=int, default=3)
@@ -116,7 +118,10 @@ def main() -> None:
     args = parser.parse_args()
     build, stages = dataset(args).path, args.stages or WORKLOADS[args.workload][0].split()
 
-    names, envs = (OURS, *args.peers), args.envs.absolute()
+    peers = args.peers
+    if peers is None:
+        peers = ["pyg_shadow"] if args.workload == "shadow" else PEERS
+    names, envs = (OURS, *peers), args.envs.absolute()
     contestants = [Contestant(name, build, envs, args.workload) for name in names]
     print("Finding each peer's best setting")
     turns = [(stage, c) for stage in stages for c in contestants]

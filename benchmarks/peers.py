@@ -7,8 +7,16 @@ from pathlib import Path
 
 _GRAPHBOLT = "torch==2.2.1 numpy<2 dgl==2.1.0 torchdata==0.7.1 pandas pydantic pyyaml setuptools"
 _PIP = {"graphbolt": f"{_GRAPHBOLT} packaging", "tensorflow": "tensorflow-cpu"}
-_MODULES = {"graphbolt": "dgl", "pyg": "pyg_lib", "tensorflow": "tensorflow"}
-_PYG = "pyg-lib=0.4.0=cpu* pytorch_geometric"
+_MODULES = {
+    "graphbolt": "dgl",
+    "pyg": "pyg_lib",
+    "pyg_shadow": "torch_sparse",
+    "tensorflow": "tensorflow",
+}
+_CONDA = {
+    "pyg": "pyg-lib=0.4.0=cpu* pytorch_geometric",
+    "pyg_shadow": "pytorch_sparse=0.6.18 pytorch=*=cpu* pytorch_geometric",
+}
 # Keeps freed memory mapped, on huge pages. Half of GraphBolt's time is otherwise page faults.
 TUNED_ALLOCATOR = (
     "glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=8000000000"
@@ -26,8 +34,10 @@ def python_of(peer: str, envs: Path) -> Path:
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         install = [python, "-m", "pip", "install", "-q", *_PIP[peer].split()]
     elif conda := next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None):
-        install = [conda, "create", "-qy", "-p", folder, "-c", "conda-forge", *_PYG.split()]
+        install = [conda, "create", "-qy", "-p", folder, "-c", "conda-forge", *_CONDA[peer].split()]
     else:
-        sys.exit("pyg-lib comes from conda-forge. Install micromamba, or pass --peers graphbolt.")
+        sys.exit(
+            "PyG's samplers come from conda-forge. Install micromamba, or pass --peers graphbolt."
+        )
     subprocess.run(install, check=True)
     return python

@@ -12,7 +12,15 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from worker import serve, summary, time_batches
-from workload import BATCH_SIZE, CLASSES, FANOUTS, HIDDEN, LINK_FANOUTS, TYPED_FANOUTS
+from workload import (
+    BATCH_SIZE,
+    CLASSES,
+    FANOUTS,
+    HIDDEN,
+    LINK_FANOUTS,
+    SHADOW_FANOUTS,
+    TYPED_FANOUTS,
+)
 
 import lightning_gnn as lg
 
@@ -90,6 +98,8 @@ def contestant(build: Path, batch_size: int) -> Callable[..., dict[str, float]]:
             options |= {"task": lg.LinkTask(), "sampler": lg.NeighborSampler(LINK_FANOUTS)}
         if stage.startswith("labor"):
             options["sampler"] = lg.LaborSampler(FANOUTS)
+        if stage.startswith("shadow"):
+            options["sampler"] = lg.ShadowSampler(SHADOW_FANOUTS, num_layers=2)
         if stage.startswith("typed"):
             options["sampler"] = lg.NeighborSampler(TYPED_FANOUTS)
         return datamodule(graph, batch_size=batch_size, **options)
@@ -106,6 +116,8 @@ def contestant(build: Path, batch_size: int) -> Callable[..., dict[str, float]]:
         def step(batch: lg.Batch) -> tuple[int, int]:
             if stage.endswith("fetch"):
                 _ = batch.x
+            if stage.startswith("shadow"):  # whose first block has all edges
+                return len(batch.input_ids), len(batch.blocks[0].adjacency.indices)
             return sizes(batch)
 
         result = time_batches(data.train_dataloader(), step, warmup, count)

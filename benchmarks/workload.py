@@ -16,6 +16,7 @@ INSIDE = 0.8
 BATCH_SIZE = 1024
 FANOUTS = [10, 10, 10]
 LINK_FANOUTS = [10, 10]
+SHADOW_FANOUTS = [10, 10]
 TYPED_FANOUTS = [5, 5, 5]  # for each of the two relations that lead to a type
 HIDDEN = 256
 

@@ -23,7 +23,7 @@ class Frame(MutableMapping[str, Tensor]):
     other frames and the stored dataset stay as they are.
 
     Args:
-        columns: Tensors, `Column`s or `FeatureStore`s, by name.
+        columns: By name, each a tensor, a `Column` or a `FeatureStore`.
         num_rows: Defaults to that of the first column.
 
     Attributes:

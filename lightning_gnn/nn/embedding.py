@@ -50,7 +50,7 @@ class NodeEmbedding(AdaptsLoadedState, SchemaBound):
             ids: Node ids in the graph, of any shape.
 
         Returns:
-            Their rows, [*ids.shape, size].
+            Their rows, of the shape `[*ids.shape, size]`.
         """
         return F.embedding(ids, self.weight)
 

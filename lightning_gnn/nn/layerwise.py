@@ -22,7 +22,7 @@ class Layerwise:
         layers: For each layer, a function from a block and `h` to the next `h`.
         inputs: From a batch to the first `h`. Defaults to `batch.x`.
         finish: From some of the last layer's rows to the embeddings that are written.
-        streaming: Whether the layers take unread `Column`s by node type, and a hub's edges in
+        streaming: Whether the layers take a lazy `Column` for each node type, and a hub's edges in
             several pieces. This package's own layers do.
 
     Example:

@@ -95,7 +95,7 @@ class SparseEmbedding(ManagesOwnTensors, ShardedTable, SchemaBound, TrainerBound
             ids: Node ids in the graph, of any shape. In cooperative mode, `batch.input_ids` only.
 
         Returns:
-            Their rows, [*ids.shape, size].
+            Their rows, of the shape `[*ids.shape, size]`.
         """
         weight = self.weight
         places = self._places(ids.flatten())

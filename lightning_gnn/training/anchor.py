@@ -26,7 +26,8 @@ class AnchorPredictor(Predictor):
         target: The task's relation.
         temperature: Divides the dot products.
         ks: For Recall@k and NDCG@k.
-        schema, layer, lr, weight_decay, **options: As for `NodePredictor`.
+        schema, layer, lr, weight_decay: As for `NodePredictor`.
+        **options: For `GNN`.
 
     Example:
         >>> data = lg.GraphDataModule(graph, lg.AnchorTask(), batch_size=8)

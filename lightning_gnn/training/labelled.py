@@ -128,7 +128,8 @@ class EdgePredictor(_Labelled):
         target: The task's relation or relations. Defaults to those that have labels.
         known_labels: Also give it, for each end and each labelled relation, the count and the
             mean label of the edges sampled next to it. The task must then hide by pair.
-        schema, layer, lr, weight_decay, **options: As for `NodePredictor`.
+        schema, layer, lr, weight_decay: As for `NodePredictor`.
+        **options: For `GNN`.
 
     Example:
         >>> rated = lg.Graph.from_tensors(torch.randint(50, (2, 400)), edge_y=torch.rand(400))
@@ -199,8 +200,9 @@ class GraphPredictor(_Labelled):
 
     Args:
         pooling: "sum", "mean" or "max".
-        schema, layer, lr, weight_decay, **options: As for `NodePredictor`. But `featureless` is
-            "constant" by default, as no held-out graph shares a node with training.
+        schema, layer, lr, weight_decay: As for `NodePredictor`.
+        **options: For `GNN`. Here `featureless` is "constant" by default, as no held-out graph
+            shares a node with training.
 
     Example:
         >>> small_graphs = lg.Graph.from_tensors(

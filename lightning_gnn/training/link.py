@@ -24,7 +24,8 @@ class LinkPredictor(Predictor):
         target: The task's relation or relations.
         scorer: "dot", a weighted dot product, or "mlp", which tells two directions apart.
         ks: For Hits@k. Defaults to 1, 3 and 10; with a pool of negatives, to 20, 50 and 100 too.
-        schema, layer, lr, weight_decay, **options: As for `NodePredictor`.
+        schema, layer, lr, weight_decay: As for `NodePredictor`.
+        **options: For `GNN`.
 
     Example:
         >>> data = lg.GraphDataModule(graph, lg.LinkTask(), batch_size=8)
