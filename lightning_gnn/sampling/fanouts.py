@@ -1,9 +1,9 @@
-"""A sampler's `fanouts` option: for each hop, one number or a dict by relation."""
+"""The options of samplers with fan-outs: for each hop, one number or a dict by relation."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lightning_gnn.errors import InputError, check_int
+from lightning_gnn.errors import InputError, check_choice, check_int
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation, Schema
 
@@ -19,6 +19,14 @@ def parse_fanouts(fanouts: Fanouts) -> list[HopFanouts]:
             f"fanouts must be a list with one entry per hop, such as [15, 10], not {fanouts!r}."
         )
     return [_parse_entry(f"fanouts[{hop}]", entry) for hop, entry in enumerate(fanouts)]
+
+
+def check_draw_options(replace: bool, weighted: bool, temporal: str | None) -> None:
+    check_choice("replace", replace, (True, False))
+    check_choice("weighted", weighted, (True, False))
+    check_choice("temporal", temporal, (None, "uniform", "latest"))
+    if temporal == "latest" and (replace or weighted):
+        raise InputError('temporal="latest" draws nothing. Leave out `replace` and `weighted`.')
 
 
 def check_fanouts(fanouts: list[HopFanouts], weighted: bool, graph: Graph) -> None:

@@ -5,7 +5,13 @@ from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.sampling.context import SamplingContext
 from lightning_gnn.sampling.drawing import MAX_GPU_FANOUT
-from lightning_gnn.sampling.fanouts import Fanouts, check_fanouts, fanout_of, parse_fanouts
+from lightning_gnn.sampling.fanouts import (
+    Fanouts,
+    check_draw_options,
+    check_fanouts,
+    fanout_of,
+    parse_fanouts,
+)
 from lightning_gnn.sampling.neighbors import Neighbors
 from lightning_gnn.sampling.node_set import NodeSet
 from lightning_gnn.sampling.sampler import Sampler
@@ -76,10 +82,7 @@ class NeighborSampler(_FanoutSampler):
         temporal: str | None = None,
     ) -> None:
         super().__init__(fanouts, weighted)
-        check_choice("replace", replace, (True, False))
-        check_choice("temporal", temporal, (None, "uniform", "latest"))
-        if temporal == "latest" and (replace or weighted):
-            raise InputError('temporal="latest" draws nothing. Leave out `replace` and `weighted`.')
+        check_draw_options(replace, weighted, temporal)
         self.replace = bool(replace)
         self.temporal = temporal
 

@@ -1,9 +1,15 @@
 """ShaDow sampling (Zeng et al., 2021): a deep model on a shallow subgraph around each seed."""
 
-from lightning_gnn.errors import InputError, check_choice, check_int
+from lightning_gnn.errors import check_int
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.sampling.context import SamplingContext
-from lightning_gnn.sampling.fanouts import Fanouts, check_fanouts, fanout_of, parse_fanouts
+from lightning_gnn.sampling.fanouts import (
+    Fanouts,
+    check_draw_options,
+    check_fanouts,
+    fanout_of,
+    parse_fanouts,
+)
 from lightning_gnn.sampling.node_set import NodeSet
 from lightning_gnn.sampling.sampler import Sampler
 from lightning_gnn.sampling.subgraph import Subgraph
@@ -44,11 +50,7 @@ class ShadowSampler(Sampler):
         if num_layers is None:
             num_layers = len(self.fanouts)
         super().__init__(check_int("num_layers", num_layers, 0))
-        check_choice("replace", replace, (True, False))
-        check_choice("weighted", weighted, (True, False))
-        check_choice("temporal", temporal, (None, "uniform", "latest"))
-        if temporal == "latest" and (replace or weighted):
-            raise InputError('temporal="latest" draws nothing. Leave out `replace` and `weighted`.')
+        check_draw_options(replace, weighted, temporal)
         self.replace = bool(replace)
         self.weighted = bool(weighted)
         self.temporal = temporal
