@@ -18,7 +18,7 @@ class Model(L.LightningModule):
 
     def forward(self, batch):
         h = batch.x
-        for conv, block in zip(self.convs, batch.blocks):
+        for conv, block in zip(self.convs, batch.blocks_for(len(self.convs))):
             h = conv(block.inputs(h), block.edge_index).relu()
         return self.head(batch.outputs(h))
 

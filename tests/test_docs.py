@@ -179,6 +179,13 @@ def test_the_users_own_parts_are_one_file_that_trains(monkeypatch):
     columns = pq.read_table("run/predictions").column_names
     assert {"id", "prediction", "score_3", "weight"} <= set(columns)
 
+    for name, text in zip(("sampler/walks", "experiment/mine"), blocks("extending", "yaml")):
+        Path("conf", name).parent.mkdir(parents=True)
+        Path("conf", f"{name}.yaml").write_text(text)
+    from_files = compose_config(["sampler=walks", "experiment=mine"], "conf").values
+    from_line = compose_config(commands("extending")[0][1:]).values
+    assert all(from_files[part] == from_line[part] for part in ("sampler", "task", "model"))
+
     mine, ids = sys.modules["mine"], torch.arange(5)
 
     class Pairs(mine.Balanced):

@@ -9,9 +9,11 @@ from typing import Any
 
 import lightning as L
 import torch
+from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_gnn.cli import factory, plots
 from lightning_gnn.cli.config import Config
+from lightning_gnn.cli.own_parts import TARGET
 from lightning_gnn.cli.preparing import prepare
 from lightning_gnn.distributed.world import World
 from lightning_gnn.errors import InputError, check_int
@@ -80,7 +82,12 @@ def _strategies(config: Config) -> list[str]:
     _, data, _ = prepare(config, "fit")
     if data.graph.needs_all_ranks:
         return ["ddp_cooperative"]
-    if data.cooperation_problem():
+    problem = data.cooperation_problem()
+    if problem:
+        rank_zero_info(f"Timing only plain DDP: cooperative mode does not support {problem}.")
+        return ["ddp"]
+    # Only its author knows whether a module of the user's can cooperate.
+    if TARGET in config.values["model"] and config.values["trainer"].get("strategy") == "ddp":
         return ["ddp"]
     return ["ddp", "ddp_cooperative"]
 

@@ -149,6 +149,11 @@ def _line(override: Override) -> str:
 
 
 def _check_sections(values: dict[str, Any], known: dict[str, Any]) -> None:
+    if "experiment" in values:
+        raise InputError(
+            "The experiment's file sets keys under `experiment`, where they do nothing. Make its "
+            "first line `# @package _global_`."
+        )
     check_keys("The configuration", values, known)
     for key in known:
         if key not in values:

@@ -63,6 +63,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _users_mistake(error: Exception) -> str | None:
     if isinstance(error, InputError | OSError):
         return str(error)
+    if "could not find the monitored key" in str(error):
+        return f"{error}\nOr choose one of the keys that you log: monitor=KEY."
     if type(error).__name__ == "MisconfigurationException" or "`val_check_interval`" in str(error):
         return str(error)
     # A spawned rank's error arrives as the text of its traceback.

@@ -76,7 +76,8 @@ def construct(place: str, node: dict[str, Any], *arguments: Any) -> Any:
         given = f"the schema and the keys {keys}" if arguments else f"the keys {keys}"
         raise InputError(
             f"{place}: {node[TARGET]} cannot be called with {given}: {error.__cause__ or error}. "
-            f"Give each of its arguments as +{place}.KEY=VALUE, and no others."
+            f"It takes {list(inspect.signature(locate(place, node)).parameters)}. Give each as "
+            f"+{place}.KEY=VALUE, and no others."
         ) from None
     return factory(*arguments)
 

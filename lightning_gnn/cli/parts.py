@@ -100,7 +100,8 @@ def _make_ready_module(
     if kind not in _MODULES:
         raise InputError(
             f"No ready module is known to fit {type(data.task).__name__}. Name yours with "
-            f"+model.{TARGET}=mine.Net, or set the task's `kind` to one of {list(_MODULES)}."
+            f"+model.{TARGET}=mine.Net. Or, if its labels are the dataset's and its batches are "
+            f"like a built-in task's, set its `kind` to one of {list(_MODULES)}."
         )
     options = dict(config["model"])
     if own_parts.names_code(options["layer"]):

@@ -18,6 +18,7 @@ import yaml
 from lightning_gnn.cli import factory
 from lightning_gnn.cli.config import Config
 from lightning_gnn.cli.machines import on_every_machine
+from lightning_gnn.cli.own_parts import TARGET
 from lightning_gnn.cli.preparing import prepare
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError, check_choice
@@ -35,6 +36,7 @@ def fit(config: Config) -> None:
         values["output_dir"] = str(resumed.parent)  # only there does its best checkpoint compete
     if "trainer.max_steps" in named and "trainer.max_epochs" not in named:
         values["trainer"]["max_epochs"] = -1
+    _warn_of_restored_optimizer(values, named)
     validates = _has_validation(data) and values["trainer"].get("limit_val_batches") != 0
     validates = validates and _defines(model, "validation_step")
     if validates and isinstance(model, Predictor):
@@ -73,6 +75,16 @@ def test(config: Config) -> None:
     trainer = factory.make_trainer(values, [])
     results = trainer.test(model, data, values["ckpt_path"], weights_only=True)
     _write_metrics(trainer, values, _merged(results))
+
+
+def _warn_of_restored_optimizer(values: dict[str, Any], named: set[str]) -> None:
+    keys = sorted(key for key in named - {f"model.{TARGET}"} if key.startswith("model."))
+    if values["ckpt_path"] and TARGET in values["model"] and keys:
+        log.warning(
+            "Your module is made with %s. But a resumed run restores the optimiser, with its "
+            "learning rate and other settings. To change those, set them in `on_train_start`.",
+            ", ".join(keys),
+        )
 
 
 def _defines(model: L.LightningModule, hook: str) -> bool:

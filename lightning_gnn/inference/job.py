@@ -59,6 +59,8 @@ class ExportModule(L.LightningModule):
         try:
             with _borrowed(self.model, data, trainer), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "predict returned None")
+                # It is this module that overrides them, to forward them to the user's.
+                warnings.filterwarnings("ignore", "You have overridden `on_.*_batch_transfer`")
                 trainer.predict(self, datamodule=data, return_predictions=False)
         finally:
             activations.clear()

@@ -49,7 +49,7 @@ def predict(
     if not isinstance(data, GraphDataModule):
         raise InputError(f"data must be a GraphDataModule, which has the task, not {data!r:.80}.")
     if isinstance(model, Predictor):
-        model.check_task(data.task)
+        model.check_task(data.task, data.graph)
     if pairs is not None:
         from lightning_gnn.inference.given import pair_task  # loads pyarrow
 

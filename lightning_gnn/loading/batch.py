@@ -71,7 +71,7 @@ class Batch(TaskFields, TrackedBatch):
         >>> batch = next(iter(data.train_dataloader()))
         >>> convs = [lg.nn.SAGEConv(8, 16), lg.nn.SAGEConv(16, 3)]
         >>> h = batch.x
-        >>> for conv, block in zip(convs, batch.blocks):
+        >>> for conv, block in zip(convs, batch.blocks_for(len(convs))):
         ...     h = conv(block.inputs(h), block.edge_index)
         >>> losses = torch.nn.functional.cross_entropy(batch.outputs(h), batch.y, reduction="none")
         >>> batch.mean(losses).backward()

@@ -99,13 +99,18 @@ def apply_transforms(transforms: Iterable[Transform], batch: Batch, fetched: boo
             batch = result
         if not isinstance(batch, Batch):
             raise InputError(
-                f"{transform!r} gave {type(result).__name__}. Return the batch, or None."
+                f"{_name(transform)} gave {type(result).__name__}. Return the batch, or None."
             )
         if fetched and _placeholders(batch):
             raise InputError(
-                f"{transform!r} set a Fetch after fetching. Give it as `before_fetch`."
+                f"{_name(transform)} set a Fetch after fetching. Give it as `before_fetch`."
             )
     return batch
+
+
+def _name(transform: Transform) -> str:
+    function = getattr(transform, "func", transform)  # of a partial
+    return f"The transform {getattr(function, '__qualname__', type(function).__name__)}"
 
 
 def _placeholders(batch: Batch) -> list[Fetch]:

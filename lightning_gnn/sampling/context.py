@@ -58,14 +58,18 @@ class SamplingContext:
         """The batch's number in its epoch. In evaluation it is always 0."""
         return self._state.position.step
 
-    def nodes(self, node_type: str, ids: Any, seed: Any = None) -> NodeSet:
+    def nodes(
+        self, node_type: str, ids: Any, seed: Any = None, *, like: NodeSet | None = None
+    ) -> NodeSet:
         """Make a set from ids of your own, such as those of a table that you have computed.
 
         Args:
             node_type: Their type.
             ids: Ids in the graph.
             seed: For each id, the seed that it belongs to, as in `NodeSet.seed`. A temporal batch
-                needs it, for the cut-offs.
+                needs it, for the cut-offs. Equal ids then get equal draws.
+            like: In place of `seed`: a set with a row for each id, whose seed and whose own way
+                of drawing that id takes over. Use it to move the walkers from `NodeSet.repeat`.
 
         Returns:
             The nodes, in the given order.
@@ -75,6 +79,13 @@ class SamplingContext:
         node_type = self.graph.schema.node_type(node_type)
         ids = as_ids(f"context.nodes of {node_type!r}", ids, self.graph.num_nodes(node_type))
         nodes = NodeSet(node_type, state.kernels, Ids.of(torch.from_numpy(ids)))
+        if like is not None:
+            if seed is not None or not isinstance(like, NodeSet) or len(like) != len(ids):
+                raise InputError(
+                    f"context.nodes got {len(ids)} ids like {like!r:.80}. Give a NodeSet with a "
+                    "row for each id, and no `seed`."
+                )
+            return replace(nodes, seed=like.seed, times=like.times, streams=like.streams)
         if seed is None:
             if state.time_index is not None:
                 raise InputError("In a temporal batch, give context.nodes each id's `seed`.")
@@ -83,6 +94,27 @@ class SamplingContext:
         if len(seed) != len(ids):
             raise InputError(f"context.nodes got {len(ids)} ids and {len(seed)} seeds. Give pairs.")
         return replace(nodes, seed=torch.from_numpy(seed), times=rows_of(state.seed_times, seed))
+
+    def restart(self, nodes: NodeSet) -> list[NodeSet]:
+        """Send walkers back to their seeds. They go on drawing independently of each other.
+
+        Args:
+            nodes: Rows that were reached from the seeds.
+
+        Returns:
+            The same walkers at their seeds: a set for each type that has any.
+        """
+        if not isinstance(nodes, NodeSet) or nodes.seed is None:
+            raise InputError(f"context.restart takes a NodeSet with a `seed`, not {nodes!r:.80}.")
+        at_seeds, first = [], 0
+        for node_type, seeds in self._state.seeds.items():
+            places = nodes.seed.numpy() - first
+            is_of_type = (places >= 0) & (places < len(seeds))
+            if is_of_type.any():
+                ids = seeds.ids.numpy()[places[is_of_type]]
+                at_seeds.append(self.nodes(node_type, ids, like=nodes[is_of_type]))
+            first += len(seeds)
+        return at_seeds
 
     def neighbors(
         self,

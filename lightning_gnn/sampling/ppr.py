@@ -11,7 +11,7 @@ from lightning_gnn.sampling.subgraph import Subgraph
 
 # The seeds are taken in groups whose tables have about this many rows at most. That bounds the
 # memory, and changes no result: each seed's pushes are its own.
-_ROWS_AT_ONCE = 1 << 21
+_ROWS_AT_ONCE = 1 << 20
 _SMALLEST_SETTING = 1e-9
 
 
@@ -73,14 +73,18 @@ class PPRSampler(Sampler):
         pushes = []
         for name, rows in zip(types, table.rows_above(threshold)):
             relations = [relation for relation in context.relations if relation[2] == name]
-            if len(rows) == 0 or not relations:
+            if len(rows) == 0:
                 continue
             nodes = self._nodes(table, rows, name, context)
-            degrees = np.sum([context.degrees(nodes, r).numpy() for r in relations], axis=0)
-            is_active = (degrees > 0) & (table.residuals[rows] > threshold * degrees)
+            degrees = np.zeros(len(rows))
+            for relation in relations:
+                degrees += context.degrees(nodes, relation).numpy()
+            table.rows.degrees[rows] = np.where(degrees > 0, degrees, np.inf)  # a dead end rests
+            is_active = (degrees > 0) & (table.rows.residuals[rows] > threshold * degrees)
             if is_active.any():
-                shares = (1 - self.alpha) * table.take(rows[is_active]) / degrees[is_active]
-                pushes.append((nodes[is_active], relations, shares))
+                rows = rows[is_active]
+                shares = (1 - self.alpha) * table.take(rows) / degrees[is_active]
+                pushes.append((self._nodes(table, rows, name, context), relations, shares))
 
         for nodes, relations, shares in pushes:
             assert nodes.seed is not None
@@ -94,8 +98,7 @@ class PPRSampler(Sampler):
     def _nodes(
         self, table: PushTable, rows: np.ndarray, node_type: str, context: SamplingContext
     ) -> NodeSet:
-        seed, ids = table.pairs(rows)
-        return context.nodes(node_type, ids, seed)
+        return context.nodes(node_type, table.rows.ids[rows], table.rows.seeds[rows])
 
 
 def _check_share(option: str, value: float) -> float:

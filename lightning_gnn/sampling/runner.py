@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_gnn.distributed.routing import Router
-from lightning_gnn.errors import InputError
+from lightning_gnn.errors import InputError, suggest
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.compact import compact
@@ -23,6 +23,11 @@ from lightning_gnn.sampling.state import BatchState, routing_tag
 from lightning_gnn.sampling.structure import BatchStructure
 from lightning_gnn.sampling.subgraph import Subgraph
 from lightning_gnn.sampling.temporal_index import TemporalIndex
+
+
+class _SeedsByType(dict[str, NodeSet]):
+    def __missing__(self, name: object) -> NodeSet:
+        raise InputError(f"The sampler asked for seeds[{name!r}]. {suggest(name, self)}")
 
 
 @dataclass(frozen=True)
@@ -78,7 +83,9 @@ class SamplerRunner:
             time_index,
             is_cooperative=routed.route is not None,
         )
-        subgraph = self._checked(self.sampler.sample(dict(seeds), SamplingContext(state)), seeds)
+        subgraph = self._checked(
+            self.sampler.sample(_SeedsByType(seeds), SamplingContext(state)), seeds
+        )
         self.kernels.resolve(nodes.rows for nodes in subgraph.frontier.values())
 
         blocks, inputs = self.assembler.assemble(subgraph, hidden_sources)

@@ -196,6 +196,13 @@ class Sampler:
         Args:
             graph: The graph that will be sampled.
         """
+        methods = ("sample", "sample_hop", "choose")
+        is_undefined = all(
+            getattr(getattr(self, name), "__func__", None) is getattr(Sampler, name)
+            for name in methods
+        )
+        if is_undefined and self.num_hops > 0:
+            raise InputError(f"{type(self).__name__} must define one of the methods {methods}.")
         if self.temporal and not self.supports_time:
             raise InputError(
                 f"{type(self).__name__} sets `temporal`, but not `supports_time`. Set that too if "

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError, check_rate
-from lightning_gnn.graph.schema import LabelSchema, Schema
+from lightning_gnn.graph.graph import Graph
+from lightning_gnn.graph.schema import LabelSchema, Schema, TypeSchema
 from lightning_gnn.kernels.eager import eager
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.nn.dense import activations
@@ -18,6 +19,7 @@ from lightning_gnn.nn.layerwise import Layerwise
 from lightning_gnn.nn.sparse import SparseEmbedding
 from lightning_gnn.nn.stack import GNN
 from lightning_gnn.sampling.typed_rows import typed
+from lightning_gnn.tasks.graph import GRAPHS
 from lightning_gnn.tasks.seeds import short_name
 from lightning_gnn.tasks.task import Task
 from lightning_gnn.training.metrics import Scores
@@ -92,7 +94,7 @@ class Predictor(L.LightningModule):
     def setup(self, stage: str) -> None:
         data = getattr(self.trainer, "datamodule", None)
         if isinstance(data, GraphDataModule):
-            self.check_task(data.task)
+            self.check_task(data.task, data.graph)
         for scores in self._scores().values():
             scores.reset()  # an interrupted evaluation may have left seeds in them
         self._scored: set[Any] = set()
@@ -103,13 +105,25 @@ class Predictor(L.LightningModule):
     def teardown(self, stage: str) -> None:
         activations.clear()
 
-    def check_task(self, task: Task) -> None:
-        """Raise if the task is known to be of another kind."""
+    def check_task(self, task: Task, graph: Graph) -> None:
+        """Raise if the task is known to be of another kind, or to have labels of its own."""
         if task.kind not in (None, self.kind):
             raise InputError(
                 f"{type(self).__name__} goes with {self.kind.title()}Task, but the DataModule has "
                 f"{type(task).__name__}. Use {str(task.kind).title()}Predictor."
             )
+        schema = graph.schema
+        tables: dict[Any, TypeSchema | None] = {GRAPHS: schema.graphs}
+        if self.kind != "graph":
+            tables = dict([*schema.nodes.items(), *schema.edges.items()])
+        for target in task.targets(graph):
+            label, table = task.label(schema, target), tables.get(target)
+            if label is not None and (table is None or label != table.label):
+                raise InputError(
+                    f"{type(self).__name__} predicts the dataset's labels, but "
+                    f"{type(task).__name__} has its own for {target!r}: {label}. Use a module of "
+                    "your own, or put those labels into the dataset."
+                )
 
     def layerwise(self) -> Layerwise:
         """For `embed`: the rows of the `GNN`, before the head."""

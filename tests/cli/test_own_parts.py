@@ -61,9 +61,13 @@ def test_own_parts_go_through_every_command(capsys):
     assert pq.read_table("run/embeddings/n").num_rows == 40
 
     main(["fit", "ckpt_path=run/checkpoints/last.ckpt", *NAMES, "trainer.max_epochs=4", *QUIET])
+    assert "restores the optimiser" not in capsys.readouterr().err
     main([*FIT, *NAMES, *KEYS, "trainer.max_epochs=4", "output_dir=whole"])
     last = (torch.load(f"{name}/checkpoints/last.ckpt")["state_dict"] for name in ("run", "whole"))
     torch.testing.assert_close(*last)
+
+    main(["fit", BEST, *NAMES, "+model.lr=1", "output_dir=again", *QUIET])
+    assert "restores the optimiser" in capsys.readouterr().err
 
     main(["bench", "data.source=graph.yaml", "steps=2", *NAMES, *QUIET])
     assert "seeds/s" in capsys.readouterr().out
@@ -125,6 +129,8 @@ def test_a_class_gets_only_the_keys_that_the_user_gave():
     assert section("model", NAMES[0], *given) == {**net, "hidden_size": 128, "width": 3}
     assert section("model", "model=net") == {**net, "lr": 0.003}
     assert section("model", "experiment=own") == {**net, "heads": 4}
+    Path("groups/experiment/bare.yaml").write_text("model: {lr: 1}")
+    assert "@package _global_" in refusal("fit", "--config-dir=groups", "experiment=bare")
     assert section("task", "task=graph", NAMES[1]) == {"_target_": "mine.Scaled"}
     assert section("sampler", "experiment=acm", NAMES[2]) == {"_target_": "mine.Walks"}
     assert "fanouts" not in section("sampler", "experiment=cora", "sampler=ppr")

@@ -88,6 +88,26 @@ def test_copies_of_a_node_walk_independently(weights):
     assert np.abs(shares - first[:, None] / first.sum() / 2).max() < 0.02
 
 
+def test_walkers_that_restart_or_are_moved_stay_independent():
+    def walk(seeds, context):
+        relation = ("item", "bought_by", "user")
+        walkers = context.neighbors(seeds["user"].repeat(200), relation, 1).sources
+        goes_home = context.random(walkers, "restart") < 0.5
+        (home,) = context.restart(walkers[goes_home])
+        assert home.node_type == "user" and home.seed.equal(walkers.seed[goes_home])
+        assert home.ids.equal(seeds["user"].ids[home.seed - len(seeds["item"])])
+        moved = context.nodes("user", home.ids, like=home)
+        everything = context.compact([context.neighbors(seeds["user"], relation).sources])[0]
+        for nodes in (home, moved):
+            again = context.neighbors(nodes, relation, 1).sources
+            assert len(context.compact([again])[0]) == len(everything) > len(seeds["user"])
+            assert not again.ids.equal(walkers.ids[goes_home])
+        return context.induced_subgraph([again])
+
+    batch = sampled_by(walk, linked("heterogeneous"), task=lg.LinkTask("buys"))
+    assert len(batch.input_ids["item"]) > len(batch.output_ids["item"])
+
+
 def test_a_shared_subgraph_has_each_node_once():
     def shared(seeds, context):
         found = context.neighbors(seeds["node"], EDGE, 4).sources
@@ -129,6 +149,11 @@ def test_capabilities_are_declared_anew_with_new_sampling_code():
         assert sampler.gpu_problem() and not sampler.supports_cooperation
 
 
+def test_a_sampler_with_no_method_is_refused_at_once():
+    with pytest.raises(lg.InputError, match="must define one of"):
+        datamodule(homogeneous(), sampler=lg.Sampler(2))
+
+
 def first_hop(seeds, context):
     return context.neighbors(seeds["node"], EDGE)
 
@@ -136,6 +161,8 @@ def first_hop(seeds, context):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
+        (lambda s, c: s["nodes"], "Did you mean 'node'"),
+        (lambda s, c: c.nodes("node", [1], like=s["node"]), "a row for each id"),
         (lambda s, c: s, "Return the result of"),
         (lambda s, c: c.start(), r"gave 0 hop\(s\), but its num_hops is 1"),
         (lambda s, c: c.neighbors(s["node"].ids, EDGE), "lead to a NodeSet"),

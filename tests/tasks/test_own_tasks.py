@@ -64,6 +64,16 @@ def test_a_ready_module_trains_and_predicts_on_a_users_task():
     assert table.column_names == ["id", "prediction", "score_0", "score_1", "score_2"]
 
 
+def test_a_ready_module_refuses_a_tasks_own_label():
+    class Parity(Weighted):
+        def label(self, schema, target):
+            return lg.LabelSchema("class", 2, ("even", "odd"))
+
+    data = datamodule(homogeneous(), task=Parity())
+    with pytest.raises(lg.InputError, match="has its own for 'node'"):
+        trainer().fit(predictor(data), data)
+
+
 def test_a_built_in_task_can_be_extended():
     class Short(lg.LinkTask):
         def seeds(self, graph, split):

@@ -1,6 +1,7 @@
 """The bookkeeping of personalised PageRank by pushes, for several seeds at once."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,68 +11,69 @@ from lightning_gnn.kernels.cpu.rng import GOLDEN
 _AHEAD = 16
 
 
-class PushTable:
-    """A row for each (seed, node) pair that mass has reached, in the order of first arrival.
+class PushRows(NamedTuple):
+    """A row for each (seed, node) pair that mass has reached, in the order of first arrival."""
 
-    A row's `residuals` entry is the mass that it has yet to pass on. The first rows are the seeds.
-    Node types are given by number, and `counts` has their sizes.
+    keys: np.ndarray  # the seed's number times all nodes, plus the node's place among all nodes
+    seeds: np.ndarray
+    types: np.ndarray
+    ids: np.ndarray  # within the type
+    residuals: np.ndarray  # the mass that it has yet to pass on
+    arrived: np.ndarray  # all mass that has ever reached it
+    degrees: np.ndarray  # float64; 1, which is a lower bound, until the caller has looked it up
+
+
+class PushTable:
+    """Holds `rows`, of which the first are the seeds. Node types are given by number, and `counts`
+    has their sizes.
     """
 
     def __init__(self, counts: Sequence[int]) -> None:
-        # A pair's key is its seed times all nodes, plus its node's place among all nodes.
         self._firsts = np.concatenate([[0], np.cumsum(counts)])
         self._size = 0
-        self._keys = np.empty(0, np.int64)
         self._slots = np.empty(0, np.int32)  # open addressing from a key to its row, or -1
-        self._arrived = np.empty(0)  # all mass that has ever reached a row
-        self.residuals = np.empty(0)
+        integers, floats = np.empty(0, np.int64), np.empty(0)
+        self.rows = PushRows(integers, integers, integers, integers, floats, floats, floats)
 
     def add(self, node_type: int, seeds: np.ndarray, ids: np.ndarray, mass: np.ndarray) -> None:
         keys = seeds * self._firsts[-1] + (self._firsts[node_type] + ids)
         done = 0
         while done < len(keys):
-            if self._size == len(self._keys):
+            if self._size == len(self.rows.keys):
                 self._grow()
-            table = (self._slots, self._keys, self.residuals, self._arrived)
-            done, self._size = _add(*table, self._size, keys, mass, done)
+            arrivals = (keys, seeds, node_type, ids, mass)
+            done, self._size = _add(self._slots, self.rows, self._size, *arrivals, done)
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """Empty some rows' residuals, and return them."""
-        mass = self.residuals[rows]
-        self.residuals[rows] = 0
+        mass = self.rows.residuals[rows]
+        self.rows.residuals[rows] = 0
         return mass
 
     def rows_above(self, threshold: float) -> list[np.ndarray]:
-        """For each node type, the rows with a larger residual."""
-        return self._by_type(np.flatnonzero(self.residuals[: self._size] > threshold))
+        """For each node type, the rows whose residual exceeds `threshold` for each edge."""
+        return self._by_type(_rows_above(self.rows, self._size, threshold))
 
     def best_rows(self, count: int) -> list[np.ndarray]:
         """For each node type: of each seed, its own row and those that most mass has reached.
 
         That mass is proportional to the estimate of PageRank. Of equals, the earlier row wins.
         """
-        seeds = self._keys[: self._size] // self._firsts[-1]
-        return self._by_type(_best_rows(seeds - seeds.min(), self._arrived, count))
-
-    def pairs(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The rows' seeds, and their nodes' ids within their types."""
-        seeds, nodes = np.divmod(self._keys[rows], self._firsts[-1])
-        return seeds, nodes - self._firsts[self._types(nodes)]
-
-    def _types(self, nodes: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self._firsts, nodes, "right") - 1
+        seeds = self.rows.seeds[: self._size]
+        return self._by_type(_best_rows(seeds - seeds.min(), self.rows.arrived, count))
 
     def _by_type(self, rows: np.ndarray) -> list[np.ndarray]:
-        types = self._types(self._keys[rows] % self._firsts[-1])
+        types = self.rows.types[rows]
         return [rows[types == number] for number in range(len(self._firsts) - 1)]
 
     def _grow(self) -> None:
-        more = max(len(self._keys), 1 << 12)
-        self._keys = np.pad(self._keys, (0, more))
-        self._arrived = np.pad(self._arrived, (0, more))
-        self.residuals = np.pad(self.residuals, (0, more))
-        self._slots = np.full(2 * len(self._keys), -1, np.int32)
-        _insert_all(self._slots, self._keys, self._size)
+        capacity = max(4 * self._size, 1 << 12)
+        larger = PushRows(*(np.empty(capacity, column.dtype) for column in self.rows))
+        for new, old in zip(larger, self.rows):
+            new[: self._size] = old
+        self.rows = larger
+        self._slots = np.full(2 * capacity, -1, np.int32)
+        _insert_all(self._slots, larger.keys, self._size)
 
 
 @inlined
@@ -98,26 +100,43 @@ def _insert_all(slots: np.ndarray, known: np.ndarray, size: int) -> None:
 @kernel
 def _add(
     slots: np.ndarray,
-    known: np.ndarray,
-    residuals: np.ndarray,
-    arrived: np.ndarray,
+    rows: PushRows,
     size: int,
     keys: np.ndarray,
+    seeds: np.ndarray,
+    node_type: int,
+    ids: np.ndarray,
     mass: np.ndarray,
     start: int,
 ) -> tuple[int, int]:
     """Add from `start` until the table is full. Returns where it stopped, and the table's size."""
     for i in range(start, len(keys)):
         prefetch(slots, _home(slots, keys[min(i + _AHEAD, len(keys) - 1)]))
-        slot = _slot(slots, known, keys[i])
+        slot = _slot(slots, rows.keys, keys[i])
         if slots[slot] < 0:
-            if size == len(known):
+            if size == len(rows.keys):
                 return i, size
-            slots[slot], known[size] = size, keys[i]
+            slots[slot] = size
+            rows.keys[size] = keys[i]
+            rows.seeds[size] = seeds[i]
+            rows.types[size] = node_type
+            rows.ids[size] = ids[i]
+            rows.residuals[size] = 0
+            rows.arrived[size] = 0
+            rows.degrees[size] = 1
             size += 1
-        residuals[slots[slot]] += mass[i]
-        arrived[slots[slot]] += mass[i]
+        rows.residuals[slots[slot]] += mass[i]
+        rows.arrived[slots[slot]] += mass[i]
     return len(keys), size
+
+
+@kernel
+def _rows_above(rows: PushRows, size: int, threshold: float) -> np.ndarray:
+    found, count = np.empty(size + 1, np.int64), 0
+    for row in range(size):
+        found[count] = row
+        count += rows.residuals[row] > threshold * rows.degrees[row]  # a branch would mispredict
+    return found[:count]
 
 
 @kernel
