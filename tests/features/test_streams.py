@@ -11,7 +11,7 @@ import lightning_gnn as lg
 from lightning_gnn.features import pinning
 from lightning_gnn.kernels.device import InterpretedDevice
 from lightning_gnn.kernels.selftest import triton_problem
-from lightning_gnn.placement import placement as placing
+from lightning_gnn.placement import placing
 from tests.features.stream_model import Hazard, StreamModel
 from tests.features.test_tiers import stored
 from tests.gpu import checks
@@ -43,7 +43,7 @@ def train(model, graph, placement, **options):
             model.run([model.record()])
             # Some loading is left in flight, for the hit rate or the closing to wait for.
             next(iter(data.train_dataloader()))
-            data._passes.close()
+            data._iterators.close()
             assert placement.cache_bytes is None or 0 < data.cache_hit_rate < 1
         finally:
             data.teardown()
