@@ -100,7 +100,7 @@ def run_ranks(function, size, folder, timeout=500, **variables):
     try:
         with suppress(subprocess.TimeoutExpired):
             process.wait(timeout)
-        assert process.returncode == 0, f"{process.returncode}\n{log.read_text()[-8000:]}"
+        assert process.returncode == 0, f"{process.returncode}\n{log.read_text()[-30_000:]}"
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

@@ -13,7 +13,29 @@ LONGEST = (
     "test_cooperative_ranks_route_through_the_kernels",
     "test_the_wheel_is_pure_and_whole",
 )
-SLOW = LONGEST
+SLOW = (
+    *LONGEST,
+    # These start a new Python.
+    "test_a_script_needs_no_main_guard",
+    "test_batches_are_identical_in_a_fresh_process",
+    "test_kernels_run_from_a_read_only_install",
+    "test_training_on_a_build_loads_no_heavy_extra",
+    # These take seconds, alone or over their cases.
+    "builder/test_fuzz.py",
+    "features/test_streams.py::test_each_wait",
+    "features/test_streams.py::test_no_placement",
+    "features/test_streams.py::test_nor_has_a_heterogeneous",
+    "kernels/test_triton.py::test_aggregation",
+    "kernels/test_triton.py::test_sampling[several",
+    "nn/test_compile.py",
+    "test_a_resumed_run",
+    "test_a_stopped_fit_resumes_exactly",
+    "test_batches_are_identical_for_any_number_of_workers",
+    "test_docs.py::test_commands",
+    "test_every_shipped_config_trains",
+    "test_examples_learn",
+    "test_input_of_four_times_the_limit",
+)
 SLOW_FIXTURES = {"launch", "single", "real_data"}
 
 

@@ -101,7 +101,15 @@ def make_trainer(size, strategy, **options):
     return trainer(strategy=strategy, **options)
 
 
+def short_task(graph, **splits):
+    """Predicts the last 25 nodes: any isolated ones, and one that is left for the last batch."""
+    types = graph.schema.node_types
+    count = graph.num_nodes("paper" if "paper" in types else types[0])
+    return lg.NodeTask(predict=range(count - 25, count), **splits)
+
+
 def train(size, strategy, graph, make, fanouts=(3, 2), task=None, ckpt_path=None, **options):
+    task = task or short_task(graph)
     data, trace = datamodule(graph, fanouts, GLOBAL_BATCH // size, task=task), Trace()
     model = make(data)
     callbacks = [trace, *options.pop("callbacks", ())]
@@ -157,7 +165,7 @@ def cases():
     binary = homogeneous(y=torch.arange(200) % 2)
     yield (
         "two validation seeds",
-        {"graph": binary, "make": predictor, "task": lg.NodeTask(val=[0, 1])},
+        {"graph": binary, "make": predictor, "task": short_task(binary, val=[0, 1])},
     )
     yield (
         "101 test seeds",
@@ -165,7 +173,7 @@ def cases():
     )
     yield (
         "repeated seeds",
-        {"graph": binary, "make": predictor, "task": lg.NodeTask(train=[3, 4] * 9)},
+        {"graph": binary, "make": predictor, "task": short_task(binary, train=[3, 4] * 9)},
     )
     yield "no hops", {"graph": heterogeneous(), "make": predictor, "fanouts": []}
     yield "regression", {"graph": homogeneous(y=torch.randn(200, 2)), "make": predictor}

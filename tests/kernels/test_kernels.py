@@ -194,6 +194,7 @@ def test_kernels_run_from_a_read_only_install(tmp_path, user_cache):
     shutil.copytree(
         REPO / "lightning_gnn/kernels", copy / "kernels", ignore=lambda *_: ["__pycache__"]
     )
+    shutil.copy(REPO / "lightning_gnn/private_apis.py", copy)
     # Permissions do not stop root, but a file in the cache directory's place stops anyone.
     (copy / "kernels/cpu/__pycache__").touch()
     (copy / "__init__.py").touch()

@@ -8,6 +8,7 @@ and is back to normal when `lightning_gnn` has been imported.
 import atexit
 import gc
 import sys
+from types import SimpleNamespace
 
 _usual = gc.get_threshold()
 
@@ -24,3 +25,5 @@ def _keep_survivors(phase, _):
 gc.set_threshold(10_000)
 gc.callbacks.append(_keep_survivors)
 atexit.register(gc.unfreeze)  # or Triton reports the frozen objects as leaks
+# Where SciPy is installed, torchmetrics spends a second importing this, for its audio metrics.
+sys.modules["scipy.signal"] = SimpleNamespace(hamming=None)
