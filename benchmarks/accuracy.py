@@ -18,6 +18,8 @@ import baselines
 # The folder, the overrides, and the metrics.
 RUNS = {
     "cora": ("cora", "experiment=cora", "accuracy"),
+    "cora_shadow": ("cora", "experiment=cora sampler=shadow", "accuracy"),
+    "cora_ppr": ("cora", "experiment=cora sampler=ppr", "accuracy"),
     "tolokers": ("tolokers", "experiment=tolokers", "auroc"),
     "acm": ("acm", "experiment=acm", "accuracy"),
     "cora_link": ("cora", "experiment=cora_link", "auroc mrr"),
