@@ -1,5 +1,10 @@
 """Fast minibatch training of graph neural networks under PyTorch Lightning."""
 
+from lightning_gnn.cli.usage import answer_early
+
+__version__ = "0.1.0"
+answer_early(__version__)
+
 from lightning_gnn import nn, released_paths
 from lightning_gnn.builder.dataset import build_dataset
 from lightning_gnn.builder.plugins import Partitioner, Splitter
@@ -15,6 +20,8 @@ from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import LabelSchema, Schema
 from lightning_gnn.inference.layerwise import embed
 from lightning_gnn.inference.scoring import predict
+from lightning_gnn.lightning_glue.resuming import ExactResume
+from lightning_gnn.lightning_glue.stopping import SaveLast
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.loading.stages import Fetch
 from lightning_gnn.placement.placement import Placement
@@ -53,7 +60,6 @@ from lightning_gnn.training.speed import SpeedMonitor
 
 released_paths.register()
 
-__version__ = "0.1.0"
 __all__ = [
     "Adjacency",
     "AnchorPredictor",
@@ -68,6 +74,7 @@ __all__ = [
     "EdgeExcluder",
     "EdgePredictor",
     "EdgeTask",
+    "ExactResume",
     "FeatureStore",
     "Fetch",
     "Frame",
@@ -98,6 +105,7 @@ __all__ = [
     "RankMetrics",
     "Sampler",
     "SamplingContext",
+    "SaveLast",
     "Schema",
     "Scheme",
     "SeedSet",

@@ -5,23 +5,28 @@ import inspect
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import lightning as L
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_gnn.builder.dataset import build_dataset
 from lightning_gnn.builder.sources.opening import open_source
+from lightning_gnn.containers import plain
 from lightning_gnn.distributed.group import CooperativeGroup
 from lightning_gnn.errors import InputError, check_choice, check_int, check_keys
 from lightning_gnn.features.fetcher import Fetcher, Selection
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import SPLITS, Schema
 from lightning_gnn.kernels.buffers import BufferPool
+from lightning_gnn.lightning_glue.attachment import OLD_IMPORTS, check_trainer
 from lightning_gnn.lightning_glue.binding import ModuleBinder
 from lightning_gnn.lightning_glue.datasets import disconnect, meet
 from lightning_gnn.lightning_glue.provenance import check_record, record
+from lightning_gnn.lightning_glue.resuming import ExactResume
+from lightning_gnn.lightning_glue.stopping import TERMINATED
 from lightning_gnn.lightning_glue.trainer_view import TrainerView
 from lightning_gnn.loading.cursor import Cursor
 from lightning_gnn.loading.loader import Loader, OpenIterators, TrainLoader
@@ -75,6 +80,9 @@ class GraphDataModule(L.LightningDataModule):
         8
     """
 
+    trainer: L.Trainer | None = None
+    _outer_trainer: L.Trainer | None = None  # a running one, while a callback runs another
+
     def __init__(
         self,
         source: Any,
@@ -116,28 +124,42 @@ class GraphDataModule(L.LightningDataModule):
         check_choice("overlap", overlap, (True, False))
         self.num_workers = check_int("num_workers", num_workers, 0)
         self.prefetch = max(check_int("prefetch", prefetch, 0), self.num_workers) if overlap else 0
-        before = as_transforms("before_fetch", before_fetch)
-        self.transforms = Transforms(before, as_transforms("after_fetch", after_fetch))
+        before = as_transforms("before_fetch", plain(before_fetch))
+        self.transforms = Transforms(before, as_transforms("after_fetch", plain(after_fetch)))
         self.placement = _check_type(
             "placement", placement or Placement(), Placement, "Placement()"
         )
         self.device = torch.device(device)
         self.num_threads = _optional_int("num_threads", num_threads)
-        self._node_features = node_features
-        self._edge_features = edge_features
-        self._source = source
+        self._node_features = plain(node_features)
+        self._edge_features = plain(edge_features)
+        self._source = plain(source)
         known = [*inspect.signature(GraphDataModule).parameters]
         known += inspect.signature(build_dataset).parameters
         check_keys("GraphDataModule", build_options, [name for name in known if name != "spec"])
-        self._build_options = build_options
+        self._build_options = plain(build_options)
         self._graph: Graph | None = None
         self._failure: str | None = None
         self._cursor = Cursor()
         self._iterators = OpenIterators()
         self._pool = BufferPool()
-        self._placement_manager = PlacementManager(self._iterators.close)
+        self._placement_manager = PlacementManager(self._iterators.pause)
         if not isinstance(source, str | os.PathLike | Mapping) and not build_options.get("spread"):
             self.prepare_data()  # nothing to build, so every option can be checked now
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "trainer":
+            check_trainer(value)
+            if value is not self.trainer and TrainerView(self.trainer).running:
+                self._outer_trainer = self.trainer
+        super().__setattr__(name, value)
+
+    def __iter__(self) -> NoReturn:
+        # pytorch_lightning takes whatever is not one of its own DataModules for a loader.
+        raise InputError(
+            "A GraphDataModule is no loader. To loop over batches, call `train_dataloader()`. If a "
+            f"Trainer was given it: {OLD_IMPORTS}"
+        )
 
     @property
     def graph(self) -> Graph:
@@ -223,6 +245,7 @@ class GraphDataModule(L.LightningDataModule):
         if trainer.precision == "64-true":
             # Lightning widens the model only after loading a checkpoint, which would round it.
             trainer.lightning_module.double()
+        ExactResume.add_to(trainer)
         ModuleBinder(trainer, self.graph).bind(trainer, trainer.lightning_module)
 
     def cooperation_problem(self) -> str | None:
@@ -260,21 +283,39 @@ class GraphDataModule(L.LightningDataModule):
         return self._eval_loader("predict")
 
     def teardown(self, stage: str | None = None) -> None:
-        """End all passes and their threads, free the buffers and the device, and unpin."""
-        self._iterators.close()
+        """End all threads, free the buffers and the device, and unpin.
+
+        A pass that is still open goes on at its next batch.
+        """
+        self._iterators.pause()
         self._placement_manager.release()
+        self._pool.clear()
+        if self._outer_trainer:
+            self._return_to_outer_trainer()
+            return
         if self._graph:
             disconnect(self._graph)
-        self._pool.clear()
         self._cursor.forget_resume()
 
+    def _return_to_outer_trainer(self) -> None:
+        outer = self._outer_trainer
+        assert outer
+        self.trainer = outer
+        self._outer_trainer = None
+        outer.lightning_module.trainer = outer
+
     def on_exception(self, exception: BaseException) -> None:
+        if isinstance(exception, SIGTERMException):
+            exception.code = TERMINATED  # Lightning's has none, which reports success
         group = TrainerView(self.trainer).group
         if group:
             group.executor.fail(exception)  # or closing would wait for ranks that may never answer
         # Not `teardown`, which waits for the device, where a collective may never end.
-        self._iterators.close()
-        self._cursor.forget_resume()
+        self._iterators.pause()
+        if self._outer_trainer:
+            self._return_to_outer_trainer()
+        else:
+            self._cursor.forget_resume()
 
     def state_dict(self) -> dict[str, Any]:
         # The loader saves the cursor too, but Lightning loses that copy if the model asks for
@@ -294,6 +335,7 @@ class GraphDataModule(L.LightningDataModule):
         other = copy.copy(self)
         other.task = task
         other._splits = splits
+        other._cursor = Cursor()
         return other
 
     def loader_for(
@@ -370,6 +412,7 @@ class GraphDataModule(L.LightningDataModule):
             float_dtype=view.float_dtype,
             steps_done=view.steps_done,
             running=view.running is not None,
+            cycles=view.cycles,
             on_set_epoch=view.end_restart,
             group=view.group,
             lazy=frozenset(view.lazy_features) if self._node_features is None else frozenset(),

@@ -1,9 +1,12 @@
 """The one exception for a user's mistake, and helpers that word it."""
 
 import difflib
+import errno
 import importlib
+import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
@@ -36,6 +39,12 @@ def suggest(name: object, choices: Iterable[object]) -> str:
     shown = [name if re.search(r"\w", name) else repr(name) for name in names[:12]]
     more = f" and {len(names) - 12} more" if len(names) > 12 else ""
     return f"{hint}Choose from: {', '.join(shown) or '(none)'}{more}."
+
+
+def listing(items: Sequence[object]) -> str:
+    """The first few, quoted, for one message that stands for many types or relations."""
+    more = f" and {len(items) - 5:,} more" if len(items) > 5 else ""
+    return ", ".join(map(repr, items[:5])) + more
 
 
 def check_choice(option: str, value: Any, choices: Collection[Any]) -> None:
@@ -77,6 +86,17 @@ def parse_bytes(option: str, value: int | str) -> int:
 def size_text(count: int) -> str:
     unit = next((unit for unit in "TGMK" if count >= _UNITS[unit]), "")
     return f"{count / _UNITS[unit]:.3g} {unit}B"
+
+
+@contextmanager
+def writing_to(path: object) -> Iterator[None]:
+    """Name `path` in the error of a full disk, which a failed `write` leaves without one."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and not error.filename:
+            raise OSError(error.errno, os.strerror(error.errno), str(path)) from error
+        raise
 
 
 def import_extra(module: str, extra: str, purpose: str) -> Any:

@@ -1,4 +1,4 @@
-"""Every use of a private or undocumented part of torch, Lightning or Numba.
+"""Every use of a private or undocumented part of torch, Lightning, Numba or Python.
 
 No other module may use one. `tests/test_private_apis.py` checks the behaviour behind each
 function, so an upgrade that changes it fails there and can be fixed here.
@@ -7,13 +7,21 @@ function, so an upgrade that changes it fails there and can be fixed here.
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from multiprocessing.util import Finalize
 from typing import Any
 
 import lightning as L
 import numba
 import torch
 import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loops.evaluation_loop import RestartStage
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies.launchers import (
+    _MultiProcessingLauncher,
+    _SubprocessScriptLauncher,
+)
+from lightning.pytorch.trainer.states import TrainerFn
 from numba.core.compiler_lock import global_compiler_lock
 from torch import Tensor, nn
 from torch.autograd import profiler
@@ -67,6 +75,80 @@ def end_restart_at_epoch_boundary(trainer: L.Trainer) -> None:
     fit_loop.reset_restart_stage()
     # Only from a batch's end does a restart clear the count of batches by itself.
     epoch_loop.restarting = epoch_loop.restarted_on_train_batch_end
+
+
+def is_accumulating(trainer: L.Trainer) -> bool:
+    """Whether a fit has gradients that wait for a later batch's optimiser step."""
+    return trainer.state.fn == TrainerFn.FITTING and trainer.fit_loop._should_accumulate()
+
+
+def validates_next(trainer: L.Trainer) -> bool:
+    """Whether a fit is at the end of a batch that a validation follows."""
+    fit_loop: Any = trainer.fit_loop
+    batches = fit_loop.epoch_loop.batch_progress.current
+    is_at_batch_end = batches.processed > batches.completed
+    return is_at_batch_end and fit_loop.epoch_loop._should_check_val_fx(fit_loop._data_fetcher)
+
+
+def is_ending_a_whole_epoch(trainer: L.Trainer) -> bool:
+    """Whether a fit is within `on_train_epoch_end`, of an epoch that had all its batches."""
+    epochs: Any = trainer.fit_loop.epoch_progress.total
+    is_at_epoch_end = epochs.processed > epochs.completed
+    return is_at_epoch_end and trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def mark_batch_completed(checkpoint: dict[str, Any]) -> None:
+    """Edit a checkpoint from a batch's end into one from just after it, for `restart_validation`.
+
+    From a batch's end, Lightning would skip to the next batch or epoch.
+    """
+    progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+    for counts in (progress["current"], progress["total"]):
+        counts["completed"] = counts["processed"]
+
+
+def restart_validation(trainer: L.Trainer) -> None:
+    """Make a resumed fit begin with a whole validation. Call it in `on_train_start`."""
+    val_loop = trainer.fit_loop.epoch_loop.val_loop
+    val_loop._restart_stage = RestartStage.RESTARTED_MID_EVALUATION
+    val_loop.batch_progress.reset()
+
+
+def allow_plateau_update(trainer: L.Trainer) -> None:
+    """Lightning skips `ReduceLROnPlateau` after a resumed epoch, for want of the saved metrics."""
+    trainer.fit_loop._restarting = False
+
+
+def load_waiting_loader_states(trainer: L.Trainer) -> None:
+    """Lightning never loads them if `estimated_stepping_batches` has made the loaders early."""
+    trainer.fit_loop._load_combined_loader_states()
+
+
+def mark_step_as_saved(trainer: L.Trainer) -> None:
+    """Keep `ModelCheckpoint(every_n_train_steps=...)` from saving a resumed step again.
+
+    It would do so after the next batch, and with accumulation lose that batch's gradient.
+    """
+    for callback in trainer.checkpoint_callbacks:
+        if isinstance(callback, ModelCheckpoint) and callback._every_n_train_steps:
+            callback._last_global_step_saved = trainer.global_step
+
+
+def cycles_loaders(trainer: L.Trainer) -> bool:
+    """Whether a training loader that ends before the epoch does is started again."""
+    combined = trainer.fit_loop._combined_loader
+    return combined is not None and combined._mode == "max_size_cycle"
+
+
+def spawns_ranks(trainer: L.Trainer) -> bool:
+    """Whether this process starts the ranks and waits for them, without being one."""
+    return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
+
+
+def stop_watching_ranks(trainer: L.Trainer) -> None:
+    """Let the ranks that this one has started exit with any code. Lightning would kill it."""
+    if isinstance(trainer.strategy.launcher, _SubprocessScriptLauncher):
+        trainer.strategy.launcher.procs.clear()
 
 
 def validates_by_time(trainer: L.Trainer) -> bool:
@@ -245,3 +327,13 @@ def njit_without_refcounts(function: Callable[..., Any], **options: Any) -> Any:
     No documented option removes the atomic updates that each array argument costs.
     """
     return numba.njit(function, _nrt=False, **options)
+
+
+# Python
+
+
+def finalize_before_children(owner: object, function: Callable[..., None], *args: Any) -> Any:
+    """Like `weakref.finalize`, but only in this process, and before `multiprocessing` sends its
+    children SIGTERM at exit and waits for them.
+    """
+    return Finalize(owner, function, args, exitpriority=0)

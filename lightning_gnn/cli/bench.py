@@ -55,7 +55,6 @@ class _Watch(L.Callback):
 
 
 def bench(config: Config) -> None:
-    """Time each stage of a training step on this data and hardware, and say what to change"""
     steps = check_int("steps", config.values["steps"], 1)
     picture = config.values["plot"]
     if picture:

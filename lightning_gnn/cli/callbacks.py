@@ -1,10 +1,12 @@
-"""The callbacks of `fit`."""
+"""The configuration that travels with a checkpoint of `fit`."""
 
-from pathlib import Path
+import io
+import pickle
 from typing import Any
 
 import lightning as L
-from lightning.pytorch.callbacks import Checkpoint
+import torch
+from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 
 from lightning_gnn.cli.config import BUILD_OPTIONS, MACHINE_OPTIONS
 from lightning_gnn.cli.own_parts import TARGET, names_code, with_notes
@@ -16,7 +18,7 @@ SAVED_SECTIONS = ("data", "task", "sampler", "model", "seed")
 
 
 class CarryConfig(L.Callback):
-    """Puts the configuration into checkpoints, and its overrides onto a restored optimiser."""
+    """Puts the configuration into checkpoints, and its overrides onto the restored state."""
 
     def __init__(self, config: dict[str, Any], graph: Graph) -> None:
         saved = {section: config[section] for section in SAVED_SECTIONS}
@@ -28,9 +30,22 @@ class CarryConfig(L.Callback):
         saved["data"] = data | {"placement": {}}
         self._saved = with_notes(saved)
         self._has_ready_module = TARGET not in config["model"]
+        self._patience = config["patience"]
 
     def on_save_checkpoint(self, trainer: L.Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint[CONFIG_KEY] = {**self._saved, "precision": trainer.precision}
+        if not self._has_ready_module:
+            # The configuration makes the module again, and its objects would not load safely.
+            settings = checkpoint.get("hyper_parameters", {})
+            checkpoint["hyper_parameters"] = {k: v for k, v in settings.items() if _loads_safely(v)}
+
+    def on_load_checkpoint(self, trainer: L.Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
+        """A run that has stopped early goes on if it is given more patience."""
+        stopper = trainer.early_stopping_callback
+        state = checkpoint["callbacks"].get(stopper.state_key) if stopper else None
+        if state and self._patience is not None and self._patience > state["patience"]:
+            state["patience"] = self._patience
+            state["stopping_reason"] = EarlyStoppingReason.NOT_STOPPED.value
 
     def on_train_start(self, trainer: L.Trainer, _: Any) -> None:
         if not self._has_ready_module:
@@ -39,40 +54,11 @@ class CarryConfig(L.Callback):
             group.update({key: self._saved["model"][key] for key in ("lr", "weight_decay")})
 
 
-class SaveLast(Checkpoint):
-    """Saves after each epoch, every so many steps, and at the very step at which a run stops.
-
-    Saved any later, a run that stops in mid-epoch would resume at the next epoch.
-    """
-
-    def __init__(self, path: Path, every: int | None) -> None:
-        self._path = str(path)
-        self._every = every
-        self._step = 0
-        self._stopped = False
-
-    def setup(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
-        self._stopped = False
-
-    def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
-        stepped = trainer.global_step != self._step
-        self._step = trainer.global_step
-        self._stopped = trainer.should_stop or trainer.global_step == trainer.max_steps
-        is_time = self._every and stepped and trainer.global_step % self._every == 0
-        # Resumed from the last batch, a run would skip that epoch's validation.
-        if self._stopped or (is_time and not trainer.is_last_batch):
-            self._save(trainer)
-
-    def on_validation_end(self, trainer: L.Trainer, _: Any) -> None:
-        stopping = self._stopped or trainer.should_stop
-        if stopping and trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._stopped = True
-            self._save(trainer)
-
-    def on_train_epoch_end(self, trainer: L.Trainer, _: Any) -> None:
-        if not self._stopped:
-            self._save(trainer)
-
-    def _save(self, trainer: L.Trainer) -> None:
-        if not getattr(trainer, "fast_dev_run", False):
-            trainer.save_checkpoint(self._path)
+def _loads_safely(value: Any) -> bool:
+    file = io.BytesIO()
+    try:
+        torch.save(value, file)
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError):
+        return False
+    return True

@@ -21,7 +21,6 @@ from lightning_gnn.graph.storage import Build
 
 
 def init(config: Config) -> None:
-    """Draft a spec from the folder of tables data.source="""
     from lightning_gnn.builder.spec.draft import draft_spec  # loads pyarrow
 
     folder = Path(str(config.values["data"]["source"] or "."))
@@ -36,14 +35,12 @@ def init(config: Config) -> None:
 
 
 def build(config: Config) -> None:
-    """Build a spec into a dataset, unless it is up to date"""
     graph = _open(config.values, force=config.values["force"] or None)
     if os.environ.get("LOCAL_RANK", "0") == "0":
         print("\n".join(_describe(graph)))
 
 
 def inspect(config: Config) -> None:
-    """Describe a dataset and verify its checksums"""
     picture = config.values["plot"]
     if picture:
         plots.check(picture)

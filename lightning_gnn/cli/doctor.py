@@ -23,7 +23,6 @@ _TIMEOUT_SECONDS = 300
 
 
 def doctor(config: Config) -> None:
-    """Report what this installation can do, and test it"""
     print(f"lightning_gnn {__version__}, Python {platform.python_version()}, {platform.platform()}")
     print(", ".join(f"{name} {_version(name)}" for name in _PACKAGES))
     # The count alone is above 0 also under a driver that is too old. torch warns with the reason.

@@ -14,12 +14,10 @@ log = logging.getLogger(__name__)
 
 
 def predict(config: Config) -> None:
-    """Write the scores of ckpt_path= for nodes, edges, graphs or pairs=FILE, as Parquet"""
     _export(config, scoring.predict, "predictions", pairs=config.values["pairs"])
 
 
 def embed(config: Config) -> None:
-    """Write every node's exact embedding by ckpt_path=, as Parquet"""
     if config.values["pairs"]:
         raise InputError("pairs= goes with `predict`. Leave it out.")
     _export(config, layerwise.embed, "embeddings", **config.values["embed"])

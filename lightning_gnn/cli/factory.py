@@ -2,22 +2,25 @@
 
 import inspect
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
 import lightning as L
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
-from lightning.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_gnn.builder.demo import demo_graph
 from lightning_gnn.cli import own_parts
-from lightning_gnn.cli.callbacks import CarryConfig, SaveLast
+from lightning_gnn.cli.callbacks import CarryConfig
 from lightning_gnn.cli.parts import make_samplers, make_task
+from lightning_gnn.cli.terminal import RunLog
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError, check_choice, check_int, check_keys
 from lightning_gnn.graph.graph import Graph
+from lightning_gnn.lightning_glue.stopping import SaveLast, StopOnSigterm
 from lightning_gnn.placement.placement import Placement
 from lightning_gnn.training.speed import SpeedMonitor
 
@@ -70,7 +73,12 @@ def make_trainer(config: dict[str, Any], callbacks: list[Callback]) -> L.Trainer
         extra = list(extra.values()) if isinstance(extra, dict) else extra
         arguments.setdefault("default_root_dir", config["output_dir"])
         arguments.setdefault("logger", CSVLogger(config["output_dir"], name="logs"))
-        return L.Trainer(**arguments, callbacks=[*callbacks, *extra])
+        arguments.setdefault("enable_model_summary", False)
+        # In a file, each redrawing of a bar would be another line.
+        has_own_bar = any(isinstance(callback, ProgressBar) for callback in extra)
+        is_file = not (sys.stdout.isatty() or has_own_bar or "enable_progress_bar" in arguments)
+        arguments.setdefault("enable_progress_bar", not is_file)
+        return L.Trainer(**arguments, callbacks=[*callbacks, *extra, RunLog(is_file)])
     except (InstantiationException, TypeError, ValueError) as error:
         raise InputError(f"trainer: {error}") from None
 
@@ -111,7 +119,7 @@ def fit_callbacks(config: dict[str, Any], graph: Graph, validates: bool) -> list
         patience = check_int("patience", config["patience"], 1)
         callbacks.append(EarlyStopping(monitor, patience=patience, mode=mode))
     if config["trainer"].get("enable_checkpointing") is False:
-        return callbacks
+        return [*callbacks, StopOnSigterm()]
     every = config["checkpoint_every"]
     every = None if every is None else check_int("checkpoint_every", every, 1)
     best = monitor if validates else None

@@ -7,7 +7,6 @@ clocks gave them different default names for it.
 import json
 import logging
 import math
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,14 +20,15 @@ from lightning_gnn.cli.machines import on_every_machine
 from lightning_gnn.cli.own_parts import TARGET
 from lightning_gnn.cli.preparing import prepare
 from lightning_gnn.datamodule import GraphDataModule
-from lightning_gnn.errors import InputError, check_choice
+from lightning_gnn.errors import InputError, check_choice, writing_to
+from lightning_gnn.lightning_glue.checkpoint_files import write_whole
+from lightning_gnn.lightning_glue.stopping import StopOnSigterm, forwarding_sigterm
 from lightning_gnn.training.base import Predictor
 
 log = logging.getLogger(__name__)
 
 
 def fit(config: Config) -> None:
-    """Build if needed, train, then test the best checkpoint"""
     values, data, model = prepare(config, "fit")
     named = set(config.overridden)
     resumed = Path(values["ckpt_path"] or "").parent
@@ -43,12 +43,22 @@ def fit(config: Config) -> None:
         check_choice("monitor", values["monitor"], ["train/loss", *model.metric_names("val")])
     trainer = factory.make_trainer(values, factory.fit_callbacks(values, data.graph, validates))
     _write(trainer, values, "config.yaml", yaml.safe_dump(values, sort_keys=False))
-    trainer.fit(model, data, ckpt_path=values["ckpt_path"], weights_only=True)
+    with forwarding_sigterm(trainer), writing_to(values["output_dir"]):
+        trainer.fit(model, data, ckpt_path=values["ckpt_path"], weights_only=True)
+        _score_the_best(trainer, model, data, values, validates)
 
+
+def _score_the_best(
+    trainer: L.Trainer,
+    model: L.LightningModule,
+    data: GraphDataModule,
+    values: dict[str, Any],
+    validates: bool,
+) -> None:
     best = getattr(trainer.checkpoint_callback, "best_model_path", None) or None
     last = Path(values["output_dir"], "checkpoints", "last.ckpt")
     if not best and trainer.checkpoint_callback and trainer.is_global_zero and last.is_file():
-        shutil.copyfile(last, last.with_name("best.ckpt"))  # no validation has run
+        write_whole(last.with_name("best.ckpt"), last.read_bytes())  # no validation has run
     metrics: dict[str, float] = {}
     with on_every_machine(best) as path:
         if validates:
@@ -66,14 +76,14 @@ def fit(config: Config) -> None:
 
 
 def test(config: Config) -> None:
-    """Score ckpt_path= on the test split, with the settings that it was trained with"""
     values, data, model = prepare(config, "test")
     if not _defines(model, "test_step"):
         raise InputError(
             f"{type(model).__name__} has no `test_step`. Add one that logs its scores."
         )
-    trainer = factory.make_trainer(values, [])
-    results = trainer.test(model, data, values["ckpt_path"], weights_only=True)
+    trainer = factory.make_trainer(values, [StopOnSigterm()])
+    with forwarding_sigterm(trainer), writing_to(values["output_dir"]):
+        results = trainer.test(model, data, values["ckpt_path"], weights_only=True)
     _write_metrics(trainer, values, _merged(results))
 
 
@@ -111,5 +121,4 @@ def _write_metrics(trainer: L.Trainer, values: dict[str, Any], metrics: dict[str
 
 def _write(trainer: L.Trainer, values: dict[str, Any], name: str, text: str) -> None:
     if trainer.is_global_zero:
-        Path(values["output_dir"]).mkdir(parents=True, exist_ok=True)
-        Path(values["output_dir"], name).write_text(text)
+        write_whole(Path(values["output_dir"], name), text.encode())

@@ -5,6 +5,7 @@ Within one process, a job's DDP ranks would each run the whole sweep again.
 
 import itertools
 import logging
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from lightning_gnn.cli.config import compose_config, parse_overrides, quote
 from lightning_gnn.errors import InputError
+from lightning_gnn.lightning_glue.stopping import TERMINATED
 
 log = logging.getLogger(__name__)
 _FOLDER_KEYS = ("output_dir", "hydra.sweep.dir")
@@ -41,8 +43,27 @@ def run_sweep(command: str, overrides: Sequence[str], config_dir: str | None) ->
         line = [command, *job, f"output_dir={quote(str(folder / str(number)))}"]
         if config_dir:
             line += ["--config-dir", config_dir]
-        if subprocess.run([sys.executable, "-m", "lightning_gnn", *line], check=False).returncode:
+        if _run_job(line):
             failed.append(number + 1)
     if failed:
         log.error("These jobs failed: %s", failed)
     return 1 if failed else 0
+
+
+def _run_job(arguments: list[str]) -> int:
+    """Its exit code. SIGTERM is passed on to it, and ends the sweep when the job has saved."""
+    signals = []
+    with subprocess.Popen([sys.executable, "-m", "lightning_gnn", *arguments]) as job:
+
+        def forward(number: int, _: object) -> None:
+            signals.append(number)
+            job.send_signal(number)
+
+        previous = signal.signal(signal.SIGTERM, forward)
+        try:
+            code = job.wait()
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+    if signals:
+        sys.exit(TERMINATED)
+    return code

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from lightning_gnn.distributed.routing import ExchangePlan, SendRecvSplits
 from lightning_gnn.errors import InputError
@@ -108,7 +107,6 @@ class _Exchange(torch.autograd.Function):
         return token.new_empty(0), *wanted
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, _: Tensor | None, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         plan = ctx.plan
         used = [meta.requires_grad for meta in ctx.metas]
@@ -125,8 +123,25 @@ class _Exchange(torch.autograd.Function):
                 grad = _empty(plan, shape, meta.dtype, ctx.device).zero_()
             metas.append(meta)
             given.append(grad)
-        totals = iter(_return_gradients(plan, metas, given))
+        totals = iter(_ReturnGradients.apply(plan, metas, *given) if given else ())
         return None, None, None, *(next(totals) if is_used else None for is_used in used)
+
+
+class _ReturnGradients(torch.autograd.Function):
+    """Under `create_graph=True` this is on the way from the result to the incoming gradients.
+
+    `once_differentiable` puts its error beside that way, where `autograd.grad` never meets it.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, plan: ExchangePlan, metas: list[TensorMeta], *grads: Tensor
+    ) -> tuple[Tensor, ...]:
+        return tuple(_return_gradients(plan, metas, grads))
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> NoReturn:
+        raise RuntimeError('Cooperative mode has no second derivative. Use strategy="ddp".')
 
 
 class _Message:

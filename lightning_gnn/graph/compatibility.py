@@ -1,12 +1,21 @@
 """Whether weights that were learned on one graph mean the same on another."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.schema import Schema
+
+_LAYERS = (
+    "lightning_gnn.nn.",
+    "lightning_gnn.training.pairs",
+    "torch.nn.",
+    "torchmetrics.",
+    *(f"torch_geometric.nn.{part}." for part in ("aggr", "conv", "dense", "norm")),
+)
+_TABLES = (nn.Embedding, nn.EmbeddingBag, nn.ParameterDict, nn.ParameterList)
 
 
 class SchemaBound(nn.Module, ABC):
@@ -15,10 +24,6 @@ class SchemaBound(nn.Module, ABC):
     @abstractmethod
     def bind(self, schema: Schema) -> None:
         """Adapt to `schema`, or raise if the weights cannot serve it."""
-
-    def follows_ids(self, node_type: str) -> bool:
-        """Whether this module's own parameters follow the nodes' original ids to another build."""
-        return False
 
 
 def check_compatible(old: Schema, new: Schema) -> None:
@@ -52,24 +57,46 @@ def check_compatible(old: Schema, new: Schema) -> None:
 def check_rows_follow_ids(
     model: nn.Module, old: Schema, old_digests: Mapping[str, str], new: Schema
 ) -> None:
-    """Raise if a parameter has a row for each node of a type whose numbering has changed."""
-    for name, node in old.nodes.items():
-        if old_digests[name] == new.id_maps[name].digest:
+    """Raise if a saved tensor has an entry for each node or edge, and their numbering has changed.
+
+    Only a tensor's shape tells, so the layers whose shapes are known to be widths are skipped.
+    """
+    renumbered = [name for name in old.nodes if old_digests[name] != new.id_maps[name].digest]
+    if not renumbered:
+        return
+    counts = {f"{name!r} node": old.nodes[name].count for name in renumbered}
+    counts["node"] = sum(node.count for node in old.nodes.values())
+    for (src, name, dst), edge in old.edges.items():
+        if src in renumbered or dst in renumbered:
+            counts[f"{name!r} edge"] = edge.count
+    for key, tensor in _possible_tables(model):
+        for what, count in counts.items():
+            # One more row may be for padding.
+            has_padding = tensor.dim() > 1 and len(tensor) == count + 1
+            if count > 1 and (count in tensor.shape or has_padding) and key in model.state_dict():
+                raise InputError(
+                    f"The tensor {key!r} has a row for each {what}, and this build numbers them "
+                    "differently from the checkpoint's. Use the build that it was trained on, or "
+                    "train with `lightning_gnn.nn.NodeEmbedding`, whose rows follow the original "
+                    "ids. If the size is a coincidence, load it with `load_from_checkpoint`."
+                )
+
+
+def _possible_tables(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for path, module in model.named_modules():
+        if _is_known_layer(module):
             continue
-        for path, module in model.named_modules():
-            if isinstance(module, nn.Linear) or (
-                isinstance(module, SchemaBound) and module.follows_ids(name)
-            ):
-                continue
-            for key, weight in module.named_parameters(prefix=path, recurse=False):
-                # One more row may be for padding.
-                if weight.dim() > 1 and len(weight) - node.count in (0, 1):
-                    raise InputError(
-                        f"The parameter {key!r} has a row for each {name!r} node, and this build "
-                        "numbers those nodes differently from the checkpoint's. Use the build that "
-                        "it was trained on, or train with `lightning_gnn.nn.NodeEmbedding`, whose "
-                        "rows follow the original ids."
-                    )
+        yield from module.named_parameters(path, recurse=False)
+        yield from module.named_buffers(path, recurse=False)
+
+
+def _is_known_layer(module: nn.Module) -> bool:
+    """Whether it has no table, or like our embeddings moves its rows to their nodes itself."""
+    if isinstance(module, _TABLES) or type(module) is nn.Module:
+        return False
+    return isinstance(module, nn.Linear | SchemaBound) or type(module).__module__.startswith(
+        _LAYERS
+    )
 
 
 def _changed(what: str, was: object, now: object) -> InputError:

@@ -140,6 +140,16 @@ class EdgeStore(Store):
         """The edges' times, by position."""
         return None if self.time is None else self._by_position(self.time)
 
+    @cached_property
+    def self_loops(self) -> tuple[np.ndarray, np.ndarray]:
+        """The node and the position of each self-loop, in a relation within one node type."""
+        nodes, positions = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+        for ids in chunks(len(self.indptr) - 1):
+            found, counts = self.find(ids, ids)
+            nodes.append(np.repeat(ids, counts))
+            positions.append(found)
+        return np.concatenate(nodes), np.concatenate(positions)
+
     def _by_position(self, values: Tensor) -> np.ndarray:
         if self.ids is None or self.in_order:
             return values.numpy()
@@ -286,8 +296,8 @@ def check_range(place: str, ids: np.ndarray, count: int) -> None:
 
 
 def is_labelled(label: Tensor) -> Tensor:
-    """Whether each row has a label."""
+    """Whether each row has a label, or at least one of its several."""
     if not label.is_floating_point():
         return label >= 0
     missing = torch.isnan(label)
-    return ~(missing.flatten(1).any(1) if label.dim() > 1 else missing)
+    return ~(missing.flatten(1).all(1) if label.dim() > 1 else missing)

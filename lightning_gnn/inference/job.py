@@ -12,7 +12,8 @@ from torch import nn
 
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.distributed.world import World
-from lightning_gnn.errors import InputError
+from lightning_gnn.errors import InputError, writing_to
+from lightning_gnn.lightning_glue.stopping import SigtermWatch, exit_terminated, forwarding_sigterm
 from lightning_gnn.lightning_glue.trainer_view import TrainerView
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.nn.dense import activations
@@ -61,16 +62,30 @@ class ExportModule(L.LightningModule):
                 warnings.filterwarnings("ignore", "predict returned None")
                 # It is this module that overrides them, to forward them to the user's.
                 warnings.filterwarnings("ignore", "You have overridden `on_.*_batch_transfer`")
-                trainer.predict(self, datamodule=data, return_predictions=False)
+                with forwarding_sigterm(trainer), writing_to(self._path):
+                    trainer.predict(self, datamodule=data, return_predictions=False)
         finally:
             activations.clear()
             if hasattr(self, "export"):
                 self.export.close()
         return self._path.expanduser().absolute()
 
+    def setup(self, stage: str) -> None:
+        self._sigterm = SigtermWatch()
+
+    def exit_on_sigterm(self) -> None:
+        """Collective. An earlier export in the folder stays whole."""
+        if self._sigterm.any_rank_received(self.trainer):
+            self.export.close()  # here, as a spawned rank never returns to `run`
+            exit_terminated(self.trainer)
+
+    def on_predict_batch_start(self, *_: Any, **__: Any) -> None:
+        self.exit_on_sigterm()
+
     def on_predict_start(self) -> None:
         from lightning_gnn.inference.export import Export  # loads pyarrow
 
+        self._sigterm.listen()
         world = TrainerView(self.trainer).world
         # A default name has each rank's clock in it. Each machine has its own working directory.
         self._path = world.broadcast(self._path)

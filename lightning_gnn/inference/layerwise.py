@@ -11,6 +11,7 @@ import lightning as L
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from lightning_gnn.containers import plain
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.distributed.group import CooperativeGroup
 from lightning_gnn.errors import InputError, parse_bytes
@@ -71,6 +72,7 @@ def embed(
     if not isinstance(data, GraphDataModule):
         data = GraphDataModule(data, _NoTask())
     schema = data.schema
+    node_types = plain(node_types)
     if node_types is None:
         node_types = schema.node_types
     elif not isinstance(node_types, list | tuple) or not node_types:
@@ -188,6 +190,7 @@ class _EmbedModule(ExportModule):
         batches = tqdm(loader, f"Layer {number + 1}", disable=not is_shown)
         carried: dict[Relation, dict[str, Tensor]] = {}
         for chunk, batch in zip(seeds.chunks, batches):
+            self.exit_on_sigterm()
             batch = self.on_before_batch_transfer(batch).to(self.device)
             batch = self.on_after_batch_transfer(batch)
             (block,) = batch.blocks

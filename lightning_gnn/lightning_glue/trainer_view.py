@@ -7,7 +7,11 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning_gnn.distributed.group import CooperativeGroup
 from lightning_gnn.distributed.strategy import CooperativeDDPStrategy
 from lightning_gnn.distributed.world import World
-from lightning_gnn.private_apis import batches_processed, end_restart_at_epoch_boundary
+from lightning_gnn.private_apis import (
+    batches_processed,
+    cycles_loaders,
+    end_restart_at_epoch_boundary,
+)
 
 _TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 
@@ -49,6 +53,14 @@ class TrainerView:
         if not self._trainer or self._trainer.state.fn != TrainerFn.FITTING:
             return None
         return batches_processed(self._trainer)
+
+    @property
+    def cycles(self) -> bool:
+        """Whether a fit's epoch goes on, and would start a loader again that has ended."""
+        steps_done = self.steps_done
+        if not self.running or steps_done is None:
+            return False
+        return cycles_loaders(self.running) and steps_done < self.running.num_training_batches
 
     def end_restart(self) -> None:
         """Have the epoch that follows a checkpoint's own counted as a new one."""

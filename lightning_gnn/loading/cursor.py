@@ -1,5 +1,6 @@
 """Where training stands: all that resuming needs, and the same on every rank."""
 
+import warnings
 from typing import Any
 
 from lightning_gnn.errors import InputError
@@ -17,30 +18,45 @@ class Cursor:
         self.step = 0
         self._order: dict[str, Any] = {}  # the settings that gave the steps their seeds
         self._announced = True  # whether `epoch` is that of the next pass
+        self._last_set: int | None = None  # passes that follow without `set_epoch` count on from it
         self._resuming = False
         self._trainer_counts = False
 
     def set_epoch(self, epoch: int) -> None:
         """Lightning calls this before each epoch's first batch, a resumed epoch's included."""
-        if epoch != self.epoch or not self._resuming:
+        saved_in = self.epoch if self._last_set is None else self._last_set
+        if self._resuming and epoch < saved_in:
+            warnings.warn(
+                f"The loader was restored to epoch {saved_in}, but is now set to epoch {epoch}. To "
+                "resume, leave out `set_epoch`, and Fabric's `setup_dataloaders`, which calls it.",
+                stacklevel=3,
+            )
+        self._last_set = epoch
+        if epoch != saved_in or not self._resuming:
             self.epoch = epoch
             self.step = 0
             self._resuming = False
         self._announced = True
         self._trainer_counts = False
 
-    def begin(self, order: dict[str, Any], num_steps: int, steps_done: int | None) -> "Cursor":
-        """The position of a new pass, for it to advance. `steps_done` is a running fit's count."""
+    def begin(
+        self, order: dict[str, Any], num_steps: int, steps_done: int | None, cycles: bool
+    ) -> "Cursor":
+        """The position of a new pass, for it to advance.
+
+        `steps_done` is a running fit's count, which spans several passes if that fit `cycles`.
+        """
         self._trainer_counts = steps_done is not None
         if self._trainer_counts:
             position = Cursor()
             position.epoch = self.epoch
             if self._resuming and self.step == steps_done:
-                position.step = self.step
+                position.step = self.step % num_steps if cycles else self.step
         else:
             finished = self._resuming and not self._announced and self.step >= num_steps
             if finished or not (self._announced or self._resuming):
-                self.set_epoch(self.epoch + 1)
+                self.epoch += 1
+                self.step = 0
             position = self
             self._resuming = False
         for name, value in order.items():
@@ -56,12 +72,16 @@ class Cursor:
 
     def state_dict(self, steps_done: int | None) -> dict[str, Any]:
         step = steps_done if self._trainer_counts and steps_done is not None else self.step
-        return {"epoch": self.epoch, "step": step, "order": dict(self._order)}
+        state = {"epoch": self.epoch, "step": step, "order": dict(self._order)}
+        if self._last_set not in (None, self.epoch):
+            state["last set epoch"] = self._last_set
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epoch = state["epoch"]
         self.step = state["step"]
         self._order = state["order"]
+        self._last_set = state.get("last set epoch")
         self._announced = False
         self._resuming = True
         self._trainer_counts = False

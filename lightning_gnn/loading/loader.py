@@ -1,7 +1,4 @@
-"""The iterables that Lightning drives.
-
-They are not DataLoaders, which Lightning would rebuild in order to shard them a second time.
-"""
+"""The iterables that Lightning and Fabric drive."""
 
 from __future__ import annotations
 
@@ -9,8 +6,12 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
+from torch.utils.data import DataLoader, DistributedSampler
+
+from lightning_gnn.distributed.world import World
 from lightning_gnn.errors import InputError
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.loading.cursor import Cursor
@@ -21,7 +22,7 @@ from lightning_gnn.timing import stage
 
 
 class OpenIterators:
-    """The iterators that are open, for their owner to close. A pickled copy is empty."""
+    """The iterators that are open, for their owner to pause. A pickled copy is empty."""
 
     def __init__(self) -> None:
         self.open: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
@@ -29,36 +30,82 @@ class OpenIterators:
     def __reduce__(self) -> tuple[Any, ...]:
         return OpenIterators, ()
 
-    def close(self) -> None:
+    def pause(self) -> None:
         for iterator in list(self.open):
-            iterator.close()
+            iterator.pause()
 
 
-class Loader:
+class _AlreadySharded(DistributedSampler):
+    """Lightning and Fabric add no sampler to a loader that has such a one, and tell it the epoch."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+
+
+class Loader(DataLoader):
     """Batches for evaluation: the same in every pass.
+
+    It is a `DataLoader` because Fabric takes nothing else, and uses none of that class's code.
+    To predict and to overfit, Lightning makes it anew from its attributes, with the last three
+    arguments, which change nothing.
 
     `runtime` is asked anew for each pass, since a loader may be made before its process group.
     """
 
+    dataset: Any  # the plan, whose length is that of its seeds
+    batch_sampler = None
+    # These keep Lightning from advising workers, which do not speed this loader up.
+    num_workers = 2
+    persistent_workers = True
+    pin_memory = False
+    multiprocessing_context = None
+
     def __init__(
-        self, plan: LoaderPlan, runtime: Callable[[], Runtime], iterators: OpenIterators
+        self,
+        dataset: LoaderPlan,
+        runtime: Callable[[], Runtime],
+        iterators: OpenIterators,
+        cursor: Cursor | None = None,
+        *,
+        sampler: object = None,
+        batch_sampler: object = None,
+        shuffle: object = None,
     ) -> None:
-        self.plan = plan
+        self.dataset = dataset
         self.runtime = runtime
-        self._iterators = iterators
+        self.iterators = iterators
+        self.cursor = cursor or Cursor()
+
+    @property
+    def plan(self) -> LoaderPlan:
+        return self.dataset
+
+    @property
+    def batch_size(self) -> int:  # type: ignore[override]
+        return self.plan.batch_size
+
+    @property
+    def sampler(self) -> _AlreadySharded:  # type: ignore[override]
+        return _AlreadySharded(self)
 
     def __len__(self) -> int:
         """The same on every rank."""
         return self.plan.num_steps(self.runtime().world)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> LoaderIterator:  # type: ignore[override]
         iterator = LoaderIterator(self)
-        self._iterators.open.add(iterator)
+        self.iterators.open.add(iterator)
         return iterator
 
     def over(self, seeds: SeedSet) -> Loader:
         """An evaluation loader with the same settings, for other seeds."""
-        return Loader(replace(self.plan, seeds=seeds), self.runtime, self._iterators)
+        return Loader(replace(self.plan, seeds=seeds), self.runtime, self.iterators)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Evaluation is the same in every epoch."""
 
     def begin(self, runtime: Runtime) -> Cursor:
         """The position of a pass that starts now, which the pass then advances."""
@@ -67,24 +114,6 @@ class Loader:
 
 class TrainLoader(Loader):
     """Batches for training. Each pass is a new epoch."""
-
-    batch_sampler = None  # Lightning reads it wherever it finds `sampler`
-
-    def __init__(
-        self,
-        plan: LoaderPlan,
-        runtime: Callable[[], Runtime],
-        iterators: OpenIterators,
-        cursor: Cursor,
-    ) -> None:
-        super().__init__(plan, runtime, iterators)
-        self._cursor = cursor
-        self._digest = plan.seeds.digest()
-
-    @property
-    def sampler(self) -> TrainLoader:
-        """The only attribute whose `set_epoch` Lightning calls."""
-        return self
 
     def __len__(self) -> int:
         steps = super().__len__()
@@ -95,6 +124,10 @@ class TrainLoader(Loader):
             f"fewer than batch_size={self.plan.batch_size} for each rank. Lower it, or keep them."
         )
 
+    @cached_property
+    def _digest(self) -> Any:
+        return self.plan.seeds.digest()
+
     def begin(self, runtime: Runtime) -> Cursor:
         order = {
             "global batch size": self.plan.batch_size * runtime.world.size,
@@ -103,18 +136,19 @@ class TrainLoader(Loader):
             "drop_last": self.plan.drop_last,
             "training seeds": self._digest,
         }
-        return self._cursor.begin(order, len(self), runtime.steps_done if runtime.running else None)
+        steps_done = runtime.steps_done if runtime.running else None
+        return self.cursor.begin(order, len(self), steps_done, runtime.cycles)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. A Trainer does this by itself."""
-        self._cursor.set_epoch(epoch)
+        self.cursor.set_epoch(epoch)
         self.runtime().on_set_epoch()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._cursor.state_dict(self.runtime().steps_done)
+        return self.cursor.state_dict(self.runtime().steps_done)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._cursor.load_state_dict(state)
+        self.cursor.load_state_dict(state)
 
 
 class LoaderIterator(Iterator[Batch]):
@@ -129,6 +163,9 @@ class LoaderIterator(Iterator[Batch]):
         self._batches: Iterator[Batch] | None = None
         self._close_pipeline: Callable[[], object] | None = None
         self._closed = False
+        self._cursor: Cursor | None = None
+        self._world = World()
+        self._epoch = 0
         self._step = 0
         self._num_steps = 0
 
@@ -146,6 +183,7 @@ class LoaderIterator(Iterator[Batch]):
             raise
         batch.seconds_waited = time.perf_counter() - start
         self._step += 1
+        assert self._cursor
         self._cursor.step = self._step
         if self._step == self._num_steps:
             self.close()  # Lightning stops by count, and never asks again
@@ -154,16 +192,28 @@ class LoaderIterator(Iterator[Batch]):
     def close(self) -> None:
         """End the pass and its threads. Safe to repeat."""
         self._closed = True
+        self.pause()
+
+    def pause(self) -> None:
+        """End the threads and drop what they have made. The next batch starts them again."""
         if self._close_pipeline:
             self._close_pipeline()
         self._batches = None
 
     def _start(self) -> Iterator[Batch]:
         plan, runtime = self._loader.plan, self._loader.runtime()
-        self._cursor = self._loader.begin(runtime)
-        self._step = self._cursor.step
-        self._num_steps = plan.num_steps(runtime.world)
-        pipeline = Pipeline(plan, runtime, self._cursor.epoch)
+        if self._cursor is None:
+            self._cursor = self._loader.begin(runtime)
+            self._epoch = self._cursor.epoch
+            self._step = self._cursor.step
+            self._world = runtime.world
+            self._num_steps = plan.num_steps(runtime.world)
+        elif runtime.world != self._world:
+            raise InputError(
+                f"This pass began on {self._world.size} rank(s), and there are now "
+                f"{runtime.world.size}. Finish a pass before you start or end a process group."
+            )
+        pipeline = Pipeline(plan, runtime, self._epoch)
         # No thread refers to this iterator, so dropping it ends them too.
         self._close_pipeline = weakref.finalize(self, pipeline.close)
         return pipeline.batches(range(self._step, self._num_steps))

@@ -197,6 +197,7 @@ class Pipeline:
         )
         shared: list[Any] = [graph, graph.flow.schema, self._placed.triton, *feature_arrays(graph)]
         shared += self._messages.out_degree.values()
+        shared += self._messages.loop_tables.values()
         for store in graph.flow.edge_stores.values():
             shared += [store.ids, store.label, store.time, store.weight]
 

@@ -31,6 +31,9 @@ class LoaderPlan:
     shuffle: bool = False
     drop_last: bool = False
 
+    def __len__(self) -> int:
+        return len(self.seeds)
+
     def num_steps(self, world: World) -> int:
         steps, rest = divmod(len(self.seeds), self.batch_size * world.size)
         return steps + 1 if rest and not self.drop_last else steps
@@ -51,6 +54,7 @@ class Runtime:
     float_dtype: torch.dtype | None = None  # None: as stored
     steps_done: int | None = None  # in this epoch, by the Trainer's count
     running: bool = False  # whether a Trainer is
+    cycles: bool = False  # whether the Trainer starts a loader again that ends before the epoch
     on_set_epoch: Callable[[], None] = lambda: None
     group: CooperativeGroup | None = None  # in cooperative mode
     lazy: frozenset[str] = frozenset()  # features that the model reads straight from a tensor

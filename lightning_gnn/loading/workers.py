@@ -5,7 +5,6 @@ shared memory is needed.
 import gc
 import io
 import multiprocessing
-import os
 import pickle
 import random
 import signal
@@ -22,7 +21,7 @@ from torch import Tensor
 
 from lightning_gnn.features.column import Column
 from lightning_gnn.features.store import WORKER_NAME
-from lightning_gnn.private_apis import numba_compiler_lock
+from lightning_gnn.private_apis import finalize_before_children, numba_compiler_lock
 
 # The parent's ends of all pipes. A child closes its copies, or the workers that were forked before
 # it would never see their pipes close.
@@ -37,7 +36,7 @@ class Workers:
     def __init__(self, count: int, work: Callable[[int], Any], shared: Iterable[Any]) -> None:
         self._shared = {id(item): item for item in shared}
         self._workers: list[tuple[Any, Connection, threading.Lock]] = []
-        self.close = weakref.finalize(self, _stop, self._workers, os.getpid())
+        self.close = finalize_before_children(self, _stop, self._workers)
         context = multiprocessing.get_context("fork")
         for number in range(count):
             ours, theirs = context.Pipe()
@@ -82,9 +81,7 @@ def seed_globals(key: int) -> None:
     torch.default_generator.manual_seed(key)
 
 
-def _stop(workers: list[tuple[Any, Connection, threading.Lock]], parent: int) -> None:
-    if os.getpid() != parent:  # a worker has collected its copy of this object
-        return
+def _stop(workers: list[tuple[Any, Connection, threading.Lock]]) -> None:
     for process, _, _ in workers:
         process.kill()  # it owns nothing, and may be deep in a batch that nobody wants
     for process, pipe, lock in workers:
@@ -98,7 +95,8 @@ def _serve(pipe: Connection, work: Callable[[int], Any], shared: dict[int, Any])
     for end in list(_ends):
         end.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # not Lightning's handler
+    # A scheduler signals all of a job's processes, and the rank needs batches until it has saved.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     torch.set_num_threads(1)
     while True:
         try:

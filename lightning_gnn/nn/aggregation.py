@@ -7,7 +7,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from lightning_gnn.features.column import Column
 from lightning_gnn.kernels.cpu.aggregate import Edges, spread_to_sources, sum_sources
@@ -118,6 +117,26 @@ def _is_prefix(part: Tensor, whole: Tensor) -> bool:
     return same_memory and part.shape[1:] == whole.shape[1:] and is_direct_view(part, whole)
 
 
+def _spread_differentiably(
+    grad: Tensor,
+    indptr: Tensor,
+    indices: Tensor,
+    weights: Tensor | None,
+    scale: Tensor | None,
+    num_src: int,
+) -> Tensor:
+    """The sources' gradient under `create_graph=True`, where autograd must see every step.
+
+    Unlike the kernels, it makes a row for each edge.
+    """
+    if scale is not None:
+        grad = grad * scale.to(grad.dtype)[:, None]
+    by_edge = grad.repeat_interleave(indptr.diff(), 0, output_size=len(indices))
+    if weights is not None:
+        by_edge = by_edge * weights.to(grad.dtype)[:, None]
+    return grad.new_zeros(num_src, grad.shape[1]).index_add(0, indices, by_edge)
+
+
 class _TritonAggregate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, h: Tensor, gpu: Device, *edges: Any) -> Tensor:
@@ -131,9 +150,14 @@ class _TritonAggregate(torch.autograd.Function):
         return aggregate.sum_sources(gpu, h, *edges)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        out = None if grad is None else ctx.spread(ctx.gpu, grad, *ctx.saved_tensors, ctx.num_src)
+        if grad is None:
+            out = None
+        elif torch.is_grad_enabled():
+            indptr, indices, weights, scale = ctx.saved_tensors
+            out = _spread_differentiably(grad, indptr, indices, weights, scale, ctx.num_src)
+        else:
+            out = ctx.spread(ctx.gpu, grad, *ctx.saved_tensors, ctx.num_src)
         return out, None, None, None, None, None
 
 
@@ -165,16 +189,20 @@ class _Aggregate(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return None, None, None, None, None
         for_h, for_root = ctx.needs_input_grad[:2]
         width = ctx.shape[1]
         out = None
-        if for_h:
+        if for_h and torch.is_grad_enabled():
+            indptr, indices, *factors = map(torch.from_numpy, ctx.edges)
+            weights, scale = (factor if len(factor) else None for factor in factors)
+            sums = grad[:, :width]
+            out = _spread_differentiably(sums, indptr, indices, weights, scale, ctx.shape[0])
+        elif for_h:
             out = activations.tensor(ctx.shape, grad.dtype)
             spread_to_sources(as_array(grad), ctx.edges, out.numpy(), torch.get_num_threads())
-            if ctx.with_own:
-                out[: len(grad)] += grad[:, width:]
+        if out is not None and ctx.with_own:
+            out[: len(grad)] += grad[:, width:]
         return out, grad[:, width:] if for_root else None, None, None, None

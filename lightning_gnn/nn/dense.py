@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu import linear as linear_kernels
@@ -72,12 +71,15 @@ class _Linear(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return None, None, None, None
         rows, weight, relu_output = ctx.saved_tensors
         needs = ctx.needs_input_grad
+        if torch.is_grad_enabled():  # `create_graph=True`, so autograd must see these steps
+            if relu_output is not None:
+                grad = grad * (relu_output > 0)
+            return grad @ weight, grad.T @ rows, grad.sum(0) if needs[2] else None, None
         for_rows = activations.tensor(rows.shape, rows.dtype) if needs[0] else None
         for_weight, for_bias = linear_kernels.backward(
             as_array(grad),
@@ -104,10 +106,11 @@ class _Relu(torch.autograd.Function):
         return rows
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
         if grad is None:
             return None
+        if torch.is_grad_enabled():  # `create_graph=True`
+            return grad * (ctx.saved_tensors[0] > 0)
         out = activations.tensor(grad.shape, grad.dtype)
         backward = torch.ops.aten.threshold_backward.grad_input
         return backward(grad, ctx.saved_tensors[0], 0, grad_input=out)

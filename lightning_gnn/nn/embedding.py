@@ -61,9 +61,6 @@ class NodeEmbedding(AdaptsLoadedState, SchemaBound):
             self._replace_weight(self._remap(self.weight.data, old, ids))
         self._ids = ids
 
-    def follows_ids(self, node_type: str) -> bool:
-        return True
-
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self._ids.parquet if self._ids else [], dtype=torch.uint8)
 

@@ -62,8 +62,8 @@ class GCNConv(nn.Module):
     """GCN, normalised by the degrees in the whole graph.
 
     The sum over sampled edges is scaled by degree / edges drawn, so it is an unbiased estimate of
-    the full one. Within one node type each node has a self-loop. Between two types there is none,
-    and the destination's own row has weights of its own.
+    the full one. Within one node type each node has exactly one self-loop, whatever the graph has.
+    Between two types there is none, and the destination's own row has weights of its own.
 
     Args:
         in_size: The width of the input rows; between two node types, (source, destination).
@@ -109,18 +109,26 @@ class GCNConv(nn.Module):
         if not adjacency.same_type and not self.bipartite:
             raise InputError("Between two node types, give GCNConv in_size=(source, destination).")
         counts = _counts(adjacency, src)
-        self_loops = 0 if self.bipartite else 1
-        out_degree = degrees[0].to(counts.dtype) + self_loops
-        in_degree = degrees[1].to(counts.dtype)
-        norm = (in_degree + self_loops).clamp(min=1).rsqrt()
-        scale = norm * in_degree / counts.clamp(min=1)
-        weights = out_degree.rsqrt()[adjacency.indices]
+        out_degree, in_degree = (degree.to(counts.dtype) for degree in degrees)
+        upscale = in_degree / counts.clamp(min=1)
         if self.bipartite:
+            scale = in_degree.clamp(min=1).rsqrt() * upscale
+            weights = out_degree.rsqrt()[adjacency.indices]
             joined = aggregate(src, adjacency, scale, weights, root_features=dst)
             return project(self.linear, joined, activation)
+
+        loops = _self_loops(adjacency)
+        if loops is not None:  # the graph's own give way to the one that is added below
+            out_degree = (out_degree - loops).clamp(min=0)
+            in_degree = in_degree - loops[: adjacency.num_dst]
+        src_norm = (out_degree + 1).rsqrt()
+        dst_norm = (in_degree + 1).rsqrt()
+        weights = src_norm[adjacency.indices]
+        if loops is not None:
+            weights = weights.masked_fill(adjacency.indices == adjacency.destinations(), 0)
         own = dense(dst)
-        own_weight = (norm * out_degree[: len(own)].rsqrt()).to(own.dtype)
-        total = aggregate(src, adjacency, scale, weights) + own * own_weight[:, None]
+        own_weight = (dst_norm * src_norm[: len(own)]).to(own.dtype)
+        total = aggregate(src, adjacency, dst_norm * upscale, weights) + own * own_weight[:, None]
         return project(self.linear, total, activation)
 
 
@@ -172,7 +180,7 @@ class GINConv(nn.Module):
 
 
 class GATConv(nn.Module):
-    """GAT: attention over the neighbours and the node itself.
+    """GAT: attention over the neighbours and the node itself, which a self-loop does not repeat.
 
     Args:
         in_size: The width of the input rows; between two node types, (source, destination).
@@ -224,6 +232,8 @@ class GATConv(nn.Module):
         targets = adjacency.destinations()
         scores = as_source.index_select(0, adjacency.indices) + as_target.index_select(0, targets)
         scores = F.leaky_relu(scores, 0.2)
+        if self.dst is None and adjacency.same_type:
+            scores = scores.masked_fill((adjacency.indices == targets)[:, None], -torch.inf)
         own = F.leaky_relu(as_own + as_target, 0.2)
 
         # A softmax over each destination's edges and itself, shifted by their highest score.
@@ -261,6 +271,19 @@ def _counts(adjacency: Adjacency, rows: Rows) -> Tensor:
         counts = adjacency.carry.get("count", 0) + counts.long()
         adjacency.carry["count"] = counts
     return counts.to(torch.promote_types(rows.dtype, torch.float32))
+
+
+def _self_loops(adjacency: Adjacency) -> Tensor | None:
+    """Each source's self-loops in the graph, or None if there are none.
+
+    Temporal sampling knows only those that it drew.
+    """
+    if adjacency.loops is not None:
+        counts = adjacency.loops.counts()
+        return None if counts is None else counts.to(adjacency.indices.device)
+    is_loop = adjacency.indices == adjacency.destinations()
+    counts = adjacency.indices.new_zeros(adjacency.num_src)
+    return counts.index_add_(0, adjacency.indices, is_loop.to(counts.dtype))
 
 
 def _unpack(h: Any, edges: Any) -> tuple[Rows, Rows, Adjacency]:

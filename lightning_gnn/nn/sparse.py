@@ -163,9 +163,6 @@ class SparseEmbedding(ManagesOwnTensors, ShardedTable, SchemaBound, TrainerBound
         self._ids = ids
         self._count = ids.count
 
-    def follows_ids(self, node_type: str) -> bool:
-        return True
-
     def attach(self, trainer: L.Trainer, graph: Graph | None) -> None:
         view = TrainerView(trainer)
         owned = owned_ids(graph, self.node_type, view.world) if view.group and graph else None

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_gnn.errors import InputError, check_choice, check_int
+from lightning_gnn.errors import InputError, check_choice, check_int, listing
 from lightning_gnn.graph.compatibility import SchemaBound, check_compatible
 from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.kernels.eager import eager
@@ -97,15 +97,10 @@ class GNN(SchemaBound):
         self.dropout = dropout
         self.input_dropout = input_dropout
 
+        _warn_of_unread_features(schema)
         self.inputs = nn.ModuleList()
         sizes = {}
         for name, node in schema.nodes.items():
-            if node.features and "x" not in node.features:
-                warnings.warn(
-                    f"The model reads only the feature named 'x', so it ignores those of {name!r}: "
-                    f"{list(node.features)}. Name its input 'x', as `features: [COLUMNS]` does.",
-                    stacklevel=2,
-                )
             learned = not schema.feature_size(name) and featureless in EMBEDDINGS
             self.inputs.append(
                 EMBEDDINGS[featureless](schema, hidden_size, name) if learned else nn.Identity()
@@ -240,6 +235,18 @@ class GNN(SchemaBound):
         if self.input_dropout and self.training:
             return F.dropout(dense(rows), self.input_dropout)
         return rows
+
+
+def _warn_of_unread_features(schema: Schema) -> None:
+    unread = [name for name, node in schema.nodes.items() if node.features]
+    unread = [name for name in unread if "x" not in schema.nodes[name].features]
+    if unread:
+        features = sorted({key for name in unread for key in schema.nodes[name].features})
+        warnings.warn(
+            f"The model reads only the feature named 'x', so it ignores those of {listing(unread)}: "
+            f"[{listing(features)}]. Name its input 'x', as `features: [COLUMNS]` does.",
+            stacklevel=3,
+        )
 
 
 class _Layer(nn.Module):

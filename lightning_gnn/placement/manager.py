@@ -16,9 +16,9 @@ from lightning_gnn.sampling.sampler import Sampler
 class PlacementManager:
     """One placement serves all loaders, until it is released. Its figures outlive it."""
 
-    def __init__(self, close_passes: Callable[[], None]) -> None:
+    def __init__(self, pause_passes: Callable[[], None]) -> None:
         self.summary: str | None = None
-        self._close_passes = close_passes
+        self._pause_passes = pause_passes
         self._current: tuple[torch.device, PlacedGraph] | None = None
         self._hit_rate: float | None = None
         self._cpu_hit_rate: float | None = None
@@ -66,7 +66,7 @@ class PlacementManager:
     def release(self) -> None:
         if not self._current:
             return
-        self._close_passes()
+        self._pause_passes()
         self._hit_rate, self._cpu_hit_rate = self.hit_rate, self.cpu_hit_rate
         self._current[1].close()
         self._current = None

@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_gnn.features.column import Column, Move
 from lightning_gnn.kernels.device import Device
 from lightning_gnn.private_apis import edit_count
+from lightning_gnn.sampling.self_loops import BlockLoops, occurrences
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Adjacency:
     hidden: tuple[Tensor, Tensor] | None = None
     # For a hub whose edges come in pieces: what the layer has summed over the earlier ones.
     carry: dict[str, Tensor] | None = None
+    # None between two types, and in temporal sampling, where the count would tell the future.
+    loops: BlockLoops | None = None
 
     @property
     def num_dst(self) -> int:
@@ -70,9 +73,7 @@ class Adjacency:
             return None
         out_degree = self.src_degree.read()
         if self.hidden:
-            ids, lost = self.hidden
-            out_degree = out_degree - torch.searchsorted(lost, ids, right=True)
-            out_degree += torch.searchsorted(lost, ids)
+            out_degree = out_degree - occurrences(*self.hidden)
         return out_degree, self.dst_degree.read()
 
     def destinations(self) -> Tensor:
@@ -127,4 +128,5 @@ class Adjacency:
             src_degree=None if self.src_degree is None else self.src_degree.moved(move),
             dst_degree=None if self.dst_degree is None else self.dst_degree.moved(move),
             hidden=hidden,
+            loops=None if self.loops is None else self.loops.moved(move),
         )

@@ -1,5 +1,6 @@
 """From a sampled subgraph to `Block`s, whose features are lazy."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,8 +10,9 @@ from lightning_gnn.graph.schema import Relation
 from lightning_gnn.kernels.device import Device
 from lightning_gnn.sampling.adjacency import Adjacency
 from lightning_gnn.sampling.block import Block, Edges, Nodes
-from lightning_gnn.sampling.message_graph import MessageGraph
+from lightning_gnn.sampling.message_graph import HiddenEnds, MessageGraph
 from lightning_gnn.sampling.node_set import NodeSet
+from lightning_gnn.sampling.self_loops import BlockLoops
 from lightning_gnn.sampling.subgraph import HopEdges, Subgraph
 
 
@@ -38,7 +40,7 @@ class Assembler:
         }
 
     def assemble(
-        self, subgraph: Subgraph, hidden_sources: dict[Relation, Tensor]
+        self, subgraph: Subgraph, hidden_ends: dict[Relation, HiddenEnds]
     ) -> tuple[list[Block], dict[str, Nodes]]:
         """The blocks, outermost hop first, and the input nodes."""
         inputs = self._nodes(subgraph.frontier)
@@ -49,7 +51,7 @@ class Assembler:
             sources = inputs if is_first or subgraph.is_induced else self._nodes(hop.sources)
             edges = {
                 relation: self._edges(
-                    relation, sampled, sources[relation[0]], hidden_sources.get(relation)
+                    relation, sampled, sources[relation[0]], hidden_ends.get(relation)
                 )
                 for relation, sampled in hop.edges.items()
             }
@@ -65,11 +67,15 @@ class Assembler:
         return nodes
 
     def _edges(
-        self, relation: Relation, sampled: HopEdges, sources: Nodes, hidden_sources: Tensor | None
+        self, relation: Relation, sampled: HopEdges, sources: Nodes, hidden: HiddenEnds | None
     ) -> Edges:
         store = self._graph.edge_stores[relation]
+        loops = None
         if sources.times is None:
             out_degree = Column(self._locate(self._messages.out_degree[relation]), sources.ids)
+            if relation[0] == relation[2]:
+                hidden_loops = np.empty(0, np.int64) if hidden is None else hidden.self_loops
+                loops = BlockLoops(self._messages.loop_tables[relation], sources.ids, hidden_loops)
         else:
             out_degree = Column(torch.ones_like(sources.ids))  # the true one would tell the future
         adjacency = Adjacency(
@@ -80,7 +86,8 @@ class Assembler:
             src_degree=out_degree,
             dst_degree=Column(sampled.degrees),
             triton=self._triton,
-            hidden=None if hidden_sources is None else (sources.ids, hidden_sources),
+            hidden=None if hidden is None else (sources.ids, hidden.sources),
+            loops=loops,
         )
         if store.ids is None:
             ids = Column(sampled.positions, dtype=torch.int64)

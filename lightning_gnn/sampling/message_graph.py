@@ -1,7 +1,8 @@
 """Which of a graph's edges carry messages. The graph itself is shared, and never copied."""
 
 from collections.abc import Mapping
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,8 +13,16 @@ from lightning_gnn.graph.schema import Relation
 from lightning_gnn.graph.stores import split_ids
 from lightning_gnn.kernels.cpu.bits import BitSet
 from lightning_gnn.kernels.interface import NO_MASK, EdgeMask
+from lightning_gnn.sampling.self_loops import LoopTable
 
 Positions = dict[Relation, np.ndarray]  # of edges in the graph's CSC, by the user's relations
+
+
+class HiddenEnds(NamedTuple):
+    """The sorted node ids at the edges that one step hides, for correcting whole-graph counts."""
+
+    sources: Tensor
+    self_loops: np.ndarray
 
 
 class MessageGraph:
@@ -54,6 +63,16 @@ class MessageGraph:
         tables = [torch.from_numpy(kept.table) for kept in self._kept_flowing.values()]
         return tables + [self.out_degree[relation] for relation in self._kept_flowing]
 
+    @cached_property
+    def loop_tables(self) -> dict[Relation, LoopTable]:
+        """For each relation of `graph.flow` that stays within one node type."""
+        tables = {}
+        for relation, store in self._graph.flow.edge_stores.items():
+            if relation[0] == relation[2]:
+                kept = self._kept_flowing.get(relation)
+                tables[relation] = LoopTable(store, NO_MASK.kept if kept is None else kept.table)
+        return tables
+
     def kept(self, relation: Relation) -> np.ndarray:
         """As `EdgeMask.kept`."""
         return self._kept[relation].table if relation in self._kept else NO_MASK.kept
@@ -64,14 +83,16 @@ class MessageGraph:
             indptr = self._kept[relation].ranks(indptr)
         return np.diff(indptr)
 
-    def without(self, hidden: Positions) -> tuple[dict[Relation, EdgeMask], dict[Relation, Tensor]]:
-        """One step's masks, and the sorted sources of the edges that only this step hides."""
+    def without(
+        self, hidden: Positions
+    ) -> tuple[dict[Relation, EdgeMask], dict[Relation, HiddenEnds]]:
+        """One step's masks, and the ends of the edges that only this step hides."""
         stores = self._graph.flow.edge_stores
         masks = dict.fromkeys(stores, NO_MASK)
         for flowing, kept in self._kept_flowing.items():
             masks[flowing] = EdgeMask(kept.table)
 
-        hidden_sources = {}
+        hidden_ends = {}
         for relation, positions in hidden.items():
             flowing = self._graph.schema.flowing(relation)
             positions = np.unique(self._flowing_positions(relation, positions))
@@ -81,9 +102,9 @@ class MessageGraph:
                 positions = positions[kept.has(positions)]
                 ranks = kept.ranks(positions)
             masks[flowing] = EdgeMask(masks[flowing].kept, ranks)
-            sources = np.sort(stores[flowing].sources(positions)).astype(np.int64)
-            hidden_sources[flowing] = torch.from_numpy(sources)
-        return masks, hidden_sources
+            src, dst = stores[flowing].ends(positions)
+            hidden_ends[flowing] = HiddenEnds(torch.from_numpy(np.sort(src)), src[src == dst])
+        return masks, hidden_ends
 
     def _hold_out(self, relation: Relation, edges: BitSet) -> None:
         graph = self._graph

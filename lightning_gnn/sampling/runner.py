@@ -71,7 +71,7 @@ class SamplerRunner:
                 output_rows[name] = reorder(self.kernels, positions, routed.places.get(name)).long()
 
         seeds = self._numbered(routed.owned, time_index)
-        edge_masks, hidden_sources = self.messages.without(hidden)
+        edge_masks, hidden_ends = self.messages.without(hidden)
         state = BatchState(
             self.graph,
             self.kernels,
@@ -88,7 +88,7 @@ class SamplerRunner:
         )
         self.kernels.resolve(nodes.rows for nodes in subgraph.frontier.values())
 
-        blocks, inputs = self.assembler.assemble(subgraph, hidden_sources)
+        blocks, inputs = self.assembler.assemble(subgraph, hidden_ends)
         output_counts = {name: len(nodes.rows) for name, nodes in seeds.items()}
         num_layers = self.sampler.num_hops if subgraph.is_induced else None
         return BatchStructure(blocks, inputs, output_counts, routed.route, output_rows, num_layers)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_gnn.containers import plain
 from lightning_gnn.errors import InputError, check_choice, check_int
 from lightning_gnn.graph.csr import CSR
 from lightning_gnn.graph.graph import Graph
@@ -84,7 +85,7 @@ class AnchorTask(SplitTask):
             raise InputError(f"fraction must be above 0 and at most 1, not {fraction!r}.")
         check_choice("in_batch_negatives", in_batch_negatives, (True, False))
         check_choice("remove_accidental_hits", remove_accidental_hits, (True, False))
-        self.target = target
+        self.target = plain(target)
         self.fraction = fraction
         least = -1 if max_positives == -1 else 1
         self.max_positives = check_int("max_positives", max_positives, least)

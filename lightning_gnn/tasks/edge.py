@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_gnn.containers import plain
 from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import LabelSchema, Relation, Schema, TypeSchema
@@ -60,8 +61,8 @@ class EdgeSeeded(SplitTask):
     ) -> None:
         check_choice("hold_out", hold_out, (True, False))
         check_choice("val_edges_at_test", val_edges_at_test, (True, False))
-        self.target = target
-        self.hide = check_hide(hide)
+        self.target = plain(target)
+        self.hide = check_hide(plain(hide))
         self.hold_out = bool(hold_out)
         self.val_edges_at_test = bool(val_edges_at_test)
         given = {"train": train, "val": val, "test": test, "predict": predict}
@@ -167,6 +168,7 @@ def target_relations(
 ) -> list[Relation]:
     """Without a `target`, the one relation of the user's own that is `preferred`, or there is."""
     if target is not None:
+        target = plain(target)
         names = [target] if _is_one_relation(target, schema) else target
         return sorted({schema.relation(name) for name in names})
     by_pyg = {(dst, f"rev_{name}", src) for src, name, dst in schema.edges}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lightning_gnn.errors import listing
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import SPLITS, Relation
 from lightning_gnn.graph.splits import Fold, SplitRule, assign_splits
@@ -89,21 +90,22 @@ class EdgeSplits:
         later_splits = SPLITS[SPLITS.index(split) + 1 :]
         later = self.held_out(*later_splits)
         seeds = {}
+        dropped = _Dropped(split)
         for relation, splits in self._assignment.seeds.items():
             chosen = splits[split]
             is_rest = self._is_rest(relation, split)
-            listed_for = None if is_rest else split
             by_pair = is_rest or not self._by_label or self._is_undirected(relation)
             if relation in later and by_pair:
                 why = "join the same two nodes as an edge of a later split"
-                chosen = _drop(chosen, later[relation], relation, listed_for, why)
+                chosen = dropped.remove(chosen, later[relation], relation, why, listed=not is_rest)
             for other in later_splits:
                 theirs = splits[other].as_set(self._graph.num_edges(relation))
-                chosen = _drop(chosen, theirs, relation, split, f"are {other} edges too")
+                chosen = dropped.remove(chosen, theirs, relation, f"are {other} edges too")
             labelled = self._labelled(relation)
             if labelled is not None:
-                chosen = _drop(chosen, ~labelled, relation, listed_for, "have no label")
+                chosen = dropped.remove(chosen, ~labelled, relation, "have no label", not is_rest)
             seeds[relation] = chosen
+        dropped.warn()
         return seeds
 
     def held_out(self, *splits: str) -> dict[Relation, BitSet]:
@@ -244,13 +246,27 @@ def _stored_parts(store: EdgeStore, split: str) -> Iterator[np.ndarray]:
             yield store.read_range(ids, start, start + CHUNK)
 
 
-def _drop(chosen: Chosen, edges: BitSet, relation: Relation, split: str | None, why: str) -> Chosen:
-    """Remove `edges` from `chosen`, with a warning if any of them was listed for a `split`."""
-    rest = chosen.without(edges)
-    if split and len(rest) < len(chosen):
-        warnings.warn(
-            f"{len(chosen) - len(rest):,} {split} edge(s) of {relation[1]!r} {why}. They are left "
-            f"out of the {split} seeds.",
-            stacklevel=2,
-        )
-    return rest
+class _Dropped:
+    """Counts the edges that leave a split, to warn once for each reason and not each relation."""
+
+    def __init__(self, split: str) -> None:
+        self._split = split
+        self._counts: dict[str, dict[str, int]] = {}  # by reason, then by relation
+
+    def remove(
+        self, chosen: Chosen, edges: BitSet, relation: Relation, why: str, listed: bool = True
+    ) -> Chosen:
+        """`chosen` without `edges`. They count if the user had `listed` them for the split."""
+        rest = chosen.without(edges)
+        if listed and len(rest) < len(chosen):
+            counts = self._counts.setdefault(why, {})
+            counts[relation[1]] = counts.get(relation[1], 0) + len(chosen) - len(rest)
+        return rest
+
+    def warn(self) -> None:
+        for why, counts in self._counts.items():
+            warnings.warn(
+                f"{sum(counts.values()):,} {self._split} edge(s) of {listing(list(counts))} {why}. "
+                f"They are left out of the {self._split} seeds.",
+                stacklevel=3,
+            )

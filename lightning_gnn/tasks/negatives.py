@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from lightning_gnn.containers import plain
 from lightning_gnn.errors import InputError, check_choice, check_int
 from lightning_gnn.graph.csr import CSR
 from lightning_gnn.graph.graph import Graph
@@ -194,7 +195,7 @@ class GivenNegatives(NegativeSampler):
     """
 
     def __init__(self, *, train: Any = None, val: Any = None, test: Any = None) -> None:
-        self._given = {"train": train, "val": val, "test": test}
+        self._given = plain({"train": train, "val": val, "test": test})
 
     def _reads_table(self, split: str) -> bool:
         return self._given[split] is None

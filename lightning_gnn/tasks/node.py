@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_gnn.containers import plain
 from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import LabelSchema, Relation, Schema
@@ -61,7 +62,7 @@ class NodeTask(SplitTask):
         fold: Sequence[int] | None = None,
     ) -> None:
         check_choice("inductive", inductive, (True, False))
-        self.target = target
+        self.target = plain(target)
         self.inductive = bool(inductive)
         given = {"train": train, "val": val, "test": test, "predict": predict}
         self._splitting = Splitting(given, split, fold)

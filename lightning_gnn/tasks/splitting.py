@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_gnn.containers import plain
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.schema import SPLITS
 from lightning_gnn.graph.splits import NO_SPLIT, Fold, SplitRule, assign_splits
@@ -16,9 +17,9 @@ class Splitting:
     """A task's options for its splits."""
 
     def __init__(self, given: Mapping[str, Any], split: Any, fold: Any) -> None:
-        self.given = {name: ids for name, ids in given.items() if ids is not None}
-        self.rule = None if split is None else SplitRule.parse("split", split)
-        self.fold = None if fold is None else Fold.parse(fold)
+        self.given = {name: plain(ids) for name, ids in given.items() if ids is not None}
+        self.rule = None if split is None else SplitRule.parse("split", plain(split))
+        self.fold = None if fold is None else Fold.parse(plain(fold))
         if sum([self.rule is not None, self.fold is not None, self.has_ids]) > 1:
             raise InputError(
                 "Give only one of `split`, `fold`, and ids for `train`, `val` and `test`."

@@ -68,7 +68,7 @@ class AnchorPredictor(Predictor):
         """The embeddings of `batch.output_ids`."""
         return self.gnn.schema.unwrap(self._embed(batch))
 
-    def predict_step(self, batch: Batch, _: int) -> dict[str, Any]:
+    def predict_step(self, batch: Batch, _: int, dataloader_idx: int = 0) -> dict[str, Any]:
         """The seeds' original `ids` and their `embeddings`."""
         ((name, seeds),) = batch.typed.ids.items()
         rows = self._embed(batch)[name]
@@ -80,12 +80,13 @@ class AnchorPredictor(Predictor):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         self._ranking = Ranking()
+        self._loader_number = 0  # of the latest batch
 
-    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+    def _end_batch(self, split: str, batch_idx: int, loader: int, lengths: list[Any]) -> None:
+        self._loader_number = loader
         if self._ranking.is_full:
             self._rank()
-
-    on_test_batch_end = on_validation_batch_end
+        super()._end_batch(split, batch_idx, loader, lengths)
 
     def _log_scores(self, split: str) -> None:
         self._rank()
@@ -129,8 +130,12 @@ class AnchorPredictor(Predictor):
             return
         trainer = self.trainer
         loader: Any = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+        if isinstance(loader, Mapping):
+            loader = list(loader.values())
+        if isinstance(loader, list | tuple):
+            loader = loader[self._loader_number]
         if not hasattr(loader, "over"):
-            raise InputError("AnchorPredictor evaluates on one loader of a GraphDataModule.")
+            raise InputError("AnchorPredictor evaluates on the loaders of a GraphDataModule.")
 
         def candidates() -> Iterator[tuple[Tensor, Tensor]]:
             for batch in loader.over(loader.plan.seeds.candidates()):

@@ -1,5 +1,6 @@
 """What the ready LightningModules share."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -9,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gnn.datamodule import GraphDataModule
-from lightning_gnn.errors import InputError, check_rate
+from lightning_gnn.errors import InputError, check_rate, listing
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import LabelSchema, Schema, TypeSchema
 from lightning_gnn.kernels.eager import eager
+from lightning_gnn.lightning_glue.resuming import ExactResume
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.nn.dense import activations
 from lightning_gnn.nn.layerwise import Layerwise
@@ -59,17 +61,31 @@ class Predictor(L.LightningModule):
         self.hparams["schema"] = schema.to_dict()  # set apart, so that loggers do not get it
         self.gnn = GNN(schema, layer, **options)
         self.targets = list(scores)
+        self._warn_of_unread_edge_features(schema)
         self.labels: dict[Any, LabelSchema] = {}  # by target, where it predicts them
         self.scores = nn.ModuleList(scores.values())
 
     def training_step(self, batch: Batch, _: int) -> Tensor:
         return self._step("train", batch)
 
-    def validation_step(self, batch: Batch, _: int) -> None:
+    def validation_step(self, batch: Batch, _: int, dataloader_idx: int = 0) -> None:
         self._step("val", batch)
 
-    def test_step(self, batch: Batch, _: int) -> None:
+    def test_step(self, batch: Batch, _: int, dataloader_idx: int = 0) -> None:
         self._step("test", batch)
+
+    def on_validation_batch_end(
+        self, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        trainer = self.trainer
+        sanity = trainer.sanity_checking
+        lengths = trainer.num_sanity_val_batches if sanity else trainer.num_val_batches
+        self._end_batch("val", batch_idx, dataloader_idx, lengths)
+
+    def on_test_batch_end(
+        self, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._end_batch("test", batch_idx, dataloader_idx, self.trainer.num_test_batches)
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores("val")
@@ -92,6 +108,7 @@ class Predictor(L.LightningModule):
         return names
 
     def setup(self, stage: str) -> None:
+        ExactResume.add_to(self.trainer)
         data = getattr(self.trainer, "datamodule", None)
         if isinstance(data, GraphDataModule):
             self.check_task(data.task, data.graph)
@@ -132,6 +149,20 @@ class Predictor(L.LightningModule):
     def predict_scores(self, batch: Batch) -> dict[Any, Tensor]:
         """For `predict`: by target, each seed's probabilities or values."""
         raise NotImplementedError
+
+    def _warn_of_unread_edge_features(self, schema: Schema) -> None:
+        unread = []
+        for relation, edge in schema.edges.items():
+            is_target = self.kind == "edge" and relation in self.targets  # whose head reads "x"
+            names = [name for name in edge.features if not (is_target and name == "x")]
+            if names and not edge.derived:
+                unread.append(relation[1])
+        if unread:
+            warnings.warn(
+                f"{type(self).__name__} ignores the edge features of {listing(unread)}: its layers "
+                "pass on node rows alone. A module of your own can read `block.edge_features`.",
+                stacklevel=4,
+            )
 
     def _embedding(self, rows: Tensor) -> Tensor:
         """From the `GNN`'s rows."""
@@ -177,13 +208,20 @@ class Predictor(L.LightningModule):
     def _scores(self) -> dict[Any, Any]:
         return dict(zip(self.targets, self.scores))
 
+    def _end_batch(self, split: str, batch_idx: int, loader: int, lengths: list[Any]) -> None:
+        """Several loaders come one after another. Lightning names what is logged within each."""
+        if len(lengths) > 1 and batch_idx + 1 == lengths[loader]:
+            self._log_scores(split)
+
     def _log_scores(self, split: str) -> None:
         scored = sorted(self._scored)
         for target in scored:
             for metric, value in self._scores()[target].finish().items():
                 # Equal on all ranks already. "max" keeps it exact, and Lightning from warning.
                 key = _name(split, target, metric, scored)
-                self.log(key, value, metric in _SHOWN, sync_dist=True, reduce_fx="max")
+                self.log(
+                    key, value, metric in _SHOWN, sync_dist=True, reduce_fx="max", batch_size=1
+                )
         self._scored.clear()
 
 

@@ -37,7 +37,7 @@ class _Labelled(Predictor):
         """The seeds' logits, or a regression's values."""
         return self._unwrap(self._logits(batch))
 
-    def predict_step(self, batch: Batch, _: int) -> dict[str, Any]:
+    def predict_step(self, batch: Batch, _: int, dataloader_idx: int = 0) -> dict[str, Any]:
         """The seeds' original ids, and as `scores` their probabilities or regressed values."""
         scores = self._unwrap(self.predict_scores(batch))
         return {**self._identify(batch, self._by_target(batch.seeds)), "scores": scores}

@@ -69,7 +69,7 @@ class LinkPredictor(Predictor):
         """A logit for each of `batch.pairs`."""
         return self.gnn.schema.unwrap(self._logits(batch))
 
-    def predict_step(self, batch: Batch, _: int) -> dict[str, Any]:
+    def predict_step(self, batch: Batch, _: int, dataloader_idx: int = 0) -> dict[str, Any]:
         """The seeds' table rows as `ids`, their `src` and `dst`, and probabilities as `scores`."""
         scores = self.gnn.schema.unwrap(self.predict_scores(batch))
         return {**original_ends(batch, self._by_target(batch.seeds)), "scores": scores}

@@ -11,20 +11,24 @@ import torchmetrics as tm
 from torch import Tensor, nn
 
 from lightning_gnn.graph.schema import LabelSchema
+from lightning_gnn.training.curves import CurveMetrics
 from lightning_gnn.training.ranks import RankMetrics, RetrievalMetrics
-
-_KEEP_LISTS = (tm.classification.BinaryPrecisionRecallCurve, RankMetrics)
+from lightning_gnn.training.score_sketch import SketchedMetric
 
 
 def losses(label: LabelSchema, logits: Tensor, y: Tensor) -> Tensor:
-    """The unreduced loss, with one leading row for each seed."""
+    """Each seed's loss. With several labels, that is the mean over those that are not blank."""
     logits = widen(logits)
     if label.kind == "class":
         return F.cross_entropy(logits, y, reduction="none")
     y = y.reshape(logits.shape).to(logits.dtype)
+    known = ~y.isnan()
+    y = y.where(known, 0)  # a NaN would reach the gradient through any mask
     if label.kind == "multilabel":
-        return F.binary_cross_entropy_with_logits(logits, y, reduction="none")
-    return F.mse_loss(logits, y, reduction="none")
+        each = F.binary_cross_entropy_with_logits(logits, y, reduction="none")
+    else:
+        each = F.mse_loss(logits, y, reduction="none")
+    return each.where(known, 0).sum(1) / known.sum(1).clamp(min=1)
 
 
 def predictions(label: LabelSchema, logits: Tensor) -> Tensor:
@@ -55,7 +59,7 @@ class Scores(nn.Module):
         for name, metric in self._each.items():
             # Counting metrics reject an empty batch. Those that keep lists need it, to give this
             # rank's lists the dtype of the others'.
-            if len(values[0]) or isinstance(metric, _KEEP_LISTS):
+            if len(values[0]) or isinstance(metric, SketchedMetric):
                 metric.update(*self._arguments(name, *values))
 
     def finish(self) -> dict[str, Tensor]:
@@ -84,12 +88,7 @@ def label_scores(label: LabelSchema) -> Scores:
 
 def link_scores(ks: Sequence[int]) -> Scores:
     """The metrics of links. They take what `RankMetrics` does, with logits as the scores."""
-    metrics: dict[str, tm.Metric] = {
-        "auroc": tm.classification.BinaryAUROC(validate_args=False),
-        "average_precision": tm.classification.BinaryAveragePrecision(validate_args=False),
-        "ranks": RankMetrics(ks),
-    }
-    return Scores(metrics, _link_arguments)
+    return Scores({"curves": CurveMetrics(), "ranks": RankMetrics(ks)}, _link_arguments)
 
 
 def retrieval_scores(ks: Sequence[int]) -> Scores:
@@ -101,37 +100,60 @@ def _as_given(_: str, *values: Tensor) -> tuple[Tensor, ...]:
 
 
 def _link_arguments(name: str, logits: Tensor, y: Tensor, *more: Any) -> tuple[Any, ...]:
-    if name == "ranks":
-        return logits, y, *more
-    # Into (0, 1) in the same order. A sigmoid would round all large logits to one tie.
-    return F.softsign(logits.double()) / 2 + 0.5, y.long()
+    return (logits, y, *more) if name == "ranks" else (logits, y)
 
 
 def _label_arguments(
-    label: LabelSchema, _: str, predicted: Tensor, y: Tensor
+    label: LabelSchema, name: str, predicted: Tensor, y: Tensor
 ) -> tuple[Tensor, ...]:
     if label.kind == "class":
         return predicted[:, 1] if label.size == 2 else predicted.argmax(1), y
-    y = y.long() if label.kind == "multilabel" else y.to(predicted.dtype)
-    return predicted.flatten(), y.flatten()
+    y = y.reshape(predicted.shape)
+    rows, columns = (~y.isnan()).nonzero(as_tuple=True)
+    known = y[rows, columns]
+    known = known.long() if label.kind == "multilabel" else known.to(predicted.dtype)
+    if name in ("curves", "macro_rmse"):
+        return predicted[rows, columns], known, columns
+    return predicted[rows, columns], known
 
 
 def _metrics(label: LabelSchema) -> dict[str, tm.Metric]:
+    has_several = label.kind != "class" and label.size > 1
     if label.kind == "regression":
-        return {"mae": tm.MeanAbsoluteError(), "rmse": tm.MeanSquaredError(squared=False)}
+        errors = {"mae": tm.MeanAbsoluteError(), "rmse": tm.MeanSquaredError(squared=False)}
+        return errors | {"macro_rmse": _MacroRMSE(label.size)} if has_several else errors
     if label.kind == "class" and label.size != 2:
         return {
             "accuracy": tm.classification.MulticlassAccuracy(
                 max(label.size, 2), average="micro", validate_args=False
             )
         }
-    # A multi-label row counts as one binary decision for each label: the micro average.
+    # A multi-label row counts as one binary decision for each known label: the micro average.
     return {
         "accuracy": tm.classification.BinaryAccuracy(validate_args=False),
-        "auroc": tm.classification.BinaryAUROC(validate_args=False),
-        "average_precision": tm.classification.BinaryAveragePrecision(validate_args=False),
+        "curves": CurveMetrics(by_label=has_several),
         "f1": tm.classification.BinaryF1Score(validate_args=False),
     }
+
+
+class _MacroRMSE(tm.Metric):
+    """The mean over the targets of each one's RMSE."""
+
+    full_state_update = False
+    squares: Tensor
+    counts: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.add_state("squares", torch.zeros(size, dtype=torch.float64), "sum")
+        self.add_state("counts", torch.zeros(size, dtype=torch.int64), "sum")
+
+    def update(self, predicted: Tensor, y: Tensor, target: Tensor) -> None:
+        self.squares.index_add_(0, target, (predicted - y).square().to(self.squares.dtype))
+        self.counts.index_add_(0, target, torch.ones_like(target))
+
+    def compute(self) -> Tensor:
+        return (self.squares / self.counts)[self.counts > 0].sqrt().mean()
 
 
 def widen(logits: Tensor) -> Tensor:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 import torchmetrics as tm
 from torch import Tensor
-from torchmetrics.utilities import dim_zero_cat
 
+from lightning_gnn.containers import plain
 from lightning_gnn.errors import InputError, check_int
+from lightning_gnn.training.score_sketch import SketchedMetric
 
 
 class _Means(tm.Metric):
@@ -20,6 +21,7 @@ class _Means(tm.Metric):
 
     def __init__(self, ks: Sequence[int], *kinds: str) -> None:
         super().__init__()
+        ks = plain(ks)
         if not isinstance(ks, list | tuple):
             raise InputError(f"ks must be a list such as [1, 10], not {ks!r}.")
         self.ks = sorted({check_int("Each of ks", k, 1) for k in ks})
@@ -35,11 +37,12 @@ class _Means(tm.Metric):
         self.count += len(columns[0])
 
 
-class RankMetrics(_Means):
+class RankMetrics(_Means, SketchedMetric):
     """MRR and Hits@k of each positive among its own negatives, or among all of a pool.
 
     It is a torchmetrics metric. A tie counts as half a loss, and a positive without negatives is
-    left out. Update it on empty batches too.
+    left out. Update it on empty batches too. A pool's scores take bounded memory: past 524,288
+    positives or negatives on a rank, the result is within 1e-4.
 
     Args:
         ks: The k of each Hits@k.
@@ -52,11 +55,8 @@ class RankMetrics(_Means):
         {'mrr': 0.75, 'hits@1': 0.5}
     """
 
-    pool: list[Tensor]
-
     def __init__(self, ks: Sequence[int] = (1, 3, 10)) -> None:
         super().__init__(ks, "hits")
-        self.add_state("pool", [], "cat")
 
     def compute(self) -> dict[str, Tensor]:
         """Average over the positives of all ranks since the last reset.
@@ -64,18 +64,14 @@ class RankMetrics(_Means):
         Returns:
             "mrr", and "hits@k" for each k.
         """
-        if not len(self.pool):
+        if not len(self.sketch_scores):
             return super().compute()
-        scores, labels = dim_zero_cat(self.pool).view(-1, 2).T
-        # NaN loses, on either side.
-        positives = scores[labels > 0].nan_to_num(-torch.inf)
-        negatives = scores[labels == 0].nan_to_num(torch.inf).sort().values
-        below = torch.searchsorted(negatives, positives)
-        up_to = torch.searchsorted(negatives, positives, right=True)
-        ranks = 1 + len(negatives) - (below + up_to).double() / 2
+        positives, negatives = self._together()
+        rivals = negatives.at_least(positives.scores)
+        ranks = 1 + (rivals + negatives.above(positives.scores)) / 2
         # As OGB counts them, a hit must beat the k-th negative outright.
-        columns = [1 / ranks, *(len(negatives) - below < k for k in self.ks)]
-        return dict(zip(self.names, (column.double().mean() for column in columns)))
+        columns = [1 / ranks, *(rivals < k for k in self.ks)]
+        return dict(zip(self.names, map(positives.mean, columns)))
 
     def update(
         self, scores: Tensor, pair_labels: Tensor, pair_seed: Tensor, pooled: bool = False
@@ -89,7 +85,7 @@ class RankMetrics(_Means):
             pooled: `batch.pooled`: whether every positive is ranked against all negatives.
         """
         if pooled:
-            self.pool.append(torch.stack([scores.double(), pair_labels.double()], 1).flatten())
+            self._add_scores(scores, pair_labels > 0)
             return
         positive = pair_labels > 0
         own, negatives = scores[positive], scores[~positive]
