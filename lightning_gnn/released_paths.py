@@ -39,3 +39,6 @@ def register() -> None:
         module = ModuleType(path)
         vars(module).update(renamed)
         sys.modules[path] = module
+    for path in (*_EXPORTED, *_RENAMED):
+        parent, _, name = path.rpartition(".")
+        setattr(sys.modules[parent], name, sys.modules[path])

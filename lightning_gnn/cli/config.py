@@ -18,7 +18,7 @@ from yaml import YAMLError
 
 from lightning_gnn.builder.sources.files import is_url
 from lightning_gnn.cli.given_keys import PART_SECTIONS, given_keys, shipped_keys
-from lightning_gnn.cli.own_parts import TARGET, with_saved_arguments
+from lightning_gnn.cli.own_parts import TARGET, has_note, names_code, with_saved_arguments
 from lightning_gnn.errors import InputError, check_keys, suggest
 
 _PATHS = (
@@ -56,6 +56,7 @@ class Config:
             dataset = {key: merged["data"][key] for key in ("source", *BUILD_OPTIONS)}
             merged = copy.deepcopy(self.values)
             merged["data"] |= dataset
+            _keep_notes(merged, saved)
         # The saved build options belong to the saved source.
         if any(path.split(".")[:2] == ["data", "source"] for path in self.overridden):
             for key in BUILD_OPTIONS:
@@ -71,6 +72,16 @@ class Config:
             if TARGET in self.values[section]:  # a class that takes no key of the one before
                 merged[section] = self.values[section]
         return with_saved_arguments(merged, saved)
+
+
+def _keep_notes(merged: dict[str, Any], saved: dict[str, Any]) -> None:
+    """An experiment that is silent on a part of the user's own must not drop it unnoticed."""
+    for section in PART_SECTIONS:
+        if has_note(saved[section]) and not names_code(merged[section]):
+            merged[section] = copy.deepcopy(saved[section])
+    for key, value in saved["data"].items():
+        if has_note(value) and not names_code(merged["data"].get(key)):
+            merged["data"][key] = copy.deepcopy(value)
 
 
 def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> Config:

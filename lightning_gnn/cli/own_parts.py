@@ -5,6 +5,7 @@ so that an error can say what to name again.
 """
 
 import inspect
+import logging
 import os
 import pkgutil
 import re
@@ -16,6 +17,8 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
 from lightning_gnn.errors import InputError
+
+log = logging.getLogger(__name__)
 
 TARGET = "_target_"
 _NOTE = "_trained_with_"
@@ -118,10 +121,17 @@ def with_notes(value: Any) -> Any:
     return value
 
 
+def has_note(value: Any) -> bool:
+    """Whether these saved settings had a `_target_`."""
+    return bool(_missing_overrides("", value))
+
+
 def with_saved_arguments(given: Any, saved: Any) -> Any:
     """Where `given` names a class again, add the arguments that a checkpoint has saved for it."""
-    if isinstance(given, list) and isinstance(saved, list) and len(given) == len(saved):
-        return [with_saved_arguments(*pair) for pair in zip(given, saved)]
+    if isinstance(given, list):
+        return [with_saved_arguments(*pair) for pair in zip(given, _counterparts(given, saved))]
+    if isinstance(given, dict) and isinstance(saved, list):
+        (saved,) = _counterparts([given], saved)
     if not isinstance(given, dict) or not isinstance(saved, dict):
         return given
     merged = {key: with_saved_arguments(item, saved.get(key)) for key, item in given.items()}
@@ -135,6 +145,36 @@ def with_saved_arguments(given: Any, saved: Any) -> Any:
             )
         merged |= arguments
     return merged
+
+
+def _counterparts(given: list[Any], saved: Any) -> list[Any]:
+    """For each transform, the next saved one of its class, or None. One may stand for a list."""
+    waiting = [each for each in (saved if isinstance(saved, list) else [saved]) if has_note(each)]
+    found = []
+    for node in given:
+        name = _class_name(_noted_name(node))
+        match = next((each for each in waiting if _class_name(_noted_name(each)) == name), None)
+        if match is not None:
+            waiting.remove(match)
+        found.append(match)
+    return found
+
+
+def warn_of_other_arguments(
+    values: dict[str, Any], saved: dict[str, Any], overridden: list[str]
+) -> None:
+    """A file that names a class again also brings arguments, which training may have overridden."""
+    for section, node in values.items():
+        old = saved.get(section)
+        if not isinstance(node, dict) or TARGET not in node or not isinstance(old, dict):
+            continue
+        if _class_name(node[TARGET]) != _class_name(old.get(_NOTE)):
+            continue
+        for key, value in node.items():
+            path = f"{section}.{key}"
+            is_typed = any(each == path or each.startswith(f"{path}.") for each in overridden)
+            if key in old and with_notes(value) != old[key] and not is_typed:
+                log.warning("%s is %r here, but was %r in training.", path, value, old[key])
 
 
 def check_named_again(values: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """From a configuration, and the checkpoint that it names, to the data and the model."""
 
 import pickle
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,7 +13,12 @@ from lightning_gnn.cli import factory
 from lightning_gnn.cli.callbacks import CONFIG_KEY, SAVED_SECTIONS
 from lightning_gnn.cli.config import Config
 from lightning_gnn.cli.machines import fail_together
-from lightning_gnn.cli.own_parts import TARGET, check_named_again, names_code
+from lightning_gnn.cli.own_parts import (
+    TARGET,
+    check_named_again,
+    names_code,
+    warn_of_other_arguments,
+)
 from lightning_gnn.cli.parts import make_model
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError
@@ -36,6 +42,7 @@ def prepare(
     data_state = checkpoint[GraphDataModule.__qualname__]
     values = config.on_top_of({section: saved[section] for section in SAVED_SECTIONS})
     check_named_again(values)
+    warn_of_other_arguments(values, saved, config.overridden)
     values["trainer"].setdefault("precision", str(saved["precision"]))
     has_ready_module = TARGET not in values["model"]
     settings = checkpoint.get("hyper_parameters", {}) if has_ready_module else {}
@@ -89,6 +96,8 @@ def _read_checkpoint(path: Path) -> dict[str, Any]:
             f"ckpt_path: {path} is damaged, or was not written by `lightning-gnn fit`. "
             "Load a checkpoint of your own Trainer from Python."
         )
-    if names_code(checkpoint[CONFIG_KEY]):
+    saved = checkpoint[CONFIG_KEY]
+    # Hydra evaluates the Trainer's arguments, and an interpolation can become a target.
+    if names_code(saved) or not re.fullmatch(r"[\w-]+", str(saved["precision"])):
         raise InputError(f"ckpt_path: {path} names code to run, which `fit` never saves.")
     return checkpoint

@@ -93,7 +93,7 @@ class StopOnSigterm(L.Callback):
     def setup(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
         self._watch = SigtermWatch()
 
-    def on_train_start(self, *_: Any) -> None:
+    def on_train_start(self, *_: Any, **__: Any) -> None:
         self._watch.listen()
 
     on_validation_start = on_test_start = on_predict_start = on_train_start
@@ -107,7 +107,7 @@ class StopOnSigterm(L.Callback):
         self._exit_if_asked(trainer)
 
     def on_validation_batch_start(
-        self, trainer: L.Trainer, _: Any, batch: Any, *__: Any, **___: Any
+        self, trainer: L.Trainer, pl_module: Any, batch: Any, batch_idx: int, *_: Any, **__: Any
     ) -> None:
         if trainer.sanity_checking or private_apis.is_accumulating(trainer):
             return
@@ -143,7 +143,7 @@ class SaveLast(StopOnSigterm, Checkpoint):
         self._path = os.fspath(path)
         self._every = None if every is None else check_int("every", every, 1)
 
-    def on_train_start(self, trainer: L.Trainer, *_: Any) -> None:
+    def on_train_start(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
         super().on_train_start()
         self._step = trainer.global_step  # of the last batch
         self._stop_is_put_off = False

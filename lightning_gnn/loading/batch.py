@@ -89,7 +89,8 @@ class Batch(TaskFields, TrackedBatch):
         key: int,
     ) -> None:
         for name in seeds.fields:
-            if name in _OWN_ATTRIBUTES or name in vars(Batch) or name.startswith("_"):
+            is_method = callable(getattr(Batch, name, None))
+            if name in _OWN_ATTRIBUTES or name in vars(Batch) or is_method or name.startswith("_"):
                 raise InputError(f"The task's field {name!r} is a name of Batch. Rename the field.")
         self.global_batch_size = global_batch_size
         self.device = torch.device("cpu")

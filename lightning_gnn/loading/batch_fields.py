@@ -44,24 +44,24 @@ class TaskFields:
     @property
     def pairs(self) -> ByRelation[Tensor]:
         """Rows of `outputs`, sources over destinations: int64 [2, pairs], by target relation."""
-        return self.graph.schema.unwrap(self._field("pairs", _PAIR_TASKS))
+        return self._unwrapped(self._field("pairs", _PAIR_TASKS))
 
     @property
     def pair_labels(self) -> ByRelation[Tensor | None]:
         """An edge task's labels. Otherwise 1.0 for the positives, which lead, and then 0.0."""
-        return self.graph.schema.unwrap(self._field("pair_labels", _PAIR_TASKS))
+        return self._unwrapped(self._field("pair_labels", _PAIR_TASKS))
 
     @property
     def pair_seed(self) -> ByRelation[Tensor]:
         """For each pair, the position of its seed in `seeds`."""
-        return self.graph.schema.unwrap(self._field("pair_seed", _PAIR_TASKS))
+        return self._unwrapped(self._field("pair_seed", _PAIR_TASKS))
 
     @property
     def pooled(self) -> ByRelation[bool]:
         """In a link task: whether each positive is to be ranked against all of the split's
         negatives, and not only its own.
         """
-        return self.graph.schema.unwrap(self._field("pooled", _PAIR_TASKS))
+        return self._unwrapped(self._field("pooled", _PAIR_TASKS))
 
     @property
     def candidates(self) -> Candidates:
@@ -71,7 +71,7 @@ class TaskFields:
     @property
     def graph_index(self) -> ByType[Tensor]:
         """In a graph task: for each row of `outputs`, the position of its graph in `seeds`."""
-        return self.graph.schema.unwrap(self._field("graph_index", "a graph task"))
+        return self._unwrapped(self._field("graph_index", "a graph task"))
 
     def pool(self, rows: H, reduce: str = "mean") -> H:
         """In a graph task: reduce the nodes' rows to one for each small graph.
@@ -118,6 +118,10 @@ class TaskFields:
             count = len(self.typed.ids[target])
             reduced[relation] = reduce_rows(rows, pair_seed[relation], count, reduce)
         return like(values, reduced)
+
+    def _unwrapped(self, value: Any) -> Any:
+        """A task of the user's own may have given a plain tensor."""
+        return self.graph.schema.unwrap(value) if isinstance(value, dict) else value
 
     def _field(self, name: str, task: str) -> Any:
         if name not in self.typed.fields:

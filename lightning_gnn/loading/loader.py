@@ -36,7 +36,7 @@ class OpenIterators:
 
 
 class _AlreadySharded(DistributedSampler):
-    """Lightning and Fabric add no sampler to a loader that has such a one, and tell it the epoch."""
+    """Lightning and Fabric add no sampler to a loader with this one, and tell it the epoch."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader

@@ -100,7 +100,7 @@ class GNN(SchemaBound):
         _warn_of_unread_features(schema)
         self.inputs = nn.ModuleList()
         sizes = {}
-        for name, node in schema.nodes.items():
+        for name in schema.nodes:
             learned = not schema.feature_size(name) and featureless in EMBEDDINGS
             self.inputs.append(
                 EMBEDDINGS[featureless](schema, hidden_size, name) if learned else nn.Identity()
@@ -243,8 +243,9 @@ def _warn_of_unread_features(schema: Schema) -> None:
     if unread:
         features = sorted({key for name in unread for key in schema.nodes[name].features})
         warnings.warn(
-            f"The model reads only the feature named 'x', so it ignores those of {listing(unread)}: "
-            f"[{listing(features)}]. Name its input 'x', as `features: [COLUMNS]` does.",
+            f"The model reads only the feature named 'x', so it ignores those of "
+            f"{listing(unread)}: [{listing(features)}]. Name its input 'x', as "
+            "`features: [COLUMNS]` does.",
             stacklevel=3,
         )
 

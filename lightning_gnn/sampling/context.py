@@ -12,7 +12,7 @@ from lightning_gnn.errors import InputError, check_int
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.graph.stores import as_ids
-from lightning_gnn.kernels.cpu.rng import GOLDEN, mix_all
+from lightning_gnn.kernels.cpu.rng import GOLDEN, derive_key, mix_all
 from lightning_gnn.kernels.interface import Ids
 from lightning_gnn.sampling import drawing, joining
 from lightning_gnn.sampling.neighbors import Neighbors
@@ -85,7 +85,9 @@ class SamplingContext:
                     f"context.nodes got {len(ids)} ids like {like!r:.80}. Give a NodeSet with a "
                     "row for each id, and no `seed`."
                 )
-            return replace(nodes, seed=like.seed, times=like.times, streams=like.streams)
+            # A step on, so that a loop draws anew at each turn.
+            streams = None if like.streams is None else like.streams + derive_key("moved")
+            return replace(nodes, seed=like.seed, times=like.times, streams=streams)
         if seed is None:
             if state.time_index is not None:
                 raise InputError("In a temporal batch, give context.nodes each id's `seed`.")
@@ -217,10 +219,7 @@ class SamplingContext:
             A float64 in [0, 1) for each item.
         """
         require_host(self._state.kernels, "context.random")
-        if isinstance(items, Tensor):
-            streams = items.numpy()
-        else:
-            streams = items.ids.numpy() if items.streams is None else items.streams
+        streams = items.numpy() if isinstance(items, Tensor) else items.own_streams()
         key = self._state.position.key(*purpose)
         bits = mix_all(key + GOLDEN * streams.astype(np.uint64).ravel())
         return torch.from_numpy((bits >> np.uint64(11)) / 2.0**53).view(streams.shape)

@@ -18,6 +18,17 @@ from lightning_gnn.sampling.self_loops import LoopTable
 Positions = dict[Relation, np.ndarray]  # of edges in the graph's CSC, by the user's relations
 
 
+class HiddenEdges(Positions):
+    """What an `EdgeExcluder` finds. The type keeps edge ids from being taken for positions."""
+
+    def __or__(self, other: Any) -> "HiddenEdges":  # type: ignore[override]
+        """The edges of both."""
+        joined = HiddenEdges(self)
+        for relation, positions in other.items():
+            joined[relation] = np.concatenate([joined.get(relation, positions[:0]), positions])
+        return joined
+
+
 class HiddenEnds(NamedTuple):
     """The sorted node ids at the edges that one step hides, for correcting whole-graph counts."""
 

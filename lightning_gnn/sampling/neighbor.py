@@ -1,6 +1,6 @@
 """The samplers that draw up to a fan-out of each node's edges, hop by hop."""
 
-from lightning_gnn.errors import InputError, check_choice, check_int
+from lightning_gnn.errors import check_choice, check_int
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.sampling.context import SamplingContext
@@ -27,8 +27,6 @@ class _FanoutSampler(Sampler):
         super().__init__(len(self.fanouts))
 
     def bind(self, graph: Graph) -> None:
-        if type(self).choose is not Sampler.choose:
-            raise InputError(f"{type(self).__name__}.choose would never run. Subclass `Sampler`.")
         super().bind(graph)
         check_fanouts(self.fanouts, self.weighted, graph)
 

@@ -13,6 +13,7 @@ from lightning_gnn.graph.schema import Relation
 from lightning_gnn.graph.stores import EdgeStore
 from lightning_gnn.kernels.cpu.backend import as_pending
 from lightning_gnn.kernels.cpu.neighbors import SampledArrays, check_block_edges
+from lightning_gnn.kernels.cpu.rng import derive_key
 from lightning_gnn.kernels.interface import Ids, PendingSample, SampledEdges
 from lightning_gnn.sampling.node_set import NodeSet, branch, require_host, rows_of
 
@@ -78,7 +79,7 @@ class Neighbors:
         streams = None
         if nodes.streams is not None:
             sibling_numbers = np.arange(len(dst)) - self._arrays().indptr[dst]
-            streams = branch(nodes.streams[dst], sibling_numbers)
+            streams = branch(nodes.streams[dst] + derive_key(*self.relation), sibling_numbers)
         seed = rows_of(nodes.seed, dst)
         times = rows_of(nodes.times, dst)
         return NodeSet(self.relation[0], nodes.kernels, Ids.of(self.src), seed, times, streams)

@@ -47,9 +47,10 @@ class NodeSet:
 
     @property
     def ids(self) -> Tensor:
-        """Each row's id in the graph, int64."""
+        """Each row's id in the graph, int64. It is a copy, which you may edit."""
         self.kernels.resolve([self.rows])
-        return self.rows.exact
+        ids = self.rows.exact
+        return torch.from_numpy(ids.numpy().copy()) if ids.is_cpu else ids.clone()
 
     def repeat(self, count: int) -> NodeSet:
         """Copy each row, for instance to start several walks from it.
@@ -65,16 +66,19 @@ class NodeSet:
         check_int("The count of NodeSet.repeat", count, 1)
         rows = np.repeat(np.arange(len(self)), count)
         copies = self[torch.from_numpy(rows)]
-        parents = copies.streams
-        if parents is None:
-            parents = copies.ids.numpy().view(np.uint64) * GOLDEN + derive_key(self.node_type)
-        streams = branch(parents, np.tile(np.arange(count), len(self)))
+        streams = branch(copies.own_streams(), np.tile(np.arange(count), len(self)))
         return NodeSet(
             self.node_type, self.kernels, copies.rows, copies.seed, copies.times, streams
         )
 
+    def own_streams(self) -> np.ndarray:
+        if self.streams is not None:
+            return self.streams
+        return self.ids.numpy().view(np.uint64) * GOLDEN + derive_key(self.node_type)
+
     def __len__(self) -> int:
-        return len(self.ids)
+        self.kernels.resolve([self.rows])
+        return len(self.rows.exact)
 
     def __getitem__(self, rows: Any) -> NodeSet:
         require_host(self.kernels, "Choosing rows of a NodeSet")

@@ -42,7 +42,7 @@ class Hop:
         self.graph = context.graph
         self.number = number
         self.relation = edges.relation
-        self.nodes = edges.nodes.ids.clone()
+        self.nodes = edges.nodes.ids
         self.dst = edges.dst
         self.src = edges.src
         self.edge_ids = edges.edge_ids
@@ -116,11 +116,12 @@ class Sampler:
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         # New sampling code may not keep what its base has declared, so it must say so itself.
-        defined = vars(cls)
-        if ("sample" in defined or "sample_hop" in defined) and "supports_gpu" not in defined:
+        if _is_newer(cls, "sample", "supports_gpu") or _is_newer(cls, "sample_hop", "supports_gpu"):
             cls.supports_gpu = False
-        if "sample" in defined and "supports_cooperation" not in defined:
+        if _is_newer(cls, "sample", "supports_cooperation"):
             cls.supports_cooperation = False
+        if _is_newer(cls, "sample", "supports_time"):
+            cls.supports_time = False
 
     def __init__(self, num_hops: int = 2) -> None:
         self.num_hops = check_int("num_hops", num_hops, 0)
@@ -203,6 +204,10 @@ class Sampler:
         )
         if is_undefined and self.num_hops > 0:
             raise InputError(f"{type(self).__name__} must define one of the methods {methods}.")
+        drawers = [_definer(type(self), name) for name in ("sample", "sample_hop")]
+        is_shipped = any(d is not Sampler and d.__module__.startswith(__package__) for d in drawers)
+        if is_shipped and _definer(type(self), "choose") is not Sampler:
+            raise InputError(f"{type(self).__name__}.choose would never run. Subclass `Sampler`.")
         if self.temporal and not self.supports_time:
             raise InputError(
                 f"{type(self).__name__} sets `temporal`, but not `supports_time`. Set that too if "
@@ -256,3 +261,13 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(_is_plain(item) for item in value)
     return isinstance(value, int | float | str | None)
+
+
+def _definer(cls: type, name: str) -> type:
+    return next(base for base in cls.__mro__ if name in vars(base))
+
+
+def _is_newer(cls: type, member: str, other: str) -> bool:
+    """Whether `member` comes from a class that is earlier in the order of resolution."""
+    order = cls.__mro__
+    return order.index(_definer(cls, member)) < order.index(_definer(cls, other))

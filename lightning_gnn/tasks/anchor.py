@@ -18,7 +18,7 @@ from lightning_gnn.kernels.cpu.negatives import pick_many
 from lightning_gnn.kernels.cpu.neighbors import sample_neighbors
 from lightning_gnn.kernels.cpu.pairs import joined
 from lightning_gnn.kernels.interface import NO_MASK
-from lightning_gnn.sampling.message_graph import MessageGraph
+from lightning_gnn.sampling.message_graph import HiddenEdges, MessageGraph
 from lightning_gnn.tasks.anchor_labels import DEFAULT_FRACTION, AnchorLabels, label_edges
 from lightning_gnn.tasks.edge import target_relations
 from lightning_gnn.tasks.exclusion import EdgeExcluder
@@ -193,7 +193,7 @@ class AnchorSeeds(SeedSet):
             anchor_rows, candidate_rows, torch.from_numpy(is_negative)
         )
 
-        hidden = {}
+        hidden = HiddenEdges()
         if self._split == "train" and self._labels.are_edges_too:
             src = all_anchors[all_positives.anchor]
             hidden = self._excluder.hide_pairs(self.relation, src, all_positives.target)

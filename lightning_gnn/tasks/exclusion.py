@@ -12,7 +12,7 @@ from lightning_gnn.graph.reverses import reverse_relations
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.graph.stores import as_ids, as_integers, check_range
 from lightning_gnn.kernels.cpu.bits import BitSet, chunks
-from lightning_gnn.sampling.message_graph import Positions
+from lightning_gnn.sampling.message_graph import HiddenEdges, Positions
 from lightning_gnn.tasks.splitting import for_targets
 from lightning_gnn.tasks.task import require_times
 
@@ -71,7 +71,7 @@ class EdgeExcluder:
                 for relation in (target, *self._reverses[target], *self._named.get(target, ())):
                     require_times(f"the edges of {relation}", graph.edge_stores[relation].time)
 
-    def hide_pairs(self, relation: str | Relation, src: Any, dst: Any) -> Positions:
+    def hide_pairs(self, relation: str | Relation, src: Any, dst: Any) -> HiddenEdges:
         """Find the edges to hide for one step.
 
         Args:
@@ -79,10 +79,15 @@ class EdgeExcluder:
             src, dst: The ends of the global batch's pairs, which need not be edges.
 
         Returns:
-            The value for `Seeds.hidden`.
+            The value for `Seeds.hidden`. Join those of several calls with `|`.
         """
         relation, ends = self._checked(relation, src, dst)
-        return _merge(self._by_pair(relation, ends, self._reverses[relation]))
+        if self._mode == "none":
+            return HiddenEdges()
+        if self._mode == "edge":
+            return _merge([(relation, self._graph.edge_stores[relation].find(*ends[:2])[0])])
+        reverses = self._named.get(relation, self._reverses[relation])
+        return _merge(self._by_pair(relation, ends, reverses))
 
     def hold_out_pairs(self, relation: str | Relation, src: Any, dst: Any) -> dict[Relation, Any]:
         """Find the edges to leave out of a whole split's messages.
@@ -97,7 +102,7 @@ class EdgeExcluder:
         relation, ends = self._checked(relation, src, dst)
         return self.hold_out(relation, [ends])
 
-    def hide(self, targets: Positions) -> Positions:
+    def hide(self, targets: Positions) -> HiddenEdges:
         """What a training step hides of these target edges."""
         found: list[tuple[Relation, np.ndarray]] = []
         for relation, positions in targets.items():
@@ -237,8 +242,8 @@ def _check_map(graph: Graph, relation: Relation, other: Relation, given: Any) ->
     return reverse_ids
 
 
-def _merge(found: Iterable[tuple[Relation, np.ndarray]]) -> Positions:
+def _merge(found: Iterable[tuple[Relation, np.ndarray]]) -> HiddenEdges:
     parts = defaultdict(list)
     for relation, positions in found:
         parts[relation].append(positions)
-    return {relation: np.concatenate(each) for relation, each in parts.items()}
+    return HiddenEdges({relation: np.concatenate(each) for relation, each in parts.items()})

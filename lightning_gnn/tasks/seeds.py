@@ -16,7 +16,7 @@ from lightning_gnn.features.column import Move
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.graph.stores import as_integers, check_range
-from lightning_gnn.sampling.message_graph import Positions
+from lightning_gnn.sampling.message_graph import HiddenEdges, Positions
 
 # What some seeds are of: a node type, a relation, or a name that the task has chosen.
 Target = str | Relation
@@ -101,6 +101,11 @@ def completed(
         raise InputError(
             f"{source} gave {len(seeds)} seeds, but this rank has {count} in this step. Give those "
             "at `step.local_positions`."
+        )
+    if len(seeds.hidden) and not isinstance(seeds.hidden, HiddenEdges):
+        raise InputError(
+            f"{source} gave {seeds.hidden!r:.80} as `hidden`. Give the result of "
+            "`EdgeExcluder.hide_pairs`. For edge ids, get their pairs from `graph.find_edges`."
         )
     if not _is_dict_of_tensors(seeds.labels):
         raise InputError(f"{source} gave labels that are not a dict of tensors by target.")

@@ -159,7 +159,7 @@ def test_own_config_groups(tmp_path, capsys):
         ("fit seed=abc", "seed must be an integer"),
         ("fit sampler.fanouts=[1,", "no viable alternative|mismatched|extraneous"),
         ("fit sampler.fanouts=5", "must be a list"),
-        ("fit model.num_layers=3", r"sampler.fanouts has 2 fan-out\(s\)"),
+        ("fit model.num_layers=3", r"the sampler has 2 fan-out\(s\)"),
         ("fit model.dropout=2", "dropout must be"),
         ("fit trainer.max_epoch=1", "Did you mean 'max_epochs'"),
         ("fit trainer.strategy=dpp", "dpp"),
