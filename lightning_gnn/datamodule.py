@@ -11,8 +11,10 @@ import lightning as L
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from typing_extensions import Unpack
 
 from lightning_gnn.builder.dataset import build_dataset
+from lightning_gnn.builder.keywords import BuildKeywords
 from lightning_gnn.builder.sources.opening import open_source
 from lightning_gnn.containers import plain
 from lightning_gnn.distributed.group import CooperativeGroup
@@ -99,13 +101,13 @@ class GraphDataModule(L.LightningDataModule):
         edge_features: Selection = (),
         prefetch: int = 2,
         num_threads: int | None = None,
-        before_fetch: Transform | Sequence[Transform] = (),
-        after_fetch: Transform | Sequence[Transform] = (),
+        before_fetch: Sequence[Transform] | Transform = (),
+        after_fetch: Sequence[Transform] | Transform = (),
         num_workers: int = 0,
         overlap: bool = True,
         placement: Placement | None = None,
         device: torch.device | str = "cpu",
-        **build_options: Any,
+        **build_options: Unpack[BuildKeywords],
     ) -> None:
         super().__init__()
         self.task = _check_type("task", task or NodeTask(), Task, "NodeTask()")

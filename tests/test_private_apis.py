@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
@@ -69,6 +70,76 @@ def test_batches_are_counted_by_epoch():
     model = Model()
     trainer(max_epochs=2).fit(model)
     assert model.steps == [(0, 0), (0, 1), (1, 0), (1, 1)]
+
+
+class Validating(Model):
+    def train_dataloader(self):
+        return DataLoader(torch.ones(3, 1))
+
+    val_dataloader = train_dataloader
+
+    def validation_step(self, batch):
+        self.steps.append("val")
+
+
+def test_a_fit_tells_where_it_stands():
+    seen = []
+
+    class Watch(L.Callback):
+        def on_train_batch_end(self, run, *_):
+            tests = (
+                private.is_accumulating,
+                private.validates_next,
+                private.is_ending_a_whole_epoch,
+            )
+            seen.append([test(run) for test in (*tests, private.cycles_loaders)])
+
+        on_train_epoch_end = on_train_batch_end
+
+    trainer(callbacks=[Watch()], accumulate_grad_batches=2).fit(Validating())
+    assert seen == [[1, 0, 0, 1], [0, 0, 0, 1], [0, 1, 0, 1], [0, 0, 1, 1]]
+
+
+def test_a_resumed_fit_can_begin_with_a_validation_and_is_then_no_longer_restarting():
+    saver = ModelCheckpoint(".", "saved", every_n_train_steps=3, enable_version_counter=False)
+    trainer(callbacks=[saver], enable_checkpointing=True).fit(Validating())
+
+    class Resume(L.Callback):
+        def on_load_checkpoint(self, run, _, checkpoint):
+            private.mark_batch_completed(checkpoint)
+
+        def on_train_start(self, run, _):
+            private.load_waiting_loader_states(run)
+            private.restart_validation(run)
+            private.mark_step_as_saved(run)
+            assert run.checkpoint_callback._should_skip_saving_checkpoint(run)
+
+        def on_train_epoch_end(self, run, _):
+            assert run.fit_loop.restarting
+            private.allow_plateau_update(run)
+            assert not run.fit_loop.restarting
+
+    model, saver = Validating(), ModelCheckpoint(".", "other", every_n_train_steps=3)
+    run = trainer(callbacks=[Resume(), saver], enable_checkpointing=True, num_sanity_val_steps=0)
+    run.fit(model, ckpt_path="saved.ckpt")
+    assert model.steps == ["val"] * 3
+
+
+def test_launchers_are_told_apart_and_can_forget_their_ranks():
+    runs = [trainer(devices=2, strategy=name) for name in ("ddp", "ddp_spawn")]
+    assert [private.spawns_ranks(run) for run in (*runs, trainer())] == [False, True, False]
+    watched = runs[0].strategy.launcher.procs
+    watched.append("a rank")
+    private.stop_watching_ranks(runs[0])
+    assert not watched
+
+
+def test_a_finalizer_runs_once_and_with_its_owner():
+    calls, owner = [], Model()
+    finalizer = private.finalize_before_children(owner, calls.append, "ran")
+    del owner
+    finalizer()
+    assert calls == ["ran"]
 
 
 @pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_epoch_end"])

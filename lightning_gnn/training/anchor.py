@@ -6,13 +6,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from typing_extensions import Unpack
 
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.nn.stack import LayerFactory
 from lightning_gnn.tasks.edge import target_relations
-from lightning_gnn.training.base import Predictor, as_schema
+from lightning_gnn.training.base import GNNOptions, Predictor, as_schema
 from lightning_gnn.training.metrics import retrieval_scores, widen
 from lightning_gnn.training.retrieval import Ranking
 
@@ -49,7 +50,7 @@ class AnchorPredictor(Predictor):
         ks: Sequence[int] = (10, 50),
         lr: float = 0.003,
         weight_decay: float = 0.0,
-        **options: Any,
+        **options: Unpack[GNNOptions],
     ) -> None:
         schema = as_schema(schema)
         if type(temperature) not in (int, float) or not temperature > 0:

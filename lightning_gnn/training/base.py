@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypedDict
 
 import lightning as L
 import torch
@@ -30,6 +30,19 @@ _SHOWN = ("accuracy", "auroc", "mae", "recall@10")
 _OWN_LAYER = "(a factory of your own)"  # what a checkpoint has in place of that code
 
 
+class GNNOptions(TypedDict, total=False):
+    """The arguments that a ready module passes on to `GNN`. LightningCLI finds them here."""
+
+    hidden_size: int
+    num_layers: int
+    out_size: int | None
+    dropout: float
+    input_dropout: float
+    heads: int
+    layer_norm: bool
+    featureless: str
+
+
 class Predictor(L.LightningModule):
     """A `GNN` that Adam trains, and `Scores` for each of the task's targets."""
 
@@ -42,7 +55,7 @@ class Predictor(L.LightningModule):
         schema: Schema,
         scores: Mapping[Any, Scores],
         settings: dict[str, Any],
-        options: dict[str, Any],
+        options: Mapping[str, Any],
     ) -> None:
         """`settings` has `layer`, `lr`, `weight_decay` and the subclass's own arguments."""
         super().__init__()

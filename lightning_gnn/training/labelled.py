@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.features.frame import Frame
@@ -14,7 +15,7 @@ from lightning_gnn.nn.stack import LayerFactory
 from lightning_gnn.sampling.typed_rows import typed
 from lightning_gnn.tasks.edge import Relations, target_relations
 from lightning_gnn.tasks.graph import GRAPHS
-from lightning_gnn.training.base import Predictor, as_schema
+from lightning_gnn.training.base import GNNOptions, Predictor, as_schema
 from lightning_gnn.training.known_labels import KnownLabels
 from lightning_gnn.training.metrics import label_scores, losses, predictions
 from lightning_gnn.training.pairs import PairHead, ends_of, original_ends
@@ -28,7 +29,7 @@ class _Labelled(Predictor):
         schema: Schema,
         labels: dict[Any, LabelSchema],
         settings: dict[str, Any],
-        options: dict[str, Any],
+        options: Mapping[str, Any],
     ) -> None:
         super().__init__(schema, {t: label_scores(y) for t, y in labels.items()}, settings, options)
         self.labels = labels
@@ -100,7 +101,7 @@ class NodePredictor(_Labelled):
         target: str | Sequence[str] | None = None,
         lr: float = 0.003,
         weight_decay: float = 0.0,
-        **options: Any,
+        **options: Unpack[GNNOptions],
     ) -> None:
         schema = as_schema(schema)
         labelled = [name for name, node in schema.nodes.items() if node.label]
@@ -151,7 +152,7 @@ class EdgePredictor(_Labelled):
         known_labels: bool = True,
         lr: float = 0.003,
         weight_decay: float = 0.0,
-        **options: Any,
+        **options: Unpack[GNNOptions],
     ) -> None:
         schema = as_schema(schema)
         labelled = [r for r, edge in schema.edges.items() if edge.label and not edge.derived]
@@ -225,7 +226,7 @@ class GraphPredictor(_Labelled):
         pooling: str = "sum",
         lr: float = 0.003,
         weight_decay: float = 0.0,
-        **options: Any,
+        **options: Unpack[GNNOptions],
     ) -> None:
         schema = as_schema(schema)
         check_choice("pooling", pooling, ("sum", "mean", "max"))

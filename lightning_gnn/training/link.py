@@ -6,13 +6,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from lightning_gnn.errors import check_choice
 from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.nn.stack import LayerFactory
 from lightning_gnn.tasks.edge import Relations, target_relations
-from lightning_gnn.training.base import Predictor, as_schema
+from lightning_gnn.training.base import GNNOptions, Predictor, as_schema
 from lightning_gnn.training.metrics import link_scores, widen
 from lightning_gnn.training.pairs import DotHead, PairHead, ends_of, original_ends
 
@@ -47,7 +48,7 @@ class LinkPredictor(Predictor):
         ks: Sequence[int] | None = None,
         lr: float = 0.003,
         weight_decay: float = 0.0,
-        **options: Any,
+        **options: Unpack[GNNOptions],
     ) -> None:
         schema = as_schema(schema)
         check_choice("scorer", scorer, ("dot", "mlp"))

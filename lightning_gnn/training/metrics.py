@@ -77,8 +77,9 @@ class Scores(nn.Module):
         return scores
 
     def reset(self) -> None:
-        for metric in (self.count, *self._each.values()):
-            metric.reset()
+        with torch.inference_mode(False):  # a test's new states must serve a fit's validation
+            for metric in (self.count, *self._each.values()):
+                metric.reset()
 
 
 def label_scores(label: LabelSchema) -> Scores:

@@ -77,3 +77,9 @@ class Net(Bare):
 
     def layerwise(self):
         return self.gnn.layerwise()
+
+
+class Saving(lg.NodePredictor):
+    def __init__(self, schema, activation):
+        super().__init__(schema, hidden_size=4)
+        self.hparams["activation"] = activation

@@ -205,3 +205,17 @@ def test_real_graphs(real_data, name, metric, floor):
     """One seed, so the floors are below the five-seed means of docs/benchmarks.md."""
     main(["fit", f"experiment={name}", f"data.source={real_data / name}", "output_dir=out", *QUIET])
     assert metrics("out")[metric] > floor
+
+
+def test_a_run_that_stopped_early_goes_on_only_with_more_patience(tmp_path):
+    def steps(*overrides):
+        line = ["model.lr=0", "trainer.max_epochs=9", "output_dir=run", "model.hidden_size=4"]
+        main(["fit", f"data.source={shop_spec(tmp_path)}", *line, *overrides])
+        return torch.load("run/checkpoints/last.ckpt")["global_step"]
+
+    resume = "ckpt_path=run/checkpoints/last.ckpt"
+    assert [steps("patience=1"), steps(resume, "patience=1"), steps(resume, "patience=3")] == [
+        2,
+        2,
+        4,
+    ]

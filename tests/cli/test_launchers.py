@@ -2,15 +2,18 @@
 
 import json
 import os
+import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 from lightning_gnn.cli.main import main
 from tests.helpers import shop_spec
-from tests.processes import REPO, environment, free_port, run, thorough
+from tests.processes import REPO, environment, free_port, run, start, survivors, thorough
 
 MODULE = [sys.executable, "-m", "lightning_gnn"]
 SCRIPT = [Path(sys.executable).with_name("lightning-gnn")]
@@ -74,6 +77,55 @@ def test_a_sweep_runs_each_job_once(tmp_path, expected, strategy):
     assert json.loads((folders[0] / "metrics.json").read_text()) == expected
     assert output.count("Results are in") == 2
     assert not Path("outputs").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "send"),
+    [
+        ([*TWO, "trainer.strategy=ddp"], os.kill),
+        ([*TWO, "trainer.strategy=ddp_cooperative_fork"], os.kill),
+        (["data.num_workers=1", "data.batch_size=1"], os.killpg),
+        pytest.param([*TWO, "trainer.strategy=ddp_spawn"], os.killpg, marks=thorough),
+        pytest.param(["seed=0,1", "-m"], os.kill, marks=thorough),
+    ],
+    ids=["ddp", "fork", "workers", "spawn", "sweep"],
+)
+def test_sigterm_saves_and_exits_with_143(tmp_path, overrides, send):
+    shop_spec(tmp_path)
+    line = [*MODULE, "fit", *COMMON, "trainer.max_epochs=100000", "output_dir=run", *overrides]
+    job = start(line, log := Path("job.log"), environment(), fork=True)
+    try:
+        deadline = time.monotonic() + 200
+        while not (saved := list(Path("run").glob("**/last.ckpt"))):
+            assert time.monotonic() < deadline, log.read_text()
+            time.sleep(0.05)
+        step = torch.load(saved[0])["global_step"]
+        send(job.pid, signal.SIGTERM)
+        job.wait(100)
+    finally:
+        for process in survivors(job.pid):
+            process.kill()
+    output = log.read_text()
+    assert job.returncode == 143, output
+    assert "Stopped by SIGTERM" in output and "Traceback" not in output, output
+    assert torch.load(saved[0])["global_step"] >= step
+    assert not list(Path("run").glob("**/metrics.json"))
+
+
+def test_a_log_file_gets_a_line_for_each_epoch_and_little_else(tmp_path):
+    shop_spec(tmp_path)
+    line = ["data.source=graph.yaml", "trainer.max_epochs=3", "output_dir=run"]
+    _, output = run(*MODULE, "fit", *line, fork=True)
+    lines = [line for line in output.splitlines() if line.isascii()]  # less the table of scores
+    starts = ["Buil", "Training NodePredictor", "Epoch 0", "Epoch 1", "Epoch 2", "`Trainer.fit`"]
+    assert all(line.startswith((*starts, "Results")) for line in lines), output
+    assert "val/loss" in output and "Tip" not in output and "\r" not in output
+
+
+@pytest.mark.parametrize("launcher", [MODULE[1:], SCRIPT])
+def test_help_imports_no_torch(launcher):
+    _, output = run(sys.executable, "-X", "importtime", *launcher, "--help")
+    assert "lightning-gnn embed" in output and " torch\n" not in output
 
 
 def test_two_hosts_by_the_example_script(tmp_path):

@@ -170,3 +170,31 @@ def test_a_module_without_evaluation_steps_still_trains():
 )
 def test_a_mistake_is_named(overrides, message):
     assert message in refusal(*FIT, *overrides.split())
+
+
+def test_no_saved_setting_can_become_a_target():
+    main([*FIT, "output_dir=run"])
+    checkpoint = torch.load("run/checkpoints/best.ckpt")
+    checkpoint["lightning_gnn_config"]["precision"] = "${oc.create:{_target_:mine.mark}}"
+    torch.save(checkpoint, "edited.ckpt")
+    assert "names code to run" in refusal("test", "ckpt_path=edited.ckpt")
+    assert "mine" not in sys.modules
+
+
+def test_parts_keep_their_trained_arguments_however_they_are_named_again(capsys):
+    Path("conf/sampler").mkdir(parents=True)
+    Path("conf/sampler/walks.yaml").write_text("{_target_: mine.Walks, walks: 2}")
+    own = ["--config-dir=conf", "sampler=walks"]
+    main([*FIT, *own, NAMES[1], NAMES[3], *KEYS[2:], NAMES[4], "output_dir=run"])
+    assert NAMES[2] in refusal("test", BEST, "experiment=tolokers")
+    as_list = "data.before_fetch=[{_target_:mine.mark}]"
+    main(["predict", BEST, *own, NAMES[1], as_list, NAMES[4], "output_dir=run", *QUIET])
+    assert set(pq.read_table("run/predictions")["mark"].to_pylist()) == {42}
+    assert "sampler.walks is 2 here, but was 4 in training" in capsys.readouterr().err
+
+
+def test_a_module_may_have_an_object_among_its_hyperparameters():
+    names = ["+model._target_=mine.Saving", "+model.activation._target_=torch.nn.GELU"]
+    main([*FIT, *names, "output_dir=run"])
+    main(["test", BEST, *names, "output_dir=test", *QUIET])
+    assert metrics("test")["test/loss"] == metrics("run")["test/loss"]

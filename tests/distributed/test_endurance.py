@@ -1,9 +1,11 @@
 """Long runs stay level, and killed ones resume exactly. THOROUGH=1 runs both at full length."""
 
+import json
 import os
 import random
 import signal
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -50,10 +52,12 @@ def test_memory_threads_and_descriptors_stay_level(tmp_path):
         assert (late.amax(0) - early.amax(0) <= torch.tensor([10**7, 2, 0])).all()
 
 
-def fit(ranks, folder, kill_after=None):
-    """In forked ranks, which die together some seconds after their first checkpoint."""
+def fit(ranks, folder, overrides, stop=None):
+    """In forked ranks. `stop` has a signal, the ranks that get it, and the seconds from their first
+    checkpoint until then.
+    """
     last, port, pids = Path(folder, "checkpoints/last.ckpt"), free_port(), []
-    line = ["fit", "data.source=graph.yaml", "model.dropout=0", "checkpoint_every=1"]
+    line = ["fit", "data.source=graph.yaml", "checkpoint_every=1", *overrides]
     line += [f"data.batch_size={6 // ranks}", f"trainer.devices={ranks}", f"output_dir={folder}"]
     line += [f"trainer.max_epochs={KILLS}", "trainer.precision=64-true", "trainer.accelerator=cpu"]
     line += ["trainer.enable_progress_bar=false", *[f"ckpt_path={last}"] * last.exists()]
@@ -63,30 +67,60 @@ def fit(ranks, folder, kill_after=None):
         if not (pid := os.fork()):
             os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
             os.environ["LOCAL_RANK"], rank_zero_only.rank = str(rank), rank
-            main(line)
+            try:
+                main(line)
+            except SystemExit as stopped:
+                os._exit(stopped.code)
             os._exit(0)
         pids.append(pid)
-    if kill_after is not None:
+    expected = 0
+    if stop:
+        number, targets, seconds = stop
         while (last.exists() and last.stat().st_mtime_ns) == before:
             time.sleep(0.002)
-        time.sleep(kill_after)
-        for pid in pids:
-            os.kill(pid, signal.SIGKILL)
+        time.sleep(seconds)
+        for pid in pids[targets]:
+            os.kill(pid, number)
+        expected = 143 if number == signal.SIGTERM else -number
     codes = {os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids}
-    assert codes == {0 if kill_after is None else -signal.SIGKILL}
+    assert codes == {expected}, (stop, codes)
 
 
-def test_killed_runs_resume_exactly_also_at_another_world_size(tmp_path):
+def at_other_world_sizes(parts, moments):
+    overrides = ["model.dropout=0"]
+    fit(1, "whole", overrides)
+    for kill in range(KILLS):
+        stop = (signal.SIGKILL, slice(None), moments.uniform(0, 0.08))
+        fit(1 if kill % 4 == 1 else 2, parts, overrides, stop)
+    fit(2, parts, overrides)
+
+
+def with_dropout_and_accumulation(parts, moments):
+    overrides = ["model.dropout=0.5", "trainer.accumulate_grad_batches=2"]
+    signals = [(signal.SIGKILL, slice(None)), (signal.SIGTERM, slice(1, 2))]
+    signals += [(signal.SIGKILL, slice(None)), (signal.SIGTERM, slice(None))]
+    fit(2, "whole", overrides)
+    for kill in range(KILLS):
+        fit(2, parts, overrides, (*signals[kill % 4], moments.uniform(0, 0.08)))
+    fit(2, parts, overrides)
+
+
+@pytest.mark.parametrize(
+    ("kills", "steps", "tolerance"),
+    [(at_other_world_sizes, 9, 1e-9), (with_dropout_and_accumulation, 5, 0)],
+)
+def test_killed_runs_resume_exactly(tmp_path, kills, steps, tolerance):
     shop_spec(tmp_path, items=100)
-    run(sys.executable, "-m", __name__, timeout=500, fork=True)
-    whole, parts = (torch.load(f"{name}/checkpoints/last.ckpt") for name in ("whole", "parts"))
-    assert parts["global_step"] == whole["global_step"] == 9 * KILLS
-    assert_close(parts["state_dict"], whole["state_dict"], rtol=0, atol=1e-9)
+    # In memory where that can be had, and so on another file system than the temporary folder.
+    elsewhere = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tmp_path
+    with tempfile.TemporaryDirectory(dir=elsewhere) as folder:
+        run(sys.executable, "-m", __name__, kills.__name__, folder, timeout=500, fork=True)
+        whole, parts = (torch.load(f"{name}/checkpoints/last.ckpt") for name in ("whole", folder))
+        scores = [json.loads(Path(name, "metrics.json").read_text()) for name in ("whole", folder)]
+    assert parts["global_step"] == whole["global_step"] == steps * KILLS
+    assert_close(parts["state_dict"], whole["state_dict"], rtol=0, atol=tolerance)
+    assert scores[0] == pytest.approx(scores[1], abs=1e-6)
 
 
 if __name__ == "__main__":
-    fit(1, "whole")
-    moments = random.Random(0)
-    for kill in range(KILLS):
-        fit(1 if kill % 4 == 1 else 2, "parts", moments.uniform(0, 0.08))
-    fit(2, "parts")
+    globals()[sys.argv[1]](sys.argv[2], random.Random(0))

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import torch_geometric.nn as pyg
@@ -85,16 +87,18 @@ def twins(layer):
     return ours, theirs
 
 
-def undirected_graph():
+def undirected_graph(loops=()):
     pairs = random_edges(50, 50, 150, None)
     pairs = pairs[:, pairs[0] != pairs[1]]
-    edge_index, x = torch.cat([pairs, pairs.flip(0)], 1), torch.randn(52, 6)
+    loops = torch.tensor([loops, loops], dtype=torch.int64)
+    edge_index, x = torch.cat([pairs, pairs.flip(0), loops], 1), torch.randn(52, 6)
     return lg.Graph.from_tensors(edge_index, x=x, val=[51, 4, 9, 30], train=[4]), edge_index, x
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-def test_a_layer_on_a_block_equals_pygs_on_the_whole_graph(layer):
-    (graph, edge_index, x), (ours, theirs) = undirected_graph(), twins(layer)
+@pytest.mark.parametrize("loops", [[], [*range(0, 52, 2), 4, 51]], ids=["plain", "self-loops"])
+def test_a_layer_on_a_block_equals_pygs_on_the_whole_graph(layer, loops):
+    (graph, edge_index, x), (ours, theirs) = undirected_graph(loops), twins(layer)
     batch = first_batch(graph, [-1], node_features=[])
     block = batch.blocks[0]
     expected = gradients(theirs(x.requires_grad_(), edge_index)[batch.seeds], x)
@@ -106,12 +110,49 @@ def test_a_layer_on_a_block_equals_pygs_on_the_whole_graph(layer):
 
 
 def test_sampled_gcn_is_unbiased():
-    (graph, edge_index, x), (ours, theirs) = undirected_graph(), twins("gcn")
+    (graph, edge_index, x), (ours, theirs) = undirected_graph([4, 9]), twins("gcn")
     loader = datamodule(graph, [2], prefetch=0).train_dataloader()
     batches = [next(iter(loader)) for _ in range(1500)]
     outs = torch.cat([ours(b.blocks[0].inputs(b.x), b.blocks[0].edge_index) for b in batches])
     error = (outs.mean(0) - theirs(x, edge_index)[4]).abs()
     assert (error < 4 * outs.std(0) / 1500**0.5).all()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_gcn_ignores_self_loops_that_are_hidden_or_held_out(workers):
+    (graph, edge_index, x), (ours, theirs) = undirected_graph(list(range(52))), twins("gcn")
+    loops = edge_index.shape[1] - 52 + torch.arange(52)
+    task = lg.LinkTask(train=loops[:20], val=loops[20:40])
+    data = datamodule(graph, [-1], 20, task=task, num_workers=workers)
+    batch = next(iter(data.train_dataloader()))
+    block = copy.deepcopy(batch.blocks[0].adjacency)
+    found = ours(batch.blocks[0].inputs(batch.x), block)
+    assert_close(found, theirs(x, edge_index)[batch.blocks[0].dst_ids])
+
+
+@pytest.mark.parametrize("layer", ["sage", "gcn", "gin"])
+def test_second_derivatives_equal_finite_differences(layer, monkeypatch):
+    monkeypatch.setattr(dense, "_LARGE", 1)  # so that the linear maps use their kernels too
+    batch = first_batch(homogeneous(30, 60, train=5, val=3, test=[0]), [3, 2])
+    options = {"hidden_size": 3, "layer_norm": layer == "gin"}
+    gnn = lg.nn.GNN(batch.graph.schema, layer, **options).double()
+    layers = gnn.layerwise().layers
+
+    def force(x):
+        h = layers[1](batch.blocks[1], layers[0](batch.blocks[0], x * 1))["node"]
+        return torch.autograd.grad(h.tanh().sum(), x, create_graph=True)[0]
+
+    x, weights = batch.x.double().requires_grad_(), tuple(gnn.parameters())
+    assert torch.autograd.gradcheck(lambda x, *_: force(x), (x, *weights), fast_mode=True)
+
+
+def test_a_second_derivative_through_attention_is_an_error():
+    batch, conv = first_batch(homogeneous(), [3]), lg.nn.GATConv(6, 4)
+    x, block = batch.x.clone().requires_grad_(), batch.blocks[0]
+    out = conv(block.inputs(x), block.adjacency).tanh().sum()
+    (force,) = torch.autograd.grad(out, x, create_graph=True)
+    with pytest.raises(RuntimeError, match="not implemented"):
+        torch.autograd.grad(force.square().sum(), conv.src.weight)
 
 
 def test_an_edited_edge_index_is_honoured():

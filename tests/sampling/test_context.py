@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import lightning_gnn as lg
-from tests.helpers import GRAPHS, batch_hash, datamodule, homogeneous
+from tests.helpers import CITES, GRAPHS, WRITES, batch_hash, datamodule, homogeneous
 from tests.sampling.subgraphs import RandomWalks, edge_list, induced
 from tests.tasks.graphs import EDGE, carried, linked
 
@@ -181,3 +181,46 @@ def first_hop(seeds, context):
 def test_a_mistake_is_named(function, message):
     with pytest.raises(lg.InputError, match=message):
         sampled_by(function)
+
+
+def test_walkers_draw_anew_at_each_move_along_each_relation_and_for_each_type():
+    numbers = []
+
+    def draw(seeds, context):
+        walkers = seeds["paper"].repeat(2)
+        for _ in range(2):
+            numbers.append(context.random(walkers, "jump"))
+            walkers = context.nodes("paper", walkers.ids, like=walkers)
+        for relation in (CITES, WRITES):
+            numbers.append(context.random(context.neighbors(walkers, relation, 1).sources, "jump"))
+        numbers.extend(context.random(context.nodes(t, [1]), "jump") for t in ("paper", "author"))
+        return context.induced_subgraph([])
+
+    sampled_by(draw, GRAPHS["heterogeneous"]())
+    assert len(torch.cat(numbers).unique()) == len(torch.cat(numbers))
+
+
+def test_editing_the_seeds_ids_changes_no_batch():
+    def edit(seeds, context):
+        seeds["node"].ids.zero_()
+        return context.induced_subgraph([])
+
+    batch = sampled_by(edit)
+    assert torch.equal(batch.input_ids, batch.seeds)
+
+
+def test_new_sampling_code_inherits_no_ability_and_no_dead_method():
+    class Mixin:
+        def sample(self, seeds, context):
+            return context.induced_subgraph([])
+
+    class Mixed(Mixin, lg.NeighborSampler):
+        pass
+
+    class Choosing(lg.ShadowSampler):
+        def choose(self, hop):
+            return []
+
+    assert not (Mixed.supports_gpu or Mixed.supports_cooperation or Mixed.supports_time)
+    with pytest.raises(lg.InputError, match="choose would never run"):
+        datamodule(homogeneous(), sampler=Choosing())

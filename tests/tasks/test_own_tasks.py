@@ -134,3 +134,44 @@ def test_time_is_refused_unless_declared():
     (batch,) = datamodule(graph, task=Timed(), sampler=sampler).val_dataloader()
     degree = int((graph.find_edges(range(1200))[1] == 4).sum())
     assert batch.blocks[0].adjacency.counts().tolist() == [0, degree]
+
+
+@pytest.mark.parametrize(
+    ("hide", "counts"), [({"buys": "sold_to"}, [1, 1]), ("edge", [1]), ("none", [])]
+)
+def test_hiding_pairs_honours_hide(hide, counts):
+    edges = {
+        ("u", "buys", "i"): [[0, 1, 2], [0, 1, 2]],
+        ("i", "sold_to", "u"): [[0, 1, 2], [0, 2, 1]],
+    }
+    excluder = lg.EdgeExcluder(lg.Graph.from_tensors(edges), ["buys"], hide)
+    hidden = excluder.hide_pairs("buys", [0], [0])
+    assert [len(each) for each in hidden.values()] == counts
+    assert [len(each) for each in (hidden | hidden).values()] == [2 * n for n in counts]
+
+
+def batch_of(**options):
+    class Given(lg.SeedSet):
+        def __len__(self):
+            return 2
+
+        def take(self, step):
+            return lg.Seeds({"node": torch.arange(2)}, **options)
+
+    class Own(lg.NodeTask):
+        def seeds(self, graph, split):
+            return Given()
+
+    graph = lg.Graph.from_tensors([[0], [1]], y=[0, 1])
+    return next(iter(lg.GraphDataModule(graph, Own(), prefetch=0).train_dataloader()))
+
+
+def test_edge_ids_are_not_taken_for_hidden_edges():
+    with pytest.raises(lg.InputError, match="hide_pairs"):
+        batch_of(hidden={"edge": torch.arange(1)})
+
+
+def test_a_field_is_readable_under_its_name_or_refused():
+    assert batch_of(fields={"pairs": torch.ones(2, 2)}).pairs.shape == (2, 2)
+    with pytest.raises(lg.InputError, match="'pool' is a name of Batch"):
+        batch_of(fields={"pool": torch.ones(2)})

@@ -1,10 +1,14 @@
+from contextlib import nullcontext
+
 import lightning as L
 import pytest
 import torch
+import torch_geometric.nn as pyg
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from torch.testing import assert_close
 
 import lightning_gnn as lg
+from lightning_gnn.graph.compatibility import check_rows_follow_ids
 from tests.helpers import Recorder, datamodule, heterogeneous, predictor, shop_spec, trainer
 
 
@@ -207,6 +211,36 @@ def test_a_users_own_model_is_guarded_too(tmp_path):
         predict(shop(tmp_path / "renumbered", partitions=4))
     with pytest.raises(lg.InputError, match="the label of n"):
         predict(shop(tmp_path / "relabelled", labels=("dear", "free")))
+
+
+def holding(name, value):
+    module = torch.nn.Module()
+    if isinstance(value, torch.nn.Module | torch.nn.Parameter):
+        setattr(module, name, value)
+    else:
+        module.register_buffer(name, value, persistent=name != "rebuilt")
+    return module
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "refused"),
+    [
+        ("vector", lambda: torch.nn.Parameter(torch.zeros(5)), True),
+        ("columns", lambda: torch.nn.Parameter(torch.zeros(3, 5)), True),
+        ("buffer", lambda: torch.zeros(5), True),
+        ("listed", lambda: torch.nn.ParameterList([torch.zeros(6, 2)]), True),
+        ("all_nodes", lambda: torch.nn.Embedding(45, 2), True),
+        ("rebuilt", lambda: torch.zeros(5), False),
+        ("attention", lambda: lg.nn.GATConv(5, 5, heads=5), False),
+        ("pyg", lambda: pyg.GATConv(5, 1, heads=5), False),
+        ("norm", lambda: torch.nn.BatchNorm1d(5), False),
+    ],
+)
+def test_a_table_of_any_shape_is_refused_on_renumbered_nodes(tmp_path, name, make, refused):
+    old, new = shop(tmp_path / "a").schema, shop(tmp_path / "b", partitions=4).schema
+    digests = {name: ids.digest for name, ids in old.id_maps.items()}
+    with pytest.raises(lg.InputError, match=name) if refused else nullcontext():
+        check_rows_follow_ids(holding(name, make()), old, digests, new)
 
 
 def test_batches_without_their_datamodule_are_checked_too(tmp_path):

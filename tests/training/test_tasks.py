@@ -1,3 +1,5 @@
+import warnings
+
 """The ready modules of the edge-based tasks, and the metrics of ranks."""
 
 import numpy as np
@@ -93,3 +95,25 @@ def test_a_target_without_seeds_has_no_scores():
     model = lg.LinkPredictor(data.schema, target=["buys", "similar"], hidden_size=8)
     (scores,) = trainer().test(model, data, verbose=False)
     assert {name.split("/")[1] for name in scores} == {"loss", "buys"}
+
+
+def test_a_ready_module_says_once_that_it_ignores_edge_features():
+    edges = {("n", f"r{i}", "n"): [[0], [1]] for i in range(7)}
+    features = dict.fromkeys(edges, torch.ones(1, 2))
+    graph = lg.Graph.from_tensors(edges, y={"n": [0, 1]}, edge_features=features)
+    with pytest.warns(UserWarning, match="ignores the edge features of 'r0'.* and 2 more") as said:
+        lg.NodePredictor(graph.schema)
+    assert len(said) == 1
+    rated = lg.Graph.from_tensors([[0], [1]], edge_y=[0.5], edge_features=torch.ones(1, 2))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        lg.EdgePredictor(rated.schema)  # whose head reads them
+
+
+def test_edges_that_leave_a_split_get_one_warning_for_all_relations():
+    edges = {("n", f"r{i}", "n"): [[0, 0, 1], [1, 1, 2]] for i in range(3)}
+    train, test = dict.fromkeys(edges, (0, 2)), dict.fromkeys(edges, (1,))
+    task = lg.LinkTask(list(edges), train=train, test=test)
+    with pytest.warns(UserWarning, match="3 train edge.* of 'r0', 'r1', 'r2' join") as said:
+        assert lg.GraphDataModule(lg.Graph.from_tensors(edges), task).num_seeds("train") == 3
+    assert len(said) == 1
