@@ -12,7 +12,7 @@ from lightning_gnn.errors import InputError
 from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.nn.stack import LayerFactory
-from lightning_gnn.tasks.edge import target_relations
+from lightning_gnn.tasks.edge import Relations, target_relations
 from lightning_gnn.training.base import GNNOptions, Predictor, as_schema
 from lightning_gnn.training.metrics import retrieval_scores, widen
 from lightning_gnn.training.retrieval import Ranking
@@ -45,7 +45,7 @@ class AnchorPredictor(Predictor):
         schema: Schema | Mapping[str, Any],
         layer: str | LayerFactory = "sage",
         *,
-        target: str | Relation | None = None,
+        target: Relations = None,
         temperature: float = 0.07,
         ks: Sequence[int] = (10, 50),
         lr: float = 0.003,

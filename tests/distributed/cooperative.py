@@ -185,6 +185,11 @@ class Faulty(lg.NodePredictor):
             batch.to_pyg()
         if self.fault == "no outputs":
             return conv(block.inputs(batch.x), block.edge_index)[: batch.batch_size].sum()
+        if self.fault == "second derivative":
+            x = batch.x.clone().requires_grad_()
+            out = batch.outputs(conv(block.inputs(x * 1), block.edge_index)).tanh().sum()
+            (force,) = torch.autograd.grad(out, x, create_graph=True)
+            torch.autograd.grad(force.square().sum(), conv.linear.weight)
         if self.fault == "shapes":
             return torch.zeros(0)[block.edge_index[0] + 1]
         # No inputs, and the rows happen to fit.
@@ -202,7 +207,7 @@ def faults(size):
     def run(**options):
         return make_trainer(size, STRATEGY, limit_val_batches=0, **options)
 
-    names = ("to_pyg", "no outputs", "no inputs", "shapes")
+    names = ("to_pyg", "no outputs", "no inputs", "shapes", "second derivative")
     errors = {n: attempt(lambda d, n=n: run().fit(Faulty(d.schema, n), d)) for n in names}
     errors["loader"] = attempt(lambda d: run().fit(predictor(d), d.train_dataloader()))
     errors["clock"] = attempt(lambda d: run(val_check_interval="00:00:00:01").fit(predictor(d), d))

@@ -91,6 +91,7 @@ def test_no_thread_or_group_is_left(ranks):
         ("no inputs", ["did not call `batch.blocks[0].inputs(h)`", "conv(block.inputs(h)"]),
         ("shapes", ["out of bounds", "did not call `batch.blocks[0].inputs(h)`"]),
         ("loader", ["needs the GraphDataModule itself"]),
+        ("second derivative", ["no second derivative"]),
         ("clock", ["as a number of batches"]),
     ],
 )

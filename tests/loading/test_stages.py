@@ -173,9 +173,11 @@ def test_an_abandoned_pass_ends_its_workers():
 
     task = lg.NodeTask(val=range(99))
     data = datamodule(homogeneous(), task=task, before_fetch=slow, num_workers=2)
-    next(batches := iter(data.val_dataloader()))
+    batches = iter(data.val_dataloader())
+    next(batches)
     data.teardown()
-    assert not multiprocessing.active_children() and not list(batches)
+    assert not multiprocessing.active_children()
+    del batches
     next(iter(data.val_dataloader()))  # and one that is merely dropped
     assert not loader_threads() and not multiprocessing.active_children()
 

@@ -1,6 +1,6 @@
-import warnings
-
 """The ready modules of the edge-based tasks, and the metrics of ranks."""
+
+import warnings
 
 import numpy as np
 import pytest
