@@ -20,6 +20,7 @@ from lightning_gnn.builder.storage import staging
 from lightning_gnn.distributed.hosts import Hosts
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.graph import Graph
+from lightning_gnn.graph.reverses import is_doubled
 from lightning_gnn.graph.storage import FORMAT_VERSION, POINTER, read_record
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class BuildCache:
         stamp = self._stamp()
         graph, stored_stamp = self._open_current(warn=False)
         if graph and stored_stamp == stamp and self._is_reusable(graph, shared=True):
+            _warn_if_doubled(graph)
             return graph
         return None
 
@@ -60,11 +62,13 @@ class BuildCache:
                 self.hosts.gather(None)
                 folder = self._update(stamp, shared, owns_root)
                 self.hosts.gather(None)
-                return Graph.open(folder)
+                graph = Graph.open(folder)
         except OSError as error:
             raise InputError(
                 f"Cannot build in {self.root}: {error}. Choose a writable root with room."
             ) from error
+        _warn_if_doubled(graph)
+        return graph
 
     def _update(self, stamp: str, shared: bool, owns_root: bool) -> Path:
         """Return the folder of an up-to-date build. The caller holds the root's lock."""
@@ -85,8 +89,7 @@ class BuildCache:
                     file.fetch(scratch)
             stamps_before = self._local_stamps(spec)
             content_hash = self._digest(spec, File.checksum)
-            stored_hash = manifest.get("sources", manifest.get("fingerprint"))
-            unchanged = all(self.hosts.gather(stored_hash == content_hash))
+            unchanged = all(self.hosts.gather(_content_hash_of(manifest) == content_hash))
             if not unchanged or not folder:
                 folder = new_folder
                 self._build(spec, folder, scratch, content_hash, stamps_before, shared)
@@ -119,18 +122,18 @@ class BuildCache:
         report = log.info if options.progress else log.debug
         report("Building the dataset in %s", self.root)
         context = BuildContext(hosts, Scratch(scratch, options.memory_limit // 3), options)
-        entries, uses_encode_like = write_arrays(
-            spec, Folder(build, context, is_private=not shared)
-        )
+        folder = Folder(build, context, is_private=not shared)
+        entries, uses_encode_like = write_arrays(spec, folder)
         if self._local_stamps(spec) != stamps_before:
             raise InputError(
                 f"A source file changed while {self.root} was being built. Build again."
             )
+        hashes = {"fingerprint": content_hash, "content_hash": content_hash}
         if uses_encode_like:
-            fingerprint = _hash([content_hash, options.encode_like])
-            hashes = {"fingerprint": fingerprint, "sources": content_hash}
-        else:
-            hashes = {"fingerprint": content_hash}
+            hashes["fingerprint"] = _hash([content_hash, options.encode_like])
+            hashes["sources"] = content_hash
+        if folder.corrections:
+            hashes["fingerprint"] = _hash([hashes["fingerprint"], sorted(folder.corrections)])
         staging.flush(build, hosts)
         if not shared or hosts.rank == 0:
             staging.seal(build, {**hashes, "options": options.identity(), **entries})
@@ -190,6 +193,29 @@ class BuildCache:
         if len(set(self.hosts.gather(digest))) > 1:
             raise InputError("The machines have different specs or options. Give all the same.")
         return digest
+
+
+def _content_hash_of(manifest: dict[str, Any]) -> str | None:
+    """Return the content hash of a build. Release 0.1.0 stored it under the other two keys."""
+    return manifest.get("content_hash") or manifest.get("sources") or manifest.get("fingerprint")
+
+
+def _warn_if_doubled(graph: Graph) -> None:
+    """Warn of a build in which release 0.1.0 has doubled a table that lists both directions.
+
+    It is not replaced unasked, as the checkpoints that were trained on it resume on no other.
+    """
+    if "content_hash" in graph.manifest or graph.part:
+        return
+    for relation, edge in graph.schema.edges.items():
+        if edge.reverse == relation[1] and is_doubled(graph, relation):
+            log.warning(
+                "%s holds most edges of %r more than once. The release that built it doubled an "
+                "`undirected` table that lists both directions. Build with `force=true` to correct "
+                "that, in another root if a run must still resume on this one.",
+                graph.path,
+                relation[1],
+            )
 
 
 def _hash(data: Any, default: Callable[[Any], Any] | None = None) -> str:

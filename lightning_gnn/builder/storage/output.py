@@ -32,6 +32,9 @@ class Folder:
     is_private: bool
     name: str = ""
     row_bounds: dict[str, list[int]] = field(default_factory=dict)  # by file, each machine's rows
+    # The ways in which the arrays differ from those that release 0.1.0 made of the same sources.
+    # They go into the fingerprint, and must be the same on every machine.
+    corrections: set[str] = field(default_factory=set)
 
     def __truediv__(self, name: str) -> Folder:
         (self.root / self.name / name).mkdir(parents=True, exist_ok=True)
@@ -44,6 +47,14 @@ class Folder:
 
     def path(self, file: str) -> Path:
         return self.root / self.name / file
+
+    def clear(self) -> None:
+        """Remove the folder's arrays, so that they can be written anew. This is collective."""
+        self.context.hosts.gather(None)
+        if self.writes_copies:
+            for path in (self.root / self.name).glob("*.npy"):
+                path.unlink()
+        self.context.hosts.gather(None)
 
     def save(self, name: str, array: np.ndarray) -> None:
         """Write an array of which every machine has a whole copy."""

@@ -68,36 +68,37 @@ def pair_sorter(
     return Sorter(context, record_types | field_types, bounds)
 
 
+def sorted_runs(sorter: Sorter) -> Iterator[Fields]:
+    return (run.fields for run in sorter.sorted())
+
+
 def write_csc(
     folder: Folder,
-    sorter: Sorter,
+    runs: Iterable[Fields],
+    count: int,
     field_types: FieldTypes,
     *,
     num_others: int,
     num_keys: int,
     degree_name: str,
     rank_name: str,
-    adjust: Callable[[Fields], None] | None = None,
 ) -> WrittenCSC:
-    """Write a filled sorter's edges as `indptr`, `indices` and the arrays in `field_types`.
+    """Write sorted edges as `indptr`, `indices` and the arrays in `field_types`.
 
-    The degrees of the "other" ends are saved as `degree_name`, and the ranks as `rank_name`.
-    `adjust` may change each batch of sorted records in place before it is written.
+    `runs` has this machine's `count` edges. The degrees of the "other" ends are saved as
+    `degree_name`, and the ranks as `rank_name`.
     """
     context = folder.context
-    bounds = context.hosts.bounds(sorter.count)
+    bounds = context.hosts.bounds(count)
     offset_dtype = index_dtype(bounds[-1])
     indptr = context.scratch.zeros(num_keys + 1, offset_dtype)
     degree = context.scratch.zeros(num_others, offset_dtype)
 
     def parts() -> Iterator[Fields]:
-        with context.progress_bar("Sorting edges", sorter.count) as bar:
-            for run in sorter.sorted():
-                fields = run.fields
+        with context.progress_bar("Sorting edges", count) as bar:
+            for fields in runs:
                 count_ids(fields["key"], indptr[1:])
                 count_ids(fields["other"], degree)
-                if adjust:
-                    adjust(fields)
                 yield fields | {"indices": fields["other"], rank_name: fields["rank"]}
                 bar.update(len(fields["key"]))
 

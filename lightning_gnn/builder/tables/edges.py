@@ -1,18 +1,26 @@
 """Building one edge table into its relation, and the reverse relation if it has one."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
 from lightning_gnn.builder.context import BuildContext
 from lightning_gnn.builder.spec.fields import EdgeSpec
 from lightning_gnn.builder.storage.output import Folder
-from lightning_gnn.builder.storage.sorter import Fields, FieldTypes, Sorter
+from lightning_gnn.builder.storage.sorter import Fields, Sorter
 from lightning_gnn.builder.tables.chunks import Chunk
-from lightning_gnn.builder.tables.csc import WrittenCSC, pair_sorter, write_csc, write_csr
+from lightning_gnn.builder.tables.csc import (
+    WrittenCSC,
+    pair_sorter,
+    sorted_runs,
+    write_csc,
+    write_csr,
+)
 from lightning_gnn.builder.tables.nodes import NodeBuilder
+from lightning_gnn.builder.tables.opposites import OppositeMatcher, Tally
 from lightning_gnn.builder.tables.table import Table, known_rows
 from lightning_gnn.graph.csr import check_inside_graphs
 from lightning_gnn.graph.schema import LABEL_EDGES, Relation, TypeSchema
@@ -103,34 +111,101 @@ class EdgeBuilder:
         row_bytes = 2 * records_per_row * sorter.row_bytes
         sorter.fill(self._records, table.chunks("Joining", table.columns, row_bytes))
         self._finish_join()
-        count = context.hosts.bounds(sorter.count)[-1]
-        field_types: FieldTypes = {
-            "rows": (index_dtype(max(count, num_rows)), ()),
-            **table.field_types,
-        }
-
-        def ranks_to_rows(fields: Fields) -> None:
-            fields["rank"][fields["rank"] >= num_rows] -= num_rows
-
-        def write(
-            relation: Relation, edges: Sorter, src: NodeBuilder, dst: NodeBuilder
-        ) -> WrittenCSC:
-            return write_csc(
-                folders[relation],
-                edges,
-                field_types,
-                num_others=src.ids.count,
-                num_keys=dst.ids.count,
-                degree_name="out-degree",
-                rank_name="rows",
-                adjust=ranks_to_rows,
-            )
-
-        forward = write(self.relations[0], sorter, self.src, self.dst)
+        folder = folders[self.relations[0]]
+        if self.spec.undirected:
+            return [self._write_undirected(folder, sorter)]
+        forward = self._write_csc(folder, sorted_runs(sorter), sorter.count, self.src, self.dst)
         if not self.spec.reverse:
             return [forward]
         sorter = forward.flipped(context, table.field_types, self.src.bounds, "rows")
-        return [forward, write(self.relations[1], sorter, self.dst, self.src)]
+        folder = folders[self.relations[1]]
+        backward = self._write_csc(folder, sorted_runs(sorter), sorter.count, self.dst, self.src)
+        if self.src is self.dst and not table.field_types:
+            self._warn_if_copy(forward, backward)
+        return [forward, backward]
+
+    def _write_undirected(self, folder: Folder, sorter: Sorter) -> WrittenCSC:
+        """Write each row and its opposite, unless the table lists that opposite itself.
+
+        That shows only once the edges are sorted, when their files are already laid out. So the
+        usual table is written once, and one that lists both directions is written again.
+        """
+        context = self._context
+        part_rows = max(context.options.chunk_bytes // (sorter.row_bytes + 32), 1)
+        matcher = OppositeMatcher(
+            list(self.table.field_types), self.table.spool.num_rows, part_rows
+        )
+        runs = chain.from_iterable(map(matcher.count, sorted_runs(sorter)))
+        written = self._write_csc(folder, runs, sorter.count, self.src, self.dst)
+        tallies = context.hosts.gather(matcher.tally)
+        self._report_opposites(tallies)
+        if not any(tally.redundant for tally in tallies):
+            return written
+
+        del written
+        folder.clear()
+        folder.corrections.add("opposites")
+        count = sorter.count - matcher.tally.redundant
+        runs = chain.from_iterable(map(matcher.remove, sorted_runs(sorter)))
+        return self._write_csc(folder, runs, count, self.src, self.dst)
+
+    def _write_csc(
+        self, folder: Folder, runs: Iterable[Fields], count: int, src: NodeBuilder, dst: NodeBuilder
+    ) -> WrittenCSC:
+        num_rows = self.table.spool.num_rows
+        total = self._context.hosts.bounds(count)[-1]
+
+        def ranks_to_rows(fields: Fields) -> Fields:
+            fields["rank"][fields["rank"] >= num_rows] -= num_rows
+            return fields
+
+        return write_csc(
+            folder,
+            map(ranks_to_rows, runs),
+            count,
+            {"rows": (index_dtype(max(total, num_rows)), ()), **self.table.field_types},
+            num_others=src.ids.count,
+            num_keys=dst.ids.count,
+            degree_name="out-degree",
+            rank_name="rows",
+        )
+
+    def _report_opposites(self, tallies: list[Tally]) -> None:
+        redundant = sum(tally.redundant for tally in tallies)
+        if redundant and self._context.options.progress:
+            message = "%s: %s rows have their opposite in the table, so it is not added again."
+            log.info(message, self.spec.place, f"{redundant:,}")
+        examples = [tally.example for tally in tallies if tally.example]
+        if examples:
+            log.warning(
+                "%s is `undirected`, but lists %s pair(s) of nodes in both directions with "
+                "different features, labels, times, weights or splits, such as in its data rows %d "
+                "and %d. Both rows are kept, so such a pair has two edges each way. If the table "
+                "lists both directions of every edge, remove `undirected`.",
+                self.spec.place,
+                f"{sum(tally.conflicts for tally in tallies):,}",
+                examples[0][0] + 1,
+                examples[0][1] + 1,
+            )
+
+    def _warn_if_copy(self, forward: WrittenCSC, backward: WrittenCSC) -> None:
+        """Warn if the table lists both directions of every edge, so that `reverse` repeats it."""
+        context = self._context
+
+        def equal(ours: np.ndarray, theirs: np.ndarray) -> bool:
+            parts = context.slices(len(ours))
+            return all(np.array_equal(ours[part], theirs[part]) for part in parts)
+
+        is_copy = equal(forward.indptr, backward.indptr) and equal(
+            forward.rows["indices"], backward.rows["indices"]
+        )
+        if all(context.hosts.gather(is_copy)) and forward.bounds[-1]:
+            log.warning(
+                "%s lists both directions of every edge, so its reverse %r is a copy of it. "
+                "Replace `reverse` with `undirected: true`.",
+                self.spec.place,
+                self.spec.reverse,
+            )
 
     def _records(self, chunk: Chunk) -> Fields:
         """Turn a chunk's rows into records for the sorter.
@@ -164,7 +239,11 @@ class EdgeBuilder:
         for end, found in zip((self.spec.src, self.spec.dst), numbers):
             if self.spec.unknown == "error" and not kept.all():
                 problem = f"an unknown endpoint, which is no node of type {end.type!r}"
-                fix = "Add those nodes, or set `unknown: drop` or `unknown: create`."
+                fix = (
+                    "Check that both tables write the ids alike (case, leading zeros, decimals), "
+                    "and that `src` and `dst` name the right columns and types. If the nodes are "
+                    "really missing, add them; the spec's `unknown` key has the other choices."
+                )
                 self.table.row_errors.add(chunk, end.column, found < 0, problem, fix)
             elif self._example is None and not kept.all() and found.min() < 0:
                 self._example = chunk.columns[end.column][int(found.argmin())].as_py()
@@ -202,7 +281,8 @@ class EdgeBuilder:
         sorter = csc.flipped(context, field_types, source.bounds, None)
         transposed = write_csc(
             folder,
-            sorter,
+            sorted_runs(sorter),
+            sorter.count,
             {"ids": position_type, **field_types},
             num_others=len(csc.indptr) - 1,
             num_keys=source.ids.count,
