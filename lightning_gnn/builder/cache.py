@@ -17,6 +17,7 @@ from lightning_gnn.builder.sources.files import File, is_url
 from lightning_gnn.builder.sources.source import Source
 from lightning_gnn.builder.spec.fields import LATER_FIELDS, Spec
 from lightning_gnn.builder.storage import staging
+from lightning_gnn.builder.storage.disk import cannot_build
 from lightning_gnn.distributed.hosts import Hosts
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.graph import Graph
@@ -64,9 +65,7 @@ class BuildCache:
                 self.hosts.gather(None)
                 graph = Graph.open(folder)
         except OSError as error:
-            raise InputError(
-                f"Cannot build in {self.root}: {error}. Choose a writable root with room."
-            ) from error
+            raise cannot_build(self.root, error) from error
         _warn_if_doubled(graph)
         return graph
 

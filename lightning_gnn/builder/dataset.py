@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from lightning_gnn.builder.child_process import in_child
 from lightning_gnn.builder.options import Options
 from lightning_gnn.builder.plugins import Partitioner, Splitter
 from lightning_gnn.builder.sources.source import recognize_source
+from lightning_gnn.builder.storage.temporary import make_permanent, temporary_root
 from lightning_gnn.distributed.hosts import Hosts
 from lightning_gnn.distributed.rendezvous import Rendezvous
 from lightning_gnn.errors import check_int
@@ -43,9 +44,10 @@ def build_dataset(
 
     Args:
         spec: A YAML spec, a folder that holds `graph.yaml`, or the same content as a mapping. It
-            may also be a GiGL, OGB, GraphBolt or TU dataset, PyG's graphs or datasets, or a SciPy
-            sparse matrix.
-        root: The folder for the dataset. Defaults to one under `~/.cache/lightning_gnn`.
+            may also be a GiGL, OGB, GraphBolt or TU dataset, PyG's graphs or datasets, a
+            MatrixMarket file, or a SciPy sparse matrix.
+        root: The folder for the dataset. Defaults to one under `~/.cache/lightning_gnn`, which
+            keeps only the latest few datasets of objects in memory.
         partitions: How many id ranges each node type is cut into. Defaults to one per machine, or
             to the number in a saved assignment.
         partitioner: How nodes are assigned to partitions: "hash" of the original ids (the
@@ -112,4 +114,10 @@ def _build_cache(arguments: dict[str, Any], hosts: Hosts | None) -> Iterator[Bui
         root = arguments["root"]
         if root is None:
             root = source.default_root(options, spread=hosts is not None)
-        yield BuildCache(source, Path(root).expanduser(), options, hosts or Hosts())
+            is_temporary = source.in_memory
+        else:
+            root = Path(root).expanduser()
+            is_temporary = False
+            make_permanent(root)
+        with temporary_root(root) if is_temporary else nullcontext():
+            yield BuildCache(source, root, options, hosts or Hosts())

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_gnn.errors import InputError
+from lightning_gnn.errors import InputError, size_text
 from lightning_gnn.features.column import Column
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.features.store import FeatureStore
@@ -15,11 +15,13 @@ from lightning_gnn.graph.schema import (
     LabelSchema,
     TypeSchema,
 )
+from lightning_gnn.graph.sparse import entries_of, is_sparse_matrix
 from lightning_gnn.graph.stores import (
     EdgeStore,
     Store,
     as_integers,
 )
+from lightning_gnn.kernels.device import host_bytes
 
 _MAX_CLASSES = 1 << 24
 
@@ -52,13 +54,28 @@ def unread(features: Mapping[str, Any]) -> Mapping[str, Any]:
     return features.columns if isinstance(features, Frame) else features
 
 
+def as_dense(place: str, value: Any) -> Any:
+    """A sparse matrix as a dense tensor. Anything else is returned as it is."""
+    if not is_sparse_matrix(value):
+        return value
+    entries = entries_of(place, value)
+    num_rows, num_columns = entries.shape
+    size = num_rows * num_columns * entries.values.element_size()
+    if size > host_bytes():
+        raise InputError(
+            f"{place} is sparse, and takes {size_text(size)} when dense, which is more than this "
+            "machine's memory. Give one PyG `Data` to `build_dataset`, which keeps it on disk."
+        )
+    (dense,) = entries.dense_parts(max(num_rows, 1))
+    return dense
+
+
 def as_rows(place: str, value: Any, count: int) -> Tensor:
+    value = as_dense(place, value)
     try:
-        rows = torch.as_tensor(value).detach().cpu()
+        rows = torch.as_tensor(value).detach().cpu().to_dense()
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{place} must be a tensor of numbers: {error}") from None
-    if rows.layout != torch.strided:
-        raise InputError(f"{place} is sparse. Call `.to_dense()` on it.")
     if rows.dim() == 0 or len(rows) != count:
         raise InputError(f"{place} has shape {tuple(rows.shape)}, but needs {count:,} rows.")
     return rows.contiguous()
@@ -74,7 +91,8 @@ def as_finite(place: str, value: Any, count: int) -> Tensor:
         bad = (~rows.isfinite()).reshape(count, -1).any(1).nonzero()
         raise InputError(
             f"{place} has NaN or infinite values in {len(bad):,} row(s), for example row "
-            f"{int(bad[0])}. Fill them in, for instance with `torch.nan_to_num`."
+            f"{int(bad[0])}. Find where they come from, or fill them in with a value that "
+            "suits the column, such as its mean."
         )
     return rows
 
@@ -98,14 +116,15 @@ def as_labels(place: str, value: Any, count: int) -> Tensor:
         label = label.reshape(count).long()
         if count and label.max() >= _MAX_CLASSES:
             raise InputError(
-                f"{place} has the class {int(label.max())}. Number classes from 0, "
-                "or give floats for regression."
+                f"{place} has the class {int(label.max())}. Number the classes from 0, as "
+                "`torch.unique(return_inverse=True)` does. If these are quantities, give floats."
             )
         return label
     if not _is_binary(label):
         raise InputError(
-            f"{place} is a matrix of integers other than 0 and 1. Give 0s and 1s for "
-            "multi-label classification, or floats for regression."
+            f"{place} is a matrix of integers other than 0 and 1. For multi-label "
+            "classification, give floats: 0, 1, and NaN for a blank. For regression, give floats "
+            "too; for classes, one column."
         )
     return label.float()
 

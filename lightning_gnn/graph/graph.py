@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.features.frame import Frame
-from lightning_gnn.graph import tensors
+from lightning_gnn.graph import leases, tensors
 from lightning_gnn.graph.attributes import as_features, describe_features
 from lightning_gnn.graph.schema import SPLITS, Relation, Schema, TypeSchema
 from lightning_gnn.graph.shard import Shard
@@ -77,8 +77,9 @@ class Graph:
     @classmethod
     def from_tensors(
         cls,
-        edge_index: Any,
+        edge_index: Any = None,
         *,
+        adj_t: Any = None,
         num_nodes: int | Mapping[str, int] | None = None,
         x: Any = None,
         y: Any = None,
@@ -103,9 +104,12 @@ class Graph:
 
         Args:
             edge_index: Sources over destinations, [2, edges].
+            adj_t: The edges as PyG's sparse matrix instead, with a row for each destination. They
+                are numbered in its stored order. Values other than all ones are `edge_weight`, or
+                `edge_features` if they are vectors or some are negative.
             num_nodes: Defaults to the rows of the type's other tensors, else the highest id + 1.
             x: The node feature named "x". Contiguous CPU features are shared, not copied.
-                Any feature may be a `FeatureStore`.
+                Any feature may be a `FeatureStore`. A sparse one is made dense.
             y: Classes (negative: unlabelled), rows of 0s and 1s, or floats to regress.
             train: The training nodes, as ids or a boolean mask.
             val: The validation nodes, likewise.
@@ -144,12 +148,13 @@ class Graph:
             "positives": positives,
             "negatives": negatives,
         }
-        return cls(*tensors.assemble(edge_index, by_node, by_edge, graph_y, direction))
+        return cls(*tensors.assemble(edge_index, adj_t, by_node, by_edge, graph_y, direction))
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._additions:
             return _add_features, self._additions
         if self._build:
+            leases.renew(self._build.folder)
             return Graph.open, (self._build.folder,)
         stores = (self.node_stores, self.edge_stores, self.graph_store)
         return _restore, (self.schema, self.schema.id_maps, *stores)

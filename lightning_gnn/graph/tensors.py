@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_gnn.errors import InputError, check_choice, check_int, suggest
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph.attributes import (
+    as_dense,
     as_features,
     as_finite,
     as_labels,
@@ -30,6 +31,7 @@ from lightning_gnn.graph.schema import (
     Relation,
     Schema,
 )
+from lightning_gnn.graph.sparse import entries_of, is_sparse_matrix
 from lightning_gnn.graph.stores import (
     EdgeStore,
     GraphStore,
@@ -48,19 +50,29 @@ _RELATION = (_NODE, "edge", _NODE)
 
 
 def assemble(
-    edge_index: Any, by_node: dict[str, Any], by_edge: dict[str, Any], graph_y: Any, direction: str
+    edge_index: Any,
+    adj_t: Any,
+    by_node: dict[str, Any],
+    by_edge: dict[str, Any],
+    graph_y: Any,
+    direction: str,
 ) -> tuple[Schema, dict[str, NodeStore], dict[Relation, EdgeStore], GraphStore | None]:
     """The parts of a Graph from the arguments of `Graph.from_tensors`, by name."""
     by_node = {name: value for name, value in by_node.items() if value is not None}
     by_edge = {name: value for name, value in by_edge.items() if value is not None}
-    if not isinstance(edge_index, Mapping):
-        edge_index = {_RELATION: edge_index}
+    if (edge_index is None) == (adj_t is None):
+        raise InputError("Give the edges either as edge_index or as adj_t.")
+    given_edges = edge_index if adj_t is None else adj_t
+    if not isinstance(given_edges, Mapping):
+        given_edges = {_RELATION: given_edges}
         by_node = {name: {_NODE: value} for name, value in by_node.items()}
         by_edge = {name: {_RELATION: value} for name, value in by_edge.items()}
     for name, value in (by_node | by_edge).items():
         if not isinstance(value, Mapping):
             raise InputError(f"edge_index is a dict by relation, so {name} must be a dict by type.")
-    pairs = {relation: _pairs(relation, value) for relation, value in edge_index.items()}
+    if adj_t is not None:
+        given_edges = {r: _from_adj_t(r, m, by_node, by_edge) for r, m in given_edges.items()}
+    pairs = {relation: _pairs(relation, value) for relation, value in given_edges.items()}
     types = {name for src, _, dst in pairs for name in (src, dst)}
     types.update(by_node.get("num_nodes", ()))
     for arguments, known in ((by_node, types), (by_edge, set(pairs))):
@@ -113,13 +125,49 @@ def _pick(arguments: dict[str, Any], key: Any) -> dict[str, Any]:
     return {name: value[key] for name, value in arguments.items() if value.get(key) is not None}
 
 
-def _pairs(relation: Any, value: Any, name: str = "edge_index") -> np.ndarray:
+def _check_relation(name: str, relation: Any) -> None:
     if not isinstance(relation, tuple) or [type(part) for part in relation] != [str] * 3:
         raise InputError(
-            f"edge_index has the key {relation!r}. Use (source type, relation, destination type)."
+            f"{name} has the key {relation!r}. Use (source type, relation, destination type)."
         )
+
+
+def _from_adj_t(
+    relation: Any, adj_t: Any, by_node: dict[str, Any], by_edge: dict[str, Any]
+) -> Tensor:
+    """The matrix's edge_index. Its shape and its values are added to the other arguments."""
+    _check_relation("adj_t", relation)
+    matrix = entries_of(f"adj_t of {relation}", adj_t).transposed()
+    counts = by_node["num_nodes"] = dict(by_node.get("num_nodes", {}))
+    for name, size in zip(relation[::2], matrix.shape):
+        if counts.setdefault(name, size) != size:
+            raise InputError(
+                f"adj_t of {relation} has the shape {matrix.shape[::-1]}, but there are "
+                f"{counts[name]} {name!r} nodes. It needs a row for each destination, and a column "
+                "for each source."
+            )
+    if matrix.has_values:
+        are_weights = matrix.values.dim() == 1 and not (matrix.values < 0).any()
+        argument = "edge_weight" if are_weights else "edge_features"
+        given = by_edge[argument] = dict(by_edge.get(argument, {}))
+        if given.get(relation) is not None:
+            raise InputError(
+                f"adj_t of {relation} has values, which are its {argument}, and {argument} is "
+                "given too. To have both, give the edges as edge_index."
+            )
+        given[relation] = matrix.values
+    return matrix.edge_index
+
+
+def _pairs(relation: Any, value: Any, name: str = "edge_index") -> np.ndarray:
+    _check_relation("edge_index", relation)
     if hasattr(value, "tocoo"):  # one of SciPy's sparse matrices
         value = np.stack(value.nonzero())
+    elif is_sparse_matrix(value):
+        raise InputError(
+            f"{name} of {relation} is a sparse tensor. Give pairs as [2, edges]. The graph's own "
+            "edges may instead be given as `adj_t=`, with a row for each destination."
+        )
     pairs = as_integers(f"{name} of {relation}", value)
     if pairs.ndim != 2 or len(pairs) != 2:
         raise InputError(f"{name} of {relation} has shape {pairs.shape}. Give it as [2, edges].")
@@ -130,7 +178,10 @@ def _nodes(name: str, given: dict[str, Any], pairs: dict[Relation, np.ndarray]) 
     features = dict(unread(given.get("features", {})))
     if "x" in given:
         features["x"] = given["x"]
-    lengths = [len(rows) for rows in (*features.values(), given.get("y", ())) if len(rows)]
+    place = f"of node type {name!r}"
+    features = {key: as_dense(f"Feature {key!r} {place}", rows) for key, rows in features.items()}
+    y = as_dense(f"y {place}", given.get("y", ()))
+    lengths = [len(rows) for rows in (*features.values(), y) if len(rows)]
     ends = (p[side] for r, p in pairs.items() for side in (0, 1) if r[2 * side] == name)
     if "num_nodes" in given:
         count = check_int(f"num_nodes of {name!r}", given["num_nodes"], 0)
@@ -138,11 +189,10 @@ def _nodes(name: str, given: dict[str, Any], pairs: dict[Relation, np.ndarray]) 
         count = lengths[0]
     else:
         count = 1 + max(int(ids.max()) if ids.size else -1 for ids in ends)
-    place = f"of node type {name!r}"
     return NodeStore(
         features=as_features(place, features, count),
         splits={s: split_ids(f"{s} {place}", given[s], count) for s in SPLITS if s in given},
-        label=as_labels(f"y {place}", given["y"], count) if "y" in given else None,
+        label=as_labels(f"y {place}", y, count) if "y" in given else None,
         time=as_times(f"node_time {place}", given.get("node_time"), count),
         partitions=(0, count),
     )

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from lightning_gnn.builder import limits
 from lightning_gnn.builder.sources.files import READ_ERRORS
+from lightning_gnn.builder.storage.disk import is_full
 from lightning_gnn.errors import InputError, size_text
 
 _ALWAYS_ALLOWED = 10**9  # bytes
@@ -31,6 +32,8 @@ def unpack(path: Path, folder: Path) -> None:
     except InputError:
         raise
     except _ERRORS as error:
+        if is_full(error):
+            raise
         where = f" at the entry {entry.filename!r}" if entry else ""
         raise InputError(f"Cannot unpack {path}{where}: {error}. Download it again.") from None
 
@@ -50,5 +53,6 @@ def _check(path: Path, entries: list[zipfile.ZipInfo], folder: Path) -> None:
     free = shutil.disk_usage(folder).free
     if size > free:
         raise InputError(
-            f"{path} would unpack to {size_text(size)}, with {size_text(free)} free on disk."
+            f"{path} would unpack to {size_text(size)}, with {size_text(free)} free in {folder}. "
+            "Choose a root with room."
         )

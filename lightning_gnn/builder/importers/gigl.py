@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -85,7 +86,7 @@ def _spec(place: str, task: Any, meta: Any, args: Any, pattern: str) -> dict[str
         if "label" in entry or name in supervised:
             entry["split"] = split
         spec["nodes"][name] = entry
-    names = [relation["relation"] for relation in relations.values()]
+    name_counts = Counter(relation["relation"] for relation in relations.values())
     for key, relation in relations.items():
         info = meta["condensedEdgeTypeToPreprocessedMetadata"][str(key)]
         src, name, dst = relation["srcNodeType"], relation["relation"], relation["dstNodeType"]
@@ -100,7 +101,7 @@ def _spec(place: str, task: Any, meta: Any, args: Any, pattern: str) -> dict[str
         link_task = kind.get(_LINKS) or {}
         if relation in (link_task.get("supervisionEdgeTypes") or ()):
             entry["anchors"] = {"split": split} | _fraction(place, args, entry)
-        unique_name = name if names.count(name) == 1 else f"{src}_{name}_{dst}"
+        unique_name = name if name_counts[name] == 1 else f"{src}_{name}_{dst}"
         spec["edges"][unique_name] = entry
     return spec
 

@@ -14,6 +14,7 @@ from lightning_gnn.builder.importers.tables import (
     NODE,
     RELATION,
     ArrayWriter,
+    check_node_count,
     ends,
     relation_name,
     to_numpy,
@@ -84,6 +85,10 @@ class _Dataset:
                 continue
             key = self._key(entry.get("type"), entry["domain"] == "edge", counts, pairs)
             features[key][str(entry["name"])] = self._array(entry)
+        num_edges = sum(map(len, pairs.values()))
+        for name, count in counts.items():
+            feature_rows = max(map(len, features[name].values()), default=0)
+            check_node_count(self._place, count, num_edges + feature_rows)
         tasks = self._tasks(meta.get("tasks") or (), counts, pairs)
 
         spec: dict[str, Any] = {"nodes": {}, "edges": {}}

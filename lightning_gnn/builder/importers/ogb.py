@@ -7,12 +7,19 @@ from typing import Any
 import numpy as np
 
 from lightning_gnn.builder.importers import ogb_links
-from lightning_gnn.builder.importers.raw import read_csv, read_npz, read_pickle, read_rows
+from lightning_gnn.builder.importers.raw import (
+    read_csv,
+    read_npz,
+    read_pickle,
+    read_rows,
+    restore_blank_rows,
+)
 from lightning_gnn.builder.importers.tables import (
     NODE,
     RELATION,
     ArrayWriter,
     Columns,
+    check_node_count,
     ends,
     parts_of,
     relation_name,
@@ -61,6 +68,14 @@ class _RawFolder:
         self._known[name] = read_csv(path, dtype, self._out, f"{self._prefix}-raw-{name}", width)
         return self._known[name]
 
+    def labels(self, name: str, count: int) -> np.ndarray | None:
+        """Return the labels of `count` nodes or graphs, with NaN in the blank places."""
+        rows = self.get(name)
+        path = _csv(self.folder, name)
+        if rows is None or path is None or len(rows) >= count:
+            return rows
+        return restore_blank_rows(path, rows, self._out, f"{self._prefix}-all-{name}")[:count]
+
     def __getitem__(self, name: str) -> np.ndarray:
         array = self.get(name)
         if array is None:
@@ -85,6 +100,7 @@ def convert(path: Path, folder: Path) -> dict[str, Any]:
     is_collection = has_graph_labels or (not is_hetero and raw["num-node-list"].size > 1)
     links = None if is_collection else ogb_links.load_splits(split)
 
+    num_edges = sum(len(table["src"][0]) for table in tables.values())
     spec: dict[str, Any] = {"nodes": {}, "edges": {}}
     for i, (name, count) in enumerate(counts.items()):
         inputs = raw
@@ -94,13 +110,14 @@ def convert(path: Path, folder: Path) -> dict[str, Any]:
             labels = _RawFolder(_inside(raw.folder / "node-label", name), out, f"labels-{i}")
         entry: dict[str, Any] = {"count": count}
         x = inputs.get("node-feat")
+        check_node_count(raw.folder, count, num_edges + (0 if x is None else len(x)))
         if x is not None:
             entry["features"] = _features(out, f"node-{i}-x", x, _is_molecular(split))
         year = inputs.get("node_year")
         if year is not None:
             entry["time"] = out.save(f"node-{i}-year", year)
         if not is_collection and not links:
-            y = labels.get("node-label")
+            y = labels.labels("node-label", count)
             entry |= _supervision(out, f"node-{i}", y, split, name if is_hetero else None, count)
         spec["nodes"][name] = entry
     if is_collection:
@@ -151,7 +168,9 @@ def _inside(folder: Path, name: str) -> Path:
 def _split_folder(path: Path) -> Path | None:
     found = sorted(each for each in path.glob("split/*") if each.is_dir())
     if len(found) > 1:
-        raise InputError(f"{path}/split has {[each.name for each in found]}. Keep one.")
+        raise InputError(
+            f"{path}/split has {[each.name for each in found]}. Move all but one out of it."
+        )
     return found[0] if found else None
 
 
@@ -275,7 +294,8 @@ def _collection(
         (local_ids,) = edges[end]
         edges[end] = [out.load(out.stream(f"joined-{end}", global_ids(local_ids)))]
     count = len(node_counts)
-    return {"count": count} | _supervision(out, "graph", raw.get("graph-label"), split, None, count)
+    y = raw.labels("graph-label", count)
+    return {"count": count} | _supervision(out, "graph", y, split, None, count)
 
 
 def _row_numbers(count: int) -> Iterator[np.ndarray]:

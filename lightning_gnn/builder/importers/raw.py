@@ -1,5 +1,6 @@
 """The files that other projects keep arrays in: headerless CSV, `.npz` and torch's pickles."""
 
+import codecs
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +19,9 @@ from lightning_gnn.builder.readers.request import ReadRequest
 from lightning_gnn.builder.sources.files import READ_ERRORS, File
 from lightning_gnn.builder.spec.fields import TableSpec
 from lightning_gnn.builder.tables.chunks import Chunk, RowErrors
-from lightning_gnn.errors import InputError
+from lightning_gnn.errors import InputError, size_text
+
+_BLANK = b' \t\r\n,"' + codecs.BOM_UTF8
 
 
 def read_csv(
@@ -60,11 +63,38 @@ def read_csv(
     return out.load(out.stream(name, parts()))
 
 
+def restore_blank_rows(path: Path, rows: np.ndarray, out: ArrayWriter, name: str) -> np.ndarray:
+    """Put a row of NaN into `rows` for each line with only empty cells, which `read_csv` skips."""
+    with File(str(path)).open() as file:
+        is_filled = np.fromiter((bool(line.strip(_BLANK)) for line in file), bool)
+    if np.count_nonzero(is_filled) != len(rows):
+        raise InputError(f"{path} has lines that are no rows of numbers. Download it again.")
+
+    def parts() -> Iterator[np.ndarray]:
+        done = 0
+        part_rows = max(PART_BYTES // (rows.itemsize * rows.shape[1]), 1)
+        for start in range(0, max(len(is_filled), 1), part_rows):
+            filled = is_filled[start : start + part_rows]
+            part = np.full((len(filled), rows.shape[1]), np.nan, rows.dtype)
+            count = int(np.count_nonzero(filled))
+            part[filled] = rows[done : done + count]
+            done += count
+            yield part
+
+    return out.load(out.stream(name, parts()))
+
+
 def read_rows(path: Path) -> list[list[str]]:
     """Read the cells of a small CSV file."""
     try:
         with File(str(path)).open() as file:
-            text = file.read(limits.DOCUMENT_BYTES).decode("utf-8-sig")
+            data = file.read(limits.DOCUMENT_BYTES + 1)
+        if len(data) > limits.DOCUMENT_BYTES:
+            raise InputError(
+                f"{path} is over {size_text(limits.DOCUMENT_BYTES)}, too long for a list of types. "
+                "Download the dataset again."
+            )
+        text = data.decode("utf-8-sig")
     except (*READ_ERRORS, UnicodeError) as error:
         raise InputError(f"Cannot read {path}: {error}") from None
     lines = [line for line in text.splitlines() if line.strip()]

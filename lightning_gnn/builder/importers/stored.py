@@ -5,8 +5,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_gnn.builder.importers import graphbolt, objects, ogb, tu
+from lightning_gnn.builder.importers import graphbolt, matrices, ogb, tu
 from lightning_gnn.builder.importers.archives import unpack
+from lightning_gnn.builder.sources.files import File
+from lightning_gnn.builder.sources.formats import unknown_source
 from lightning_gnn.errors import InputError
 
 _TU_MARK = "_graph_indicator.txt"
@@ -20,8 +22,8 @@ class Importer(NamedTuple):
 
 def find_importer(path: Path) -> Importer | None:
     """Return an importer for an archive, a sparse matrix, or a TU, GraphBolt or OGB dataset."""
-    if path.is_file() and path.suffix.lower() in (".zip", ".npz"):
-        convert = _from_zip if path.suffix.lower() == ".zip" else objects.from_npz
+    convert = _file_converter(path) if path.is_file() else None
+    if convert:
         return Importer(path, partial(convert, path), lambda: [path])
     indicators = list(path.glob(f"*{_TU_MARK}"))
     if not indicators:
@@ -40,6 +42,17 @@ def find_importer(path: Path) -> Importer | None:
     return None
 
 
+def _file_converter(path: Path) -> Callable[[Path, Path], dict[str, Any]] | None:
+    suffix, compression = File(str(path)).suffixes
+    if compression == ".zip":
+        return _from_zip
+    if suffix in (".mtx", ".mm"):
+        return matrices.from_matrix_market
+    if suffix == ".npz" and not compression:
+        return matrices.from_npz
+    return None
+
+
 def _files(folder: Path, *patterns: str) -> list[Path]:
     return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
 
@@ -48,11 +61,18 @@ def _from_zip(path: Path, folder: Path) -> dict[str, Any]:
     inside = folder / "unpacked"
     unpack(path, inside)
     subfolders = sorted(each for each in inside.iterdir() if each.is_dir())
-    for candidate in (inside, *subfolders):
+    candidates = [inside, *subfolders]
+    matrix_files = [each for each in inside.rglob("*.mtx") if not each.name.startswith(".")]
+    if len(matrix_files) == 1:
+        candidates += matrix_files
+    for candidate in candidates:
         importer = find_importer(candidate)
         if importer:
             try:
                 return importer.convert(folder)
             except InputError as error:
                 raise InputError(str(error).replace(str(inside), str(path))) from None
-    raise InputError(f"{path} holds no OGB, GraphBolt or TU dataset. Unpack it, and name its spec.")
+    raise unknown_source(
+        f"{path} holds no OGB, GraphBolt or TU dataset, and not just one .mtx file. Unpack it, and "
+        "name the file to read."
+    )

@@ -1,5 +1,7 @@
 """Writing an imported dataset's contents as tables that a spec can name."""
 
+import errno
+import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,10 +11,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
+from lightning_gnn.builder import limits
 from lightning_gnn.builder.readers.arrays import map_array
 from lightning_gnn.builder.storage.output import npy_header
-from lightning_gnn.errors import InputError
+from lightning_gnn.errors import InputError, size_text
+from lightning_gnn.graph.attributes import as_dense
 from lightning_gnn.graph.schema import SPLITS, Relation
+from lightning_gnn.graph.sparse import entries_of, is_sparse_matrix
 from lightning_gnn.graph.splits import NO_SPLIT
 from lightning_gnn.graph.stores import as_ids
 
@@ -20,6 +25,8 @@ Columns = dict[str, np.ndarray]
 NODE = "node"
 RELATION = ("node", "edge", "node")
 PART_BYTES = 1 << 22
+_ALWAYS_ALLOWED_NODES = 1 << 26
+_NODES_PER_ROW = 1000
 
 
 class ArrayWriter:
@@ -46,10 +53,23 @@ class ArrayWriter:
             file.write(npy_header(part.dtype, (count, *part.shape[1:])))
         return f"{name}.npy"
 
-    def link(self, name: str, path: Path) -> str:
-        map_array(path, path)
-        (self.folder / f"{name}.npy").symlink_to(path.absolute())
-        return f"{name}.npy"
+    def tensor(self, name: str, value: Any) -> str:
+        """Write a tensor. A sparse matrix is made dense a part at a time."""
+        if not is_sparse_matrix(value):
+            return self.save(name, to_numpy(value))
+        entries = entries_of(name, value)
+        num_rows, num_columns = entries.shape
+        if num_columns > limits.FEATURE_WIDTH:
+            raise InputError(
+                f"A sparse feature has {num_columns:,} columns, over the limit of "
+                f"{limits.FEATURE_WIDTH:,}. It is stored dense, so project it to fewer."
+            )
+        row_bytes = max(num_columns * to_numpy(entries.values[:1]).itemsize, 1)
+        if num_rows * row_bytes > shutil.disk_usage(self.folder).free:
+            size = size_text(num_rows * row_bytes)
+            raise OSError(errno.ENOSPC, f"A sparse feature takes {size} when it is stored dense")
+        parts = entries.dense_parts(max(PART_BYTES // row_bytes, 1))
+        return self.stream(name, map(to_numpy, parts))
 
     def load(self, name: str) -> np.ndarray:
         return map_array(self.folder / name, name, check_width=False)
@@ -85,6 +105,17 @@ def parts_of(array: np.ndarray) -> Iterator[np.ndarray]:
     return (array[start : start + rows] for start in range(0, max(len(array), 1), rows))
 
 
+def check_node_count(place: object, count: int, num_rows: int) -> None:
+    """Refuse a declared number of nodes that is out of all proportion to the rows of data."""
+    most = _ALWAYS_ALLOWED_NODES + _NODES_PER_ROW * num_rows
+    if count > most:
+        raise InputError(
+            f"{place} declares {count:,} nodes for {num_rows:,} edges and rows of features, which "
+            f"is over the limit of {most:,}. If that is the largest id and no count, give the "
+            "edges as a table in a spec, which takes any ids."
+        )
+
+
 def split_codes(count: int, ids: Mapping[str, tuple[object, Any]]) -> np.ndarray:
     """Return each row's split code. `ids` has, by split, a name for messages and the ids."""
     codes = np.full(count, NO_SPLIT, np.uint8)
@@ -94,7 +125,7 @@ def split_codes(count: int, ids: Mapping[str, tuple[object, Any]]) -> np.ndarray
         if taken.any():
             raise InputError(
                 f"{place}: {np.count_nonzero(taken):,} id(s) are in an earlier split too, for "
-                f"example {found[taken][0]}. Put each into one."
+                f"example {found[taken][0]}. Remove each from all splits but one."
             )
         codes[found] = SPLITS.index(split)
     return codes
@@ -115,6 +146,8 @@ def relation_name(relation: Relation, relations: Collection[Relation]) -> str:
 
 
 def to_numpy(tensor: Any) -> np.ndarray:
+    if is_sparse_matrix(tensor):
+        tensor = as_dense("A sparse attribute of the source", tensor)
     try:
         tensor = torch.as_tensor(tensor).detach().cpu().to_dense()
     except (TypeError, ValueError, RuntimeError):
@@ -140,6 +173,8 @@ def write_collection(
         spec["nodes"][name] = table(f"nodes-{i}", columns) | {"id": "id", "graph": "graph"}
     for i, (relation, columns) in enumerate(edges.items()):
         entry = table(f"edges-{i}", columns) | ends(relation, "src", "dst")
+        if "weight" in columns:
+            entry["weight"] = "weight"
         spec["edges"][relation_name(relation, edges)] = entry
     return spec
 

@@ -68,5 +68,9 @@ def _read(
 def _one_hot(path: str, labels: np.ndarray) -> np.ndarray:
     values = np.unique(labels)
     if len(values) > _MAX_CATEGORIES:
-        raise InputError(f"{path} has over {_MAX_CATEGORIES:,} labels. Give them as attributes.")
+        raise InputError(
+            f"{path} has over {_MAX_CATEGORIES:,} distinct labels, too many to encode one-hot. "
+            "If they are measurements, move them to the attributes file; if they are ids, move "
+            "this file out of the folder."
+        )
     return labels[:, None] == values

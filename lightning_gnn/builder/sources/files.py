@@ -9,21 +9,23 @@ import hashlib
 import io
 import lzma
 import os
-import shutil
-import tempfile
+import sys
+import uuid
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
+from lightning_gnn.builder.sources import remote
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.storage import checksum
 
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 _SIGNATURE_BYTES = 1 << 16
+_BLOCK_BYTES = 1 << 22
 
 
 def is_url(location: object) -> bool:
@@ -57,8 +59,7 @@ class File:
         self.path = Path(location)
 
     def __str__(self) -> str:
-        # A query can hold a secret.
-        return self.location.partition("?")[0] if is_url(self.location) else self.location
+        return remote.without_query(self.location) if is_url(self.location) else self.location
 
     def __deepcopy__(self, _: Any) -> File:
         # `dataclasses.asdict` copies a spec's values, and the fingerprint looks files up by `id`.
@@ -75,8 +76,7 @@ class File:
     def stamp(self) -> Any:
         """Return metadata that is cheap to get and changes with the contents."""
         if is_url(self.location):
-            with _remote(self.location) as (system, path):
-                info = system.info(path)
+            info = remote.request(self.location, lambda system, path: system.info(path))
             words = ("etag", "md5", "modified", "mtime", "updated", "created", "generation")
             version = {}
             for key, value in info.items():
@@ -103,31 +103,29 @@ class File:
 
     def fetch(self, folder: Path) -> None:
         """Download a remote file into `folder`, so that hashing and reading share one transfer."""
-        if is_url(self.location):
-            with (
-                _remote(self.location) as (system, path),
-                system.open(path, "rb", **_streaming(system)) as source,
-                tempfile.NamedTemporaryFile(dir=folder, delete=False) as copy,
-            ):
-                shutil.copyfileobj(source, copy, 1 << 22)
-            self.path = Path(copy.name)
+        if not is_url(self.location):
+            return
+        copy = folder / f"download-{uuid.uuid4().hex}"
+
+        def download(system: Any, path: str) -> None:
+            with copy.open("wb") as out:
+                _copy_remote(system, path, out)
+
+        remote.request(self.location, download)
+        self.path = copy
 
     def head(self, count: int) -> bytes:
         """Return the first `count` bytes, without decompressing them."""
         if not is_url(self.location):
             with self.path.open("rb") as file:
                 return file.read(count)
-        with (
-            _remote(self.location) as (system, path),
-            system.open(path, "rb", **_streaming(system)) as file,
-        ):
-            data = b""
-            while len(data) < count:
-                more = file.read(count - len(data))
-                if not more:
-                    break
-                data += more
-            return data
+
+        def download(system: Any, path: str) -> bytes:
+            out = io.BytesIO()
+            _copy_remote(system, path, out, limit=count)
+            return out.getvalue()
+
+        return remote.request(self.location, download)
 
     def open(self, compression: str | None = None) -> IO[bytes]:
         """Open it for reading. By default, its name tells how to decompress it."""
@@ -160,7 +158,7 @@ def matches(base: str, pattern: str) -> dict[str, str]:
     """
     location = join(base, pattern)
     if is_url(location):
-        return _remote_matches(location)
+        return remote.request(location, partial(_remote_matches, location))
     return _local_matches(base, os.path.expanduser(pattern), location)
 
 
@@ -178,42 +176,58 @@ def _local_matches(base: str, pattern: str, location: str) -> dict[str, str]:
     for name in names:
         path = join(base, name)
         if not os.path.exists(path):
-            raise InputError(f"{path} is a link that leads nowhere. Fix or remove it.")
+            raise InputError(
+                f"{path} is a link that leads nowhere. Restore the file that it points to."
+            )
     return {n: join(base, n) for n in sorted(set(names)) if os.path.isfile(join(base, n))}
 
 
-def _remote_matches(url: str) -> dict[str, str]:
-    with _remote(url) as (system, path):
-        is_http = "http" in system.protocol
-        # Over HTTP, "?" begins a query, so only "*" makes a glob.
-        is_glob = "*" in url.partition("?")[0] or (not is_http and glob.has_magic(path))
-        is_http_folder = is_http and url.endswith("/")
-        if is_glob:
-            names = [name for name in system.glob(path) if system.isfile(name)]
-        elif not is_http_folder and system.isfile(path):
-            return {url: url}
-        else:
-            names = [n for n in system.find(path) if _is_shown(n.removeprefix(path.rstrip("/")))]
-        return {name: system.unstrip_protocol(name) for name in sorted(names)}
+def _remote_matches(url: str, system: Any, path: str) -> dict[str, str]:
+    is_http = "http" in system.protocol
+    # Over HTTP, fsspec would take a failing server for a missing file, and leave that file out.
+    walking = {"on_error": _raise_if_transient} if is_http else {}
+    # There, "?" begins a query, so only "*" makes a glob.
+    is_glob = "*" in url.partition("?")[0] or (not is_http and glob.has_magic(path))
+    is_http_folder = is_http and url.endswith("/")
+    if is_glob:
+        names = [name for name in system.glob(path, **walking) if _is_remote_file(system, name)]
+    elif not is_http_folder and _is_remote_file(system, path):
+        return {url: url}
+    else:
+        found = system.find(path, **walking)
+        names = [name for name in found if _is_shown(name.removeprefix(path.rstrip("/")))]
+    return {name: system.unstrip_protocol(name) for name in sorted(names)}
+
+
+def _is_remote_file(system: Any, path: str) -> bool:
+    try:
+        return system.info(path)["type"] == "file"
+    except FileNotFoundError as error:
+        if remote.is_missing(error):
+            return False
+        raise
+
+
+def _raise_if_transient(error: Exception) -> None:
+    if remote.is_transient(error):
+        raise error
+
+
+def _copy_remote(system: Any, path: str, out: IO[bytes], limit: int = sys.maxsize) -> None:
+    """Copy a remote file, or its first `limit` bytes, and raise if it ends before its size."""
+    size = system.info(path).get("size") or 0
+    streaming = {"block_size": 0} if "http" in system.protocol else {}  # many servers lack ranges
+    copied = 0
+    with system.open(path, "rb", **streaming) as source:
+        while copied < limit:
+            block = source.read(min(_BLOCK_BYTES, limit - copied))
+            if not block:
+                break
+            copied += out.write(block)
+    if copied < min(size, limit):
+        raise ConnectionError(f"the transfer ended after {copied:,} of {size:,} bytes")
 
 
 def _is_shown(name: str) -> bool:
     """Return False for hidden files and markers, such as `.crc` and `_SUCCESS`."""
     return not any(part.startswith((".", "_")) for part in PurePosixPath(name).parts)
-
-
-def _streaming(system: Any) -> dict[str, int]:
-    return {"block_size": 0} if "http" in system.protocol else {}  # many servers have no ranges
-
-
-@contextmanager
-def _remote(url: str) -> Iterator[tuple[Any, str]]:
-    import fsspec
-
-    try:
-        yield fsspec.core.url_to_fs(url, skip_instance_cache=True)
-    except InputError:
-        raise
-    except Exception as error:  # each protocol's package has its own
-        reason = f"{type(error).__name__}: {error}".replace(url, str(File(url)))
-        raise InputError(f"Cannot read {File(url)}: {reason:.300}") from None

@@ -13,10 +13,12 @@ from typing import Any
 from lightning_gnn.builder.importers import gigl
 from lightning_gnn.builder.options import Options
 from lightning_gnn.builder.sources.files import File, is_url, parent
+from lightning_gnn.builder.sources.formats import unknown_source
 from lightning_gnn.builder.sources.resolver import FileResolver
 from lightning_gnn.builder.spec.fields import Spec
 from lightning_gnn.builder.spec.parsing import parse_spec
-from lightning_gnn.builder.spec.yaml_loader import read_yaml
+from lightning_gnn.builder.spec.yaml_loader import parse_yaml, read_document, read_yaml
+from lightning_gnn.builder.storage.disk import is_full
 from lightning_gnn.distributed.hosts import Hosts
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.storage import checksum
@@ -36,6 +38,7 @@ class Source:
         home: The path that names the default root. With None, the tables' folders name it.
         files: Lists the files that an importer reads, which its spec does not name.
         defaults: The source's own defaults for the build's options.
+        in_memory: Whether it is an object, whose contents name the default root.
     """
 
     place: str
@@ -44,6 +47,7 @@ class Source:
     home: str | None = None
     files: Callable[[], list[File]] | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    in_memory: bool = False
 
     def spec(self, hosts: Hosts, inference: bool, folder: Path | None = None) -> Spec:
         """Load and check the spec, and find its files. This is collective."""
@@ -84,10 +88,18 @@ def recognize_source(source: Any, inference: bool) -> Iterator[Source]:
 
         # Only its contents tell whether it has changed, so it is written out each time.
         with tempfile.TemporaryDirectory(prefix="lightning_gnn-") as folder:
-            config = convert(source, Path(folder))
+            try:
+                config = convert(source, Path(folder))
+            except OSError as error:
+                if not is_full(error):
+                    raise
+                raise InputError(
+                    f"Cannot write the source's tables to {folder}: {error}. Set TMPDIR to a "
+                    "folder with room."
+                ) from error
             contents = "".join(checksum(path) for path in sorted(Path(folder).iterdir()))
             home = f"{hashlib.sha256(contents.encode()).hexdigest()}/graphs"
-            yield Source("the source", lambda _: config, base=folder, home=home)
+            yield Source("the source", lambda _: config, base=folder, home=home, in_memory=True)
 
 
 def _from_location(location: str, inference: bool) -> Source:
@@ -102,10 +114,29 @@ def _from_location(location: str, inference: bool) -> Source:
             if source:
                 return source
         location = str(_document_in(path) if path.is_dir() else path)
-    config = read_yaml(location)
+    config = _read_config(location)
     if gigl.is_task_config(config):
         return _from_gigl({"gigl": location}, inference)
     return Source(str(File(location)), lambda _: config, base=parent(location))
+
+
+def _read_config(location: str) -> Mapping[str, Any]:
+    """Read a spec or a GiGL config. A file that is not named as YAML must look like one."""
+    file = File(location)
+    if file.suffixes in ((".yaml", ""), (".yml", "")):
+        return read_yaml(location)
+    data = read_document(file)
+    try:
+        config = parse_yaml(file, data)
+    except InputError:
+        config = {}
+    has_tables = any(isinstance(config.get(key), Mapping) for key in ("nodes", "edges"))
+    if not has_tables and not gigl.is_task_config(config):
+        raise unknown_source(
+            f"{file} is of no known format. If it is meant as a spec, name it graph.yaml to learn "
+            "what is wrong with it."
+        )
+    return config
 
 
 def _document_in(folder: Path) -> Path:
@@ -113,10 +144,7 @@ def _document_in(folder: Path) -> Path:
         return folder / SPEC_NAME
     configs = [path for path in sorted(folder.glob("*.y*ml")) if gigl.looks_like_task_config(path)]
     if len(configs) != 1:
-        raise InputError(
-            f"{folder} has no {SPEC_NAME}, and is no built dataset and no GiGL, OGB, GraphBolt or "
-            f"TU dataset. Name the spec, or draft one with `lightning-gnn init`."
-        )
+        raise unknown_source(f"{folder} has no {SPEC_NAME}, and is no dataset of a known format.")
     return configs[0]
 
 

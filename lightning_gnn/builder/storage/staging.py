@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from lightning_gnn.distributed.hosts import Hosts
 from lightning_gnn.errors import InputError
@@ -102,14 +102,21 @@ def remove_unused(root: Path, keep: Path | None) -> None:
         if folder.is_symlink() or (keep and folder.name == keep.name):
             continue
         with (folder / MANIFEST).open("ab") as manifest:
-            try:
-                fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.EAGAIN, errno.EACCES):
-                    continue
-                raise
+            if not try_lock(manifest):
+                continue
             (folder / MANIFEST).unlink()  # first, so that what is left never opens as complete
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def try_lock(file: IO[bytes]) -> bool:
+    """Lock a file until it is closed. Returns False if a process holds a lock on it."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EAGAIN, errno.EACCES):
+            return False
+        raise
+    return True
 
 
 def _write_record(path: Path, record: dict[str, Any]) -> None:
