@@ -79,13 +79,14 @@ def test_a_spec_may_have_any_name(tmp_path):
 @pytest.mark.parametrize(
     ("name", "make", "message"),
     [
-        ("graph.yaml", lambda: "nodes: [" + "1," * 1_500_000 + "]", "1,048,576 values"),
+        ("graph.yaml", lambda: "nodes: [" + "1," * 1_500_000 + "]", "may nest 32 deep and hold"),
         ("graph.json", lambda: '{"nodes": [' + "1," * 1_500_000 + "1]}", "no known format"),
         ("graph.yaml", lambda: "nodes: 1" + ":1" * 500_000, "over 100 digits"),
         ("graph.yaml", lambda: "nodes: 1" + ":1" * 1000 + ".5", "not a YAML spec"),
+        ("graph.yaml", lambda: "".join(f"%TAG !{i}! a\n" for i in range(10**5)), "%TAG"),
         ("metadata.yaml", lambda: f"a: &a {'x' * 10**6}\ngraph: [{'*a,' * 10**5}]", "characters"),
     ],
-    ids=["values", "json", "base 60", "base 60 float", "long aliases"],
+    ids=["values", "json", "base 60", "base 60 float", "tags", "long aliases"],
 )
 def test_a_hostile_document(name, make, message):
     Path(name).write_text(make())

@@ -11,6 +11,7 @@ from lightning_gnn.errors import InputError, size_text
 
 _MAX_CHARACTERS = 4 * limits.DOCUMENT_BYTES  # with every alias expanded
 _MAX_DIGITS = 100
+_MAX_DIRECTIVES = 100
 
 
 class _Loader(yaml.CSafeLoader):
@@ -77,6 +78,8 @@ def parse_yaml(file: File, data: bytes) -> Mapping[str, Any]:
 
 def _check_size(file: File, data: bytes) -> None:
     """Check the limits on the parser's events, before anything is built or an alias is followed."""
+    if data.count(b"%TAG") > _MAX_DIRECTIVES:  # the parser compares each with all the others
+        raise InputError(f"{file} has over {_MAX_DIRECTIVES} %TAG directives. A spec needs none.")
     values = characters = 0  # so far, with the aliases expanded
     sizes: dict[str | None, tuple[int, int]] = {}  # the same two counts, by anchor
     opened: list[tuple[str | None, int, int]] = []  # each anchor, and the counts at its start
