@@ -180,8 +180,9 @@ class EdgeBuilder:
             log.warning(
                 "%s is `undirected`, but lists %s pair(s) of nodes in both directions with "
                 "different features, labels, times, weights or splits, such as in its data rows %d "
-                "and %d. Both rows are kept, so such a pair has two edges each way. If the table "
-                "lists both directions of every edge, remove `undirected`.",
+                "and %d. Both rows are kept, so such a pair has two edges each way. That is "
+                "right for separate edges. If the table lists both directions of every edge, "
+                "remove `undirected`.",
                 self.spec.place,
                 f"{sum(tally.conflicts for tally in tallies):,}",
                 examples[0][0] + 1,
