@@ -49,17 +49,17 @@ def listing(items: Sequence[object]) -> str:
 
 def check_choice(option: str, value: Any, choices: Collection[Any]) -> None:
     if not any(value == choice for choice in choices):
-        raise InputError(f"{option}: {value!r} is unknown. {suggest(value, choices)}")
+        raise InputError(f"{option}: {value!r:.200} is unknown. {suggest(value, choices)}")
 
 
 def check_keys(place: str, given: Any, allowed: Collection[str]) -> None:
     if not isinstance(given, Mapping):
         raise InputError(
-            f"{place} must be a mapping with keys from {list(allowed)}, not {given!r}."
+            f"{place} must be a mapping with keys from {list(allowed)}, not {given!r:.200}."
         )
     for key in given:
         if key not in allowed:
-            raise InputError(f"{place}: unknown key {key!r}. {suggest(key, allowed)}")
+            raise InputError(f"{place}: unknown key {key!r:.200}. {suggest(key, allowed)}")
 
 
 def check_int(option: str, value: Any, minimum: int) -> int:
