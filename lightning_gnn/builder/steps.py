@@ -13,6 +13,7 @@ from lightning_gnn.builder.tables.spool import load_all
 from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.graph.schema import Relation, Schema, TypeSchema
 from lightning_gnn.graph.storage import ASSIGNMENT
+from lightning_gnn.graph.time_kinds import check_one_kind
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +37,16 @@ def write_arrays(spec: Spec, build: Folder) -> tuple[dict[str, Any], bool]:
         node.scan()
     for edge in edges:
         edge.scan()
+    timed = [node.table for node in nodes.values() if node.spec.time]
+    timed += [edge.table for edge in edges if edge.spec.time]
+    time_kinds = {table.key: table.time_kind for table in timed}
+    check_one_kind(time_kinds)
     if graphs and not graphs.spec.has_rows:
         for node in nodes.values():
             column = str(node.spec.graph)
             graphs.add(node.table.chunks("Numbering", [column]), column)
     for node in nodes_and_graphs:
+        node.settle_float_ids()
         node.ids.sort()  # so that the order of rows and files does not matter
         node.warn_of_text_ids()
     tables = [node.table for node in nodes_and_graphs] + [edge.table for edge in edges]
@@ -57,6 +63,8 @@ def write_arrays(spec: Spec, build: Folder) -> tuple[dict[str, Any], bool]:
         "schema": Schema(node_schemas, edge_schemas, None, graph_schema, direction).to_dict(),
         "partitions": {name: node.partitions for name, node in nodes.items()},
     }
+    if time_kinds:
+        entries["times"] = time_kinds
     if any(node.partition for node in spec.nodes.values()):
         entries["assigned"] = True
     if build.is_private:

@@ -41,14 +41,25 @@ class IdMap:
         return self._values.take(internal).to_numpy(zero_copy_only=False, writable=True)
 
     def internal(self, original: list[Any] | np.ndarray) -> np.ndarray:
-        """Internal ids, -1 where unknown. The integer 7 and the text "7" are one id."""
+        """Internal ids, -1 where unknown. 7, "7" and, unless it is an id itself, 7.0 are one."""
         import pyarrow as pa
 
+        from lightning_gnn.graph.float_ids import as_integer_ids, is_fraction  # loads pyarrow
+
         if isinstance(original, np.ndarray) and original.dtype.kind in "iu":
-            wanted = pa.array(original)
-        else:
-            wanted = pa.array(map(str, original), "str")
-        return find_ids(wanted, self._values)
+            return find_ids(pa.array(original), self._values)
+        text = pa.array(map(str, original), pa.large_string())
+        found = find_ids(text, self._values)
+        unknown = found < 0
+        if not unknown.any():
+            return found
+        if not pa.types.is_integer(self._values.type) and is_fraction(self._values).any():
+            return found  # among ids such as 7.5, 7.0 is not 7
+        # By their own type, which tells how large an exact one can be.
+        is_float_array = isinstance(original, np.ndarray) and original.dtype.kind == "f"
+        floats = pa.array(original) if is_float_array else text
+        found[unknown] = find_ids(as_integer_ids(floats.filter(unknown)), self._values)
+        return found
 
     @cached_property
     def _values(self) -> Any:
@@ -74,6 +85,15 @@ def text_buffers(text: Any) -> tuple[np.ndarray, np.ndarray]:
     _, offsets, data = text.buffers()
     bounds = np.frombuffer(offsets, np.int64, text.offset + len(text) + 1)[text.offset :]
     return bounds, np.frombuffer(data or b"", np.uint8)
+
+
+def contains_any(text: Any, characters: bytes) -> bool:
+    """Whether an Arrow array of strings may have one of these bytes. Far faster than a pattern."""
+    import pyarrow as pa
+
+    bounds, data = text_buffers(text.cast(pa.large_string()))
+    raw = data[bounds[0] : bounds[-1]].tobytes()
+    return any(character in raw for character in characters)
 
 
 def find_ids(wanted: Any, known: Any) -> np.ndarray:

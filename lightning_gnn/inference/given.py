@@ -10,6 +10,8 @@ from lightning_gnn.builder.readers.dispatch import read_file
 from lightning_gnn.builder.readers.request import ReadRequest
 from lightning_gnn.builder.sources.files import File
 from lightning_gnn.builder.spec.fields import TableSpec
+from lightning_gnn.builder.tables.chunks import Chunk, RowErrors
+from lightning_gnn.builder.tables.id_set import check_ids
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
@@ -31,7 +33,10 @@ def pair_task(trained_on: Task, graph: Graph, relation: Relation, pairs: Any) ->
             try:
                 ids.append(graph.internal_ids(original, name).numpy())
             except InputError as error:
-                raise InputError(f"{place}, {column}: {error} Remove those pairs.") from None
+                raise InputError(
+                    f"{place}, {column}: {error} Spell ids as the dataset's tables do. For new "
+                    "nodes, predict on a dataset that has them."
+                ) from None
     src, dst = map(np.concatenate, found)
     if not 0 < len(src) == len(dst):
         raise InputError(f"{place} has {len(src):,} src and {len(dst):,} dst ids. Give pairs.")
@@ -40,8 +45,12 @@ def pair_task(trained_on: Task, graph: Graph, relation: Relation, pairs: Any) ->
 
 def _read(path: str) -> Iterator[list[np.ndarray]]:
     table = TableSpec(place="pairs, which takes a table with the header src,dst and no options")
+    row = 0
     for columns in read_file(ReadRequest(table, File(path), ("src", "dst"), _CHUNK_BYTES)):
-        for name, ids in columns.items():
-            if ids.null_count:
-                raise InputError(f"{path}: column {name!r} has empty cells. Remove those rows.")
+        chunk = Chunk(path, row, row, columns, len(columns["src"]))
+        row_errors = RowErrors()
+        for name in columns:
+            check_ids(chunk, name, row_errors)
+        row_errors.check("pairs")
         yield [columns[name].to_numpy(zero_copy_only=False) for name in ("src", "dst")]
+        row += chunk.size

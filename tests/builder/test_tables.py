@@ -247,7 +247,7 @@ def test_names_stay_text(tmp_path):
         ({}, {}, {"nodes_csv": "id\n1\n2\n2\n1\n"}, r"2 row\(s\) with a duplicate id.*row 3 .*2"),
         ({}, {}, {"nodes_csv": "id,f\n1,1\n2,2,2\n"}, "line 3 of .*nodes.csv has 3 cell"),
         ({}, {}, {"nodes_parquet": b"PAR1 cut"}, "cannot read .*nodes.parquet"),
-        ({}, {}, {"nodes_parquet": {"id": [1.0]}}, "the id column 'id' has the type double"),
+        ({}, {}, {"nodes_parquet": {"id": [True]}}, "the id column 'id' has the type bool"),
         (
             {},
             {},

@@ -40,7 +40,10 @@ class FeatureEncoder(Encoder):
             recipe = spec.recipes.get(name, {}).get(column, Recipe())
             known = like.get(f"feature {name}", {}).get(column)
             if recipe.categorical:
-                self._parts.append(CategoricalColumn(column, recipe, row_errors, known))
+                has_separator = column in spec.separators
+                self._parts.append(
+                    CategoricalColumn(column, recipe, row_errors, known, has_separator)
+                )
             elif recipe == Recipe():
                 self._parts.append(PlainColumn(column, recipe, row_errors, known))
             else:
@@ -75,7 +78,7 @@ class FeatureEncoder(Encoder):
         if self.shape[0] > limits.FEATURE_WIDTH:
             raise InputError(
                 f"{place}: the feature {self._name!r} would have {self.shape[0]:,} numbers a row, "
-                f"over the limit of {limits.FEATURE_WIDTH:,}. Leave out columns."
+                f"over the limit of {limits.FEATURE_WIDTH:,}. Split it into several features."
             )
         self._choose_dtype(place)
         if self._stored_dtype == "int8":
@@ -112,7 +115,8 @@ class FeatureEncoder(Encoder):
             raise InputError(
                 f"{place}: column {inexact[0].name!r} has integers as large as "
                 f"{_extent(inexact[0])}, which the float32 feature {self._name!r} would round. "
-                "Standardise it, make it a feature of its own, or ask for the cast with `dtype`."
+                "Standardise it, make it a feature of its own, or set `dtype: float64`, which is "
+                "exact up to 2^53."
             )
         self._stored_dtype = self._requested_dtype or "float32"
         # NumPy has no bfloat16, so its bits are kept as int16.

@@ -11,13 +11,14 @@ import pyarrow.compute as pc
 
 from lightning_gnn.builder.encoders.base import Encoder
 from lightning_gnn.builder.encoders.numbers import (
-    MISSING,
+    NULL_WORDS,
     NumberColumn,
     as_names,
     as_text,
     check_flat,
     is_integer,
     is_missing,
+    likely_set,
     ordered,
     parse,
 )
@@ -43,6 +44,7 @@ class LabelEncoder(Encoder):
         super().__init__(spec.label, row_errors)
         self._kind = spec.label_kind
         self._like = like
+        self._has_separator = any(column in spec.separators for column in spec.label)
         self._float_dtype: np.dtype[Any] = np.dtype(
             np.float64 if spec.dtype == "float64" else np.float32
         )
@@ -112,7 +114,8 @@ class LabelEncoder(Encoder):
         elif several or lists != (kind == "multilabel"):
             raise InputError(
                 f"{place}: the label {list(self.columns)} cannot be of kind {kind!r}. Classes take "
-                "one value a row; multi-label takes a list of classes, or 0s and 1s."
+                "one value a row; multi-label takes a list of classes, or 0s and 1s. For a list in "
+                "one cell, give the label's `separator`."
             )
         else:
             self._finish_names(place, kind)
@@ -143,10 +146,13 @@ class LabelEncoder(Encoder):
         if len(self._names) > MAX_CLASSES:
             raise InputError(
                 f"{place}: the label {self.columns[0]!r} has over {MAX_CLASSES:,} classes. "
-                "For regression, write `label: {column: NAME, kind: regression}`."
+                "Check that it is the right column. If it holds amounts, write "
+                "`label: {column: NAME, kind: regression}`."
             )
         names = sorted(self._names)
         if not self._kind:
+            if kind == "class" and not self._has_separator:
+                self._check_not_lists(place, names)
             self._check_guess(place, names)
         own_classes = ordered(names)
         classes = self._like.get(kind, own_classes)
@@ -155,8 +161,8 @@ class LabelEncoder(Encoder):
         if unknown:
             raise InputError(
                 f"{place}: the label {self.columns[0]!r} has {len(unknown):,} class(es) that the "
-                f"model does not know, such as {unknown[0]!r}. Leave those cells empty, remove "
-                "`label` from the spec, or train anew."
+                f"model does not know, such as {unknown[0]!r}. Check their spelling. If they are "
+                "new, train anew, or remove `label` from the spec to predict without scoring."
             )
         self._classes = pa.array([str(name) for name in classes], pa.large_string())
         self.schema = LabelSchema(kind, len(classes), tuple(classes))
@@ -164,20 +170,47 @@ class LabelEncoder(Encoder):
         self.dtype = np.dtype(np.int64) if single else self._float_dtype
         self.shape = () if single else (len(classes),)
 
+    def _check_not_lists(self, place: str, names: list[str]) -> None:
+        """Refuse classes that are more likely several classes or numbers in one cell."""
+        column = self.columns[0]
+        others = [name for name in names if not re.fullmatch(r"(?s)\[.*\]|\{.*\}", name)]
+        has_lists = len(others) < len(names) and any("," in name for name in names)
+        if has_lists and others and all(name.lower() in NULL_WORDS for name in others):
+            raise InputError(
+                f"{place}: the label {column!r} has {others[0]!r} among lists. If that stands for "
+                "an unlabelled row, list it in `missing`."
+            )
+        found = likely_set(names)
+        for name in names:
+            numbers = re.fullmatch(r"-?[\d.]+([,;| ]) *-?[\d.]+([,;| ]+-?[\d.]+)*", name)
+            if numbers and not found:
+                found = name, numbers[1]
+        if found:
+            name, separator = found
+            raise InputError(
+                f"{place}: the label {column!r} has {name!r:.60}, which may be a list. For a "
+                f"multilabel or a vector, write `label: {{column: {column}, separator: "
+                f'"{separator}"}}`. If it is one class, add `kind: class` instead. If it is one '
+                "number, export it with a decimal point and no other mark; `decimal` applies to "
+                "delimited text only."
+            )
+
     def _check_guess(self, place: str, names: list[str]) -> None:
         """Refuse numbers with a few words among them, which are more likely damaged than names."""
         words = [name for name in names if not re.fullmatch(r"[+-]?[\d.]+(e[+-]?\d+)?", name)]
         decimal_commas = all(re.fullmatch(r"-?\d+,\d+", word) for word in words)
-        mean_missing = len(words) < len(names) and all(word.lower() in MISSING for word in words)
+        mean_missing = len(words) < len(names) and all(word.lower() in NULL_WORDS for word in words)
         mostly_numbers = 2 * len(words) < len(names)
         if words and (decimal_commas or mean_missing or mostly_numbers):
             raise InputError(
-                f"{place}: the label {self.columns[0]!r} has {words[0]!r} among numbers. Write "
-                "numbers with a decimal point and leave unlabelled cells empty, or confirm that "
-                "these are classes with `label: {column: NAME, kind: class}`."
+                f"{place}: the label {self.columns[0]!r} has {words[0]!r} among numbers. If that "
+                "stands for an unlabelled row, list it in `missing`. If it is a number, write it "
+                "plainly. Only if it is a class too, write `label: {column: NAME, kind: class}`."
             )
         if "-1" in names and "0" in names and "-2" not in names:
-            log.warning("%s: the label -1 is a class. Only an empty cell is unlabelled.", place)
+            log.warning(
+                "%s: the label -1 is a class. If it means unlabelled, set `missing: [-1]`.", place
+            )
 
     def encode(self, chunk: Chunk) -> np.ndarray:
         out = np.zeros((chunk.size, self.schema.size if self.shape else 1), self.dtype)

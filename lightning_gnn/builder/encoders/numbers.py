@@ -1,6 +1,8 @@
 """Numeric columns: scalars, lists, and numbers written as text."""
 
-from collections.abc import Iterable
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -8,13 +10,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_gnn.builder import limits
 from lightning_gnn.builder.tables.chunks import Chunk, RowErrors, is_list, is_text, mask
 from lightning_gnn.errors import InputError
 
 MISSING = ("na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
+NULL_WORDS = (*MISSING, "\\n")  # with the \N of database dumps, which only `missing` empties
 _INTEGER = r"^[+-]?\d+$"
-_FILL = "Fill them in, or state a rule, as in `features: [{column: NAME, fill: mean}]`."
+_FILL = (
+    "Correct them at their source. For values that are truly unknown, state a rule, as in "
+    "`features: [{column: NAME, fill: mean}]`."
+)
+_RAGGED = (
+    "A vector needs the same length in every row, so check for cells that were cut off. Only if "
+    "the lists are sets, such as tags, make the feature `categorical` or the label `multilabel`."
+)
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$|^[+-]?(nan|inf|infinity)$"
 
 
@@ -89,6 +98,38 @@ def _cast_text(array: Any) -> Any:
     return floats
 
 
+def _advice_for(value: Any) -> str:
+    """Say what to do about a value that is no number. Only a word may become a category."""
+    if not isinstance(value, str):
+        return "Store numbers, or a flat list of them."
+    if value.lower() in NULL_WORDS:
+        return f"If that stands for an empty cell, set `missing: ['{value}']`."
+    if "..." in value:
+        return "It was printed with values left out. Export the column again, as lists."
+    if re.search(r"\d", value):
+        return (
+            "Write plain numbers, with no unit and no mark between thousands. For a list in one "
+            'cell, name its mark, as in `{column: NAME, separator: "|"}`.'
+        )
+    return (
+        "If that stands for an empty cell, list it in `missing`. If the column is a feature that "
+        "holds names and no numbers, make it `categorical`."
+    )
+
+
+def likely_set(names: Collection[str]) -> tuple[str, str] | None:
+    """Find a name such as "a|b" whose parts all occur in other names too, and its separator."""
+    for separator in ";|,":
+        if not any(separator in name for name in names):
+            continue
+        parts = {name: {part.strip() for part in name.split(separator)} for name in sorted(names)}
+        uses = Counter(part for each in parts.values() for part in each)
+        for name, each in parts.items():
+            if len(each) > 1 and all(uses[part] > 1 for part in each):
+                return name, separator
+    return None
+
+
 class NumberColumn:
     """Reads one column as a [rows, width] matrix, and tracks the range and kind of its values."""
 
@@ -115,7 +156,7 @@ class NumberColumn:
         if None not in (self.width, other.width) and self.width != other.width:
             raise InputError(
                 f"The column {self.name!r} has lists of {self.width} in one file, and of "
-                f"{other.width} in another. Pad the lists to one length."
+                f"{other.width} in another. {_RAGGED}"
             )
         self.width = self.width or other.width
         self.is_list |= other.is_list
@@ -133,8 +174,14 @@ class NumberColumn:
             values, wrong = parse(array)
             values, wrong = values[:, None], wrong[:, None]
             self.width = 1
-        fix = "Write numbers, or make the column `categorical`."
-        self._row_errors.add(chunk, self.name, wrong.any(1), "a value that is not a number", fix)
+        wrong_rows = wrong.any(1)
+        if wrong_rows.any():
+            row = int(wrong_rows.argmax())
+            value = array[row].as_py()
+            if isinstance(value, list):
+                value = value[int(wrong[row].argmax())]
+            fix = _advice_for(value)
+            self._row_errors.add(chunk, self.name, wrong_rows, "a value that is not a number", fix)
         present = values
         if values.dtype.kind == "f":
             finite = np.isfinite(values)
@@ -155,18 +202,13 @@ class NumberColumn:
         if self.width is None and lengths.any():
             sizes, counts = np.unique(lengths[lengths > 0], return_counts=True)
             self.width = int(sizes[counts.argmax()])
-            if self.width > limits.FEATURE_WIDTH:
-                raise InputError(
-                    f"{chunk.file}: column {self.name!r} has lists of {self.width:,} values, over "
-                    f"the limit of {limits.FEATURE_WIDTH:,}. Give a row for each node or edge."
-                )
         width = self.width or 1
         regular = lengths == width
         ragged = ~regular
         if self._may_be_empty:
             ragged &= lengths > 0
         problem = f"a ragged list, where other rows have {width} values"
-        self._row_errors.add(chunk, self.name, ragged, problem, "Pad the lists to one length.")
+        self._row_errors.add(chunk, self.name, ragged, problem, _RAGGED)
         if regular.all():
             flat, wrong = parse(array.flatten())
             return flat.reshape(-1, width), wrong.reshape(-1, width)

@@ -9,7 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_gnn.builder import limits
-from lightning_gnn.builder.encoders.numbers import NumberColumn, as_names, check_flat, ordered
+from lightning_gnn.builder.encoders.numbers import (
+    NumberColumn,
+    as_names,
+    check_flat,
+    likely_set,
+    ordered,
+)
 from lightning_gnn.builder.spec.fields import Recipe
 from lightning_gnn.builder.tables.chunks import Chunk, RowErrors, is_list, mask
 from lightning_gnn.distributed.hosts import Hosts
@@ -155,8 +161,8 @@ class ScaledColumn(PlainColumn):
         total, count = overall
         if not count.all():
             raise InputError(
-                f"{place}: no training row has a value of {self.name!r}. Remove the column, or "
-                "give `fill` a number."
+                f"{place}: no training row has a value of {self.name!r}. Check the column and "
+                "the split, or leave this column out of `features`."
             )
         return total / count
 
@@ -164,8 +170,11 @@ class ScaledColumn(PlainColumn):
 class CategoricalColumn(PlainColumn):
     """A column of categories. It is encoded one-hot, or multi-hot if its cells are lists."""
 
-    def __init__(self, name: str, recipe: Recipe, row_errors: RowErrors, known: Any) -> None:
+    def __init__(
+        self, name: str, recipe: Recipe, row_errors: RowErrors, known: Any, has_separator: bool
+    ) -> None:
         super().__init__(name, recipe, row_errors, known)
+        self._has_separator = has_separator
         self._names: set[str] = set() if recipe.fill is None else {str(recipe.fill)}
 
     @property
@@ -196,12 +205,25 @@ class CategoricalColumn(PlainColumn):
                 log.warning(message, place, self.name, len(new), new[0])
         elif len(self._names) > limits.CATEGORIES:
             raise InputError(
-                f"{place}: {self.name!r} has over {limits.CATEGORIES:,} categories. Merge the rare "
-                "ones, or make it a node type with a relation."
+                f"{place}: {self.name!r} has over {limits.CATEGORIES:,} categories. If it holds "
+                "numbers or vectors, remove `categorical`; if lists, give its `separator`; if "
+                "names, make it a node type with a relation."
             )
         else:
             self.learned = {"categories": ordered(self._names)}
+            self._warn_of_lists(place)
         self._categories = pa.array(map(str, self.learned["categories"]), pa.large_string())
+
+    def _warn_of_lists(self, place: str) -> None:
+        found = None if self._has_separator else likely_set(self._names)
+        if found:
+            log.warning(
+                "%s: %r has the category %.60r. If that is a list, give the column `separator: "
+                '"%s"`; if not, `separator: false`.',
+                place,
+                self.name,
+                *found,
+            )
 
     def read(self, chunk: Chunk) -> np.ndarray:
         rows, names = self._values(chunk)

@@ -36,7 +36,7 @@ class SplitEncoder(Encoder):
 
     def encode(self, chunk: Chunk) -> np.ndarray:
         codes, bad = split_codes(chunk.columns[self.columns[0]])
-        fix = "Use train, val or test, or leave the cell empty."
+        fix = "Name the splits train, val and test. Only a row that is in none has an empty cell."
         self.row_errors.add(chunk, self.columns[0], bad, "an unknown split", fix)
         return codes
 

@@ -11,9 +11,14 @@ from lightning_gnn.builder.readers import jsonl, parquet, text, tfrecord
 from lightning_gnn.builder.readers.request import Columns, ReadRequest
 from lightning_gnn.builder.sources.files import READ_ERRORS, File
 from lightning_gnn.builder.spec.fields import FORMATS
-from lightning_gnn.builder.tables.chunks import is_text
+from lightning_gnn.builder.tables.chunks import is_list, is_text
+from lightning_gnn.errors import InputError
 
 _READERS = {"csv": text, "parquet": parquet, "jsonl": jsonl, "tfrecord": tfrecord}
+
+
+class EncodingError(InputError):
+    """A file's bytes are not text in the encoding that it is read with."""
 
 
 def format_of(file: File) -> str | None:
@@ -23,26 +28,48 @@ def format_of(file: File) -> str | None:
 
 def read_file(request: ReadRequest) -> Iterator[Columns]:
     """Yield a file's rows in parts of about `chunk_bytes`, none of which is empty."""
-    name = request.table.format or format_of(request.file)
-    if not name:
-        suffixes = ", ".join(suffix for each in FORMATS.values() for suffix in each)
-        raise request.error(
-            f"the format of {request.file} is unknown. End its name in one of {suffixes}, or set "
-            f"`format` to one of {', '.join(FORMATS)}."
-        )
     try:
-        for columns in _READERS[name].read(request):
-            if any(len(array) for array in columns.values()):
-                yield {key: _normalize(array) for key, array in columns.items()}
+        if request.is_part and not request.file.path.stat().st_size:
+            return
+        for columns in _reader_of(request).read(request):
+            size = max(map(len, columns.values()), default=0)
+            if not size:
+                continue
+            for name, cell in request.partition_cells.items():
+                if name not in columns:
+                    columns[name] = pa.repeat(pa.scalar(cell, pa.large_string()), size)
+            yield {name: _normalize(request, name, array) for name, array in columns.items()}
     except UnicodeError as error:
-        raise request.error(
-            f"cannot decode {request.file} ({error}). Save it as UTF-8, or set `encoding`."
-        ) from None
+        raise _encoding_error(request, error) from None
     except (pa.ArrowException, csv.Error, *READ_ERRORS) as error:
         raise request.error(f"cannot read {request.file}: {str(error)[:300]}") from None
 
 
-def _normalize(array: Any) -> Any:
+def _reader_of(request: ReadRequest) -> Any:
+    name = request.table.format or format_of(request.file)
+    if not name:
+        suffixes = ", ".join(suffix for each in FORMATS.values() for suffix in each)
+        raise request.error(
+            f"the format of {request.file} is unknown. The known endings are {suffixes}. If it is "
+            f"one of {', '.join(FORMATS)} under another name, set `format`; otherwise export it "
+            "as one of them."
+        )
+    return _READERS[name]
+
+
+def _encoding_error(request: ReadRequest, error: UnicodeError) -> EncodingError:
+    reason = str(error)
+    if isinstance(error, UnicodeDecodeError):
+        around = error.object[max(error.start - 20, 0) : error.end + 20]
+        reason = f"it is not {error.encoding} in {bytes(around)!r}"
+    return EncodingError(
+        f"{request.table.place}: cannot decode {request.file}: {reason}. Set `encoding` to the one "
+        "that it was saved in, such as windows-1252 for Western European text, windows-1251 for "
+        "Cyrillic, or utf-16-le for UTF-16 without a byte-order mark. Or export it again as UTF-8."
+    )
+
+
+def _normalize(request: ReadRequest, name: str, array: Any) -> Any:
     """Decode dictionaries, and make all text `large_string`, with null for an empty cell."""
     if pa.types.is_dictionary(array.type):
         array = array.dictionary_decode()
@@ -50,4 +77,23 @@ def _normalize(array: Any) -> Any:
         array = array.cast(pa.large_string())
     if is_text(array.type):
         array = pc.if_else(pc.equal(array, ""), None, array).cast(pa.large_string())
+    if is_list(array.type):
+        request.check_list_length(name, pc.max(pc.list_value_length(array)).as_py() or 0)
+    if request.table.missing:
+        array = without_missing(array, request.table.missing)
+    return array
+
+
+def without_missing(array: Any, spellings: tuple[str, ...]) -> Any:
+    """Empty the cells that have one of these spellings. -999 is one in a column of numbers too."""
+    if is_text(array.type):
+        is_missing = pc.is_in(array, pa.array(spellings, array.type))
+        return pc.if_else(is_missing, None, array)
+    if pa.types.is_integer(array.type) or pa.types.is_floating(array.type):
+        for spelling in spellings:
+            try:
+                number = pa.scalar(spelling).cast(array.type)
+            except pa.ArrowInvalid:
+                continue  # no value of this column can be it
+            array = pc.if_else(pc.equal(array, number), None, array)
     return array

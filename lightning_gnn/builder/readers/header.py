@@ -34,7 +34,9 @@ def find_header(request: ReadRequest, lines: list[str]) -> Header | None:
         return _header_from_spec(request, filled, list(request.table.columns))
     if request.columns is None:
         return _guess_header(request, filled)
-    wanted = set(map(folded, request.columns))
+    if request.is_part and not filled and len(lines) < LINES_SEARCHED:
+        return None
+    wanted = {folded(name) for name in request.columns if name not in request.partition_cells}
     # A comment can be the header, as in SNAP's edge lists, but only if no other line is.
     for in_comments in (False, True):
         for i, line in filled.items():
@@ -93,7 +95,7 @@ def _header_from_spec(
 def _guess_header(
     request: ReadRequest, filled: dict[int, str], matched: bool = True
 ) -> Header | None:
-    """Take as the header the first line that is as wide as the last and has few empty cells."""
+    """Take as the header the first line with few empty cells that is no narrower than the last."""
     rows = {i: line for i, line in filled.items() if not _is_comment(line)}
     if not rows:
         return None
@@ -105,7 +107,7 @@ def _guess_header(
     cells_by_line = {i: cells(line, delimiter) for i, line in rows.items()}
     position = min(rows)
     for i, row in cells_by_line.items():
-        if len(row) == width and row.count("") < 2:
+        if len(row) >= width and row.count("") < 2:
             position = i
             break
     names = cells_by_line[position]

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from lightning_gnn.builder.readers.lines import blocks, encoding_of
+from lightning_gnn.builder.readers.lines import blocks
 from lightning_gnn.builder.readers.request import Columns, ReadRequest, folded
 
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
@@ -18,7 +18,7 @@ def read(request: ReadRequest) -> Iterator[Columns]:
     present: dict[str, None] = {}  # an ordered set of the file's keys
     number = 0
     smaller = replace(request, chunk_bytes=max(request.chunk_bytes // _EXPANSION, 64))
-    for block in blocks(smaller, encoding_of(request)):
+    for block in blocks(smaller):
         rows = {}
         for line in block.decode().split("\n")[:-1]:
             number += 1
@@ -34,7 +34,8 @@ def read(request: ReadRequest) -> Iterator[Columns]:
                 if folded(key) == folded(name):
                     _copy_key(rows, key, name)
                     present[name] = None
-        yield {name: _column(request, name, rows) for name in names}
+        stored = [name for name in names if name in present or name not in request.partition_cells]
+        yield {name: _column(request, name, rows) for name in stored}
     # A key may be left out of any row, so only the whole file can lack one.
     if present:
         request.match(list(present))
@@ -62,7 +63,9 @@ def _row(request: ReadRequest, line: str, number: int) -> dict[str, Any]:
 
 def _column(request: ReadRequest, key: str, rows: dict[int, dict[str, Any]]) -> Any:
     values = [row.get(key) for row in rows.values()]
-    lists = any(isinstance(value, list) for value in values)
+    lengths = [len(value) for value in values if isinstance(value, list)]
+    request.check_list_length(key, max(lengths, default=0))
+    lists = bool(lengths)
     kind = pa.large_list(pa.large_string()) if lists else pa.large_string()
 
     def cell(value: Any, number: int, nested: bool) -> Any:

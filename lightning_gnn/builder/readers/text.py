@@ -15,19 +15,31 @@ import pyarrow.csv as pa_csv
 from lightning_gnn.builder import limits
 from lightning_gnn.builder.readers.decimals import Decimals
 from lightning_gnn.builder.readers.header import LINES_SEARCHED, SPACES, Header, find_header
-from lightning_gnn.builder.readers.lines import blocks, encoding_of
+from lightning_gnn.builder.readers.lines import blocks
 from lightning_gnn.builder.readers.request import Columns, ReadRequest
+from lightning_gnn.errors import InputError
 
 _MAX_QUOTED_BYTES = 1 << 24  # that one cell in quotes may span
+_HEAD_BYTES = 1 << 22  # in which the header is looked for
+
+
+class ShortRowError(InputError):
+    """A row ends early, and the spec does not allow that."""
 
 
 def read(request: ReadRequest) -> Iterator[Columns]:
-    stream = blocks(request, encoding_of(request))
+    csv.field_size_limit(limits.RECORD_BYTES)  # its default is less than one long vector
+    stream = blocks(request)
     head = b""
     for block in stream:
         head += block
-        if head.count(b"\n") >= LINES_SEARCHED:
+        if head.count(b"\n") >= LINES_SEARCHED or len(head) >= _HEAD_BYTES:
             break
+    if b"\0" in head[:4]:
+        raise request.error(
+            f"{request.file} begins with zero bytes. If it is UTF-16 without a byte-order mark, "
+            "set `encoding: utf-16-le` or `utf-16-be`. Otherwise export it again as UTF-8."
+        )
     lines = head.split(b"\n", LINES_SEARCHED)
     header = find_header(request, [line.decode() for line in lines[:-1]])
     if not header:
@@ -114,8 +126,7 @@ def _parse(request: ReadRequest, header: Header, data: bytes, line: int) -> Colu
             ),
         )
     except pa.ArrowInvalid:
-        _raise_for_ragged_row(request, header, data, line)
-        raise
+        table = _parse_ragged(request, header, data, line, kept)
     return {name: _trimmed(table[position]) for name, position in positions.items()}
 
 
@@ -123,13 +134,33 @@ def _trimmed(column: Any) -> Any:
     return pc.utf8_trim_whitespace(column.combine_chunks())
 
 
-def _raise_for_ragged_row(request: ReadRequest, header: Header, data: bytes, line: int) -> None:
-    csv.field_size_limit(limits.RECORD_BYTES)  # in the build's own process
-    rows = csv.reader(io.StringIO(data.decode()), delimiter=header.delimiter)
+def _parse_ragged(
+    request: ReadRequest, header: Header, data: bytes, line: int, kept: list[str]
+) -> Any:
+    """Parse rows that Arrow refuses: pad the short ones if the spec says so, or name the first."""
+    width = len(header.names)
+    columns: dict[int, list[str]] = {int(position): [] for position in kept}
+    rows = csv.reader((each.decode() for each in io.BytesIO(data)), delimiter=header.delimiter)
     for row in rows:
-        if row and len(row) != len(header.names):
-            raise request.error(
-                f"line {line + rows.line_num} of {request.file} has {len(row)} cell(s), where "
-                f"{len(header.names)} are expected: {header.delimiter.join(row)!r:.80}. Fix or "
-                "remove it, and put a cell that holds the delimiter in quotes."
-            ) from None
+        if not row:
+            continue
+        if len(row) > width or (len(row) < width and not request.table.pads_short_rows):
+            raise _ragged_row_error(request, header, row, line + rows.line_num)
+        for position, cells in columns.items():
+            cells.append(row[position] if position < len(row) else "")
+    return pa.table({str(i): pa.array(cells, pa.large_string()) for i, cells in columns.items()})
+
+
+def _ragged_row_error(
+    request: ReadRequest, header: Header, row: list[str], line: int
+) -> InputError:
+    problem = (
+        f"line {line} of {request.file} has {len(row)} cell(s), where {len(header.names)} are "
+        f"expected: {header.delimiter.join(row)!r:.80}."
+    )
+    if len(row) > len(header.names):
+        return request.error(f"{problem} Put a cell that holds the delimiter in quotes.")
+    return ShortRowError(
+        f"{request.table.place}: {problem} If the file was cut off, copy it again. If its rows "
+        "leave out the empty cells at their end, set `short_rows: pad`."
+    )

@@ -27,7 +27,7 @@ ErrorFactory = Callable[
 
 def read(request: ReadRequest) -> Iterator[Columns]:
     names = request.columns or ()
-    unseen = set(names)
+    unseen = set(names) - set(request.partition_cells)
     first_record = None
     for data, bounds, record_error in _records(request):
         if first_record is None:
@@ -39,6 +39,8 @@ def read(request: ReadRequest) -> Iterator[Columns]:
         for name, spans in zip(names, all_spans):
             if spans[:, 0].any():
                 unseen.discard(name)
+            elif name in request.partition_cells:
+                continue
             columns[name] = _column(data, name, spans, record_error)
         yield columns
     if first_record is not None and unseen:

@@ -1,8 +1,11 @@
 """Turning a spec's patterns into files, and giving each machine its share to read."""
 
+import os
 import re
+import warnings
 from typing import Any
 
+from lightning_gnn.builder.sources import hive
 from lightning_gnn.builder.sources.files import File, join, matches
 from lightning_gnn.distributed.hosts import Hosts
 from lightning_gnn.errors import InputError
@@ -26,9 +29,12 @@ class FileResolver:
         alone = self._hosts.size == 1
         found: dict[str, File] = {}
         for pattern in patterns:
+            self._warn_of_delta_table(place, pattern)
             local = {}
             signatures = {}
             for name, location in matches(self.base, pattern).items():
+                if hive.is_marker(name, pattern):
+                    continue
                 if not name_regex or re.match(name_regex, name.rpartition("/")[2]):
                     local[name] = location
                     signatures[name] = None if alone else File(location).signature()
@@ -48,6 +54,19 @@ class FileResolver:
         by_path = {str(file.path): file for file in found.values()}  # two names may be one file
         return tuple(by_path.values())
 
+    def partition_cells(
+        self, files: tuple[File, ...], columns: list[str]
+    ) -> tuple[dict[str, str], ...]:
+        """Return, by file, the cells that only its folders' names state, or () for none."""
+        cells = tuple(hive.partition_cells(file, columns) for file in files)
+        if not any(cells):
+            return ()
+        first = files[0]
+        is_stored = first.reader == self._hosts.rank and hive.stores_columns(
+            first, set().union(*cells)
+        )
+        return () if any(self._hosts.gather(is_stored)) else cells
+
     def array(self, place: str, name: str) -> File | None:
         """Return an array's file, of which every machine reads a part, or None if there is none."""
         found = list(matches(self.base, name).values())
@@ -56,6 +75,15 @@ class FileResolver:
         if len(set(self._hosts.gather(signature))) > 1:
             raise InputError(f"{place}: {name} is not the same on every machine. Copy it to all.")
         return File(location, self._hosts.rank) if location else None
+
+    def _warn_of_delta_table(self, place: str, pattern: str) -> None:
+        folder = join(self.base, pattern.partition("*")[0])
+        if os.path.isdir(os.path.join(folder, "_delta_log")):
+            warnings.warn(
+                f"{place}: {folder} is a Delta table. All its files are read, those of deleted and "
+                "replaced rows too. If it has any, export the table as plain Parquet.",
+                stacklevel=2,
+            )
 
     def _choose_reader(self, place: str, name: str, by_machine: list[dict[str, Any]]) -> int:
         """Of the machines that have the file, pick the one with the least to read so far."""

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import yaml
 
+from lightning_gnn.builder.encoders.numbers import as_names
 from lightning_gnn.builder.encoders.splits import split_codes
-from lightning_gnn.builder.spec.table_samples import ColumnSample, TableSample, sample_tables
+from lightning_gnn.builder.spec.column_samples import LABEL_NAMES, ColumnSample
+from lightning_gnn.builder.spec.table_samples import TableSample, sample_tables
 from lightning_gnn.builder.tables.chunks import is_list
 from lightning_gnn.errors import InputError
 
@@ -19,7 +20,6 @@ _SOURCE = r"(src|source|from|head|start|sender|payer|citing|follower)"
 _TARGET = r"(dst|dest\w*|target|to|tail|end|receiver|recipient|payee|cited|followe[de])"
 _SAME_KIND = r"(friend|follow|cit[ei]|neighbou?r|parent|child|other|refer|related|peer).*"
 _ANY_END = rf"({_SOURCE}|{_TARGET}|[abuv]|column\d|node_?\d)(_?(node)?_?id)?"
-_LABELS = r"labels?|y|class|target|topic|is_\w+|\w+_(label|class)"
 _TIMES = r"time|timestamp|ts|date|datetime|\w+_(at|time|date)"
 _HELD_OUT = r"(^|_)(test|val|valid|dev)($|_)"
 _MAX_CATEGORIES = 100
@@ -98,7 +98,7 @@ def _labels(
     """Return the columns that are named like labels, by table, or else a single guess."""
     labels = {}
     for sample in node_tables:
-        label = _find_column(sample.columns, _LABELS, keys[sample.name])
+        label = _find_column(sample.columns, LABEL_NAMES, keys[sample.name])
         if label:
             labels[sample.name] = label
     if labels:
@@ -108,10 +108,6 @@ def _labels(
         if guesses:
             return {sample.name: guesses[-1]}
     return {}
-
-
-def _is_named(column: ColumnSample, pattern: str) -> bool:
-    return re.fullmatch(pattern, column.name.strip().lower()) is not None
 
 
 def _without(
@@ -125,7 +121,7 @@ def _find_column(
 ) -> ColumnSample | None:
     """Return the first column whose name matches `pattern`, other than those in `taken`."""
     for column in _without(columns, taken):
-        if _is_named(column, pattern):
+        if column.is_named(pattern):
             return column
     return None
 
@@ -173,7 +169,7 @@ def _ends(sample: TableSample, keys: dict[str, ColumnSample]) -> list[ColumnSamp
 
 
 def _is_row_id(column: ColumnSample) -> bool:
-    return column.is_unique and _is_named(column, r"(edge_?)?id")
+    return column.is_unique and column.is_named(r"(edge_?)?id")
 
 
 def _id_column(sample: TableSample) -> ColumnSample | None:
@@ -192,20 +188,16 @@ def _lists_edges(
     """Return whether a table lists edges despite its unique column, which holds another's ids."""
     key = keys[sample.name]
     ids = [column for column in sample.columns if column.could_be_id]
-    if len(ids) < 2 or _is_named(key, r"(node_?)?id"):
+    if len(ids) < 2 or key.is_named(r"(node_?)?id"):
         return False
     for other in samples:
         if other is sample or other.name not in keys:
             continue
         other_key = keys[other.name]
-        lists_nodes = len(other.columns) > len(sample.columns) or _is_named(other_key, "id")
+        lists_nodes = len(other.columns) > len(sample.columns) or other_key.is_named("id")
         if not lists_nodes or key.share_in(other_key) <= 0.9:
             continue
-        if (
-            key.numbers is None
-            or _resembles(key, other.name, other_key)
-            or _is_named(key, _ANY_END)
-        ):
+        if key.numbers is None or _resembles(key, other.name, other_key) or key.is_named(_ANY_END):
             return True
     return len(samples) == 1 and ids[0].share_in(ids[1]) > 0.2
 
@@ -238,13 +230,13 @@ def _type_of(
             has_table
             and end.numbers is not None
             and _resembles(other, best, types[best])
-            and not _is_named(end, f"{_ANY_END}|{_SAME_KIND}")
+            and not end.is_named(f"{_ANY_END}|{_SAME_KIND}")
         )
         least_share = 0.5 if has_table else 0.2
         if shares[best] > least_share and not named_otherwise:
             return best
     name = _stem(end.name)
-    if not name or _is_named(end, _ANY_END):
+    if not name or end.is_named(_ANY_END):
         name = "node"
     if name in keys:
         name += "_"
@@ -272,21 +264,37 @@ def _could_be_label(column: ColumnSample) -> bool:
     return bool(discrete) and _has_few_values(column) and not _is_split(column)
 
 
-def _table_lines(sample: TableSample) -> Iterator[str]:
+def _table_lines(sample: TableSample, label: ColumnSample | None) -> Iterator[str]:
     yield f"  {_yaml(sample.name)}:"
     yield f"    files: {_yaml(sample.files[0] if len(sample.files) == 1 else sample.files)}"
-    if not sample.has_header:
-        yield f"    columns: {_yaml([c.name for c in sample.columns])}  # the file has no header"
+    reading = sample.reading
+    if reading.columns:
+        yield f"    columns: {_yaml(list(reading.columns))}  # the file has no header"
+    if sample.needs_encoding:
+        yield "    # encoding: windows-1252  # not UTF-8: name the right one, or it will not build"
+    if reading.pads_short_rows:
+        yield "    short_rows: pad  # some rows end early. Check that the file was not cut off"
+    missing = [*reading.missing, *(label.missing_words if label else [])]
+    if missing:
+        yield f"    missing: {_yaml(missing)}  # read as empty cells"
+    if any(column.has_decimal_commas for column in sample.columns):
+        yield '    decimal: ","  # a guess: 1,5 is one number, and 1,234 is less than 2'
+
+
+def _label_entry(label: ColumnSample) -> str:
+    if label.separator:
+        return _yaml({"column": label.name, "separator": label.separator})
+    return _yaml(label.name)
 
 
 def _node_lines(
     sample: TableSample, key: ColumnSample, label: ColumnSample | None
 ) -> Iterator[str]:
-    yield from _table_lines(sample)
+    yield from _table_lines(sample, label)
     yield f"    id: {_yaml(key.name)}"
     split = _split_column(sample)
     if label:
-        yield f"    label: {_yaml(label.name)}  # it must not be among the features"
+        yield f"    label: {_label_entry(label)}  # it must not be among the features"
     else:
         yield "    # label: COLUMN  # and then give a split too"
     if split:
@@ -299,15 +307,17 @@ def _node_lines(
 def _edge_lines(
     sample: TableSample, ends: list[ColumnSample], types: tuple[str, str]
 ) -> Iterator[str]:
-    yield from _table_lines(sample)
+    label = _find_column(sample.columns, LABEL_NAMES, *ends)
+    yield from _table_lines(sample, label)
     for key, end, name in zip(("src", "dst"), ends, types):
         yield f"    {key}: {{type: {_yaml(name)}, column: {_yaml(end.name)}}}"
     if types[0] != types[1]:
         yield f"    reverse: {_yaml(f'rev_{sample.name}')}  # so that both types hear of each other"
     elif not _is_mostly_symmetric(ends):
         yield "    undirected: true  # without it, messages flow only from src to dst"
+    if label:
+        yield f"    label: {_label_entry(label)}"
     roles = {
-        "label": _find_column(sample.columns, _LABELS, *ends),
         "weight": _find_column(sample.columns, "weight|w", *ends),
         "time": _find_column(sample.columns, _TIMES, *ends),
         "split": _split_column(sample),
@@ -317,11 +327,11 @@ def _edge_lines(
             # A time is commented out: its format may need stating, and few runs use it.
             prefix = "# " if key == "time" else ""
             yield f"    {prefix}{key}: {_yaml(column.name)}"
-    yield from _feature_lines(sample, [*ends, *roles.values()])
+    yield from _feature_lines(sample, [*ends, label, *roles.values()])
 
 
 def _is_mostly_symmetric(ends: list[ColumnSample]) -> bool:
-    sources, targets = (end.values.cast(pa.large_string())[:100_000].to_pylist() for end in ends)
+    sources, targets = (as_names(end.values[:100_000]).to_pylist() for end in ends)
     pairs = set(zip(sources, targets))
     mirrored = sum((dst, src) in pairs for src, dst in pairs)
     return 2 * mirrored > len(pairs)
@@ -333,18 +343,20 @@ def _feature_lines(sample: TableSample, taken: list[ColumnSample | None]) -> Ite
     for column in _without(sample.columns, taken):
         rules: dict[str, Any] = {}
         numbers = column.numbers
-        if numbers is not None and not _is_named(column, r"(\w+_)?id"):
+        if numbers is not None and not column.is_named(r"(\w+_)?id"):
             if not is_list(column.values.type) and np.nanmax(np.abs(numbers)) > 3:
                 rules["standardize"] = True
             if np.isnan(numbers).any() or column.values.null_count:
                 rules["fill"] = "mean"
-        elif _has_few_values(column):
+        elif _has_few_values(column) or 1 < len(column.distinct_items) <= _MAX_CATEGORIES:
             rules["categorical"] = True
             if column.values.null_count:
                 rules["fill"] = "unknown"
         else:
             unused.append(column.name)
             continue
+        if column.separator:
+            rules["separator"] = column.separator
         entries.append(_yaml({"column": column.name, **rules} if rules else column.name))
     if entries:
         yield "    features:"

@@ -34,8 +34,14 @@ LATER_FIELDS = frozenset(
         "count",
         "partition",
         "anchors",
+        "missing",
+        "pads_short_rows",
+        "separators",
+        "time_unit",
+        "partition_cells",
     ]
 )
+TIME_UNITS = ("s", "ms", "us", "ns", "days", "spreadsheet", "steps")
 ROW_NUMBER = ""  # the id column of a table that has none
 
 
@@ -68,6 +74,12 @@ class TableSpec:
     recipes: dict[str, dict[str, Recipe]] = field(default_factory=dict)  # by feature and column
     time_format: str | None = None
     count: int | None = None  # of rows, where there are no files
+    missing: tuple[str, ...] = ()  # spellings of an empty cell
+    pads_short_rows: bool = False
+    separators: dict[str, str] = field(default_factory=dict)  # by column; "" where it has no lists
+    time_unit: str | None = None
+    # By file, the cells that its folders' names state. Renaming one must change the fingerprint.
+    partition_cells: tuple[dict[str, str], ...] = ()
 
     @property
     def has_rows(self) -> bool:
@@ -75,18 +87,23 @@ class TableSpec:
 
     @property
     def numeric_columns(self) -> set[str]:
-        """The columns that may be read as numbers."""
+        """The columns whose cells may each be read as one number."""
         names = set()
         for feature, columns in self.features.items():
             recipes = self.recipes.get(feature, {})
             for column in columns:
                 if not recipes.get(column, Recipe()).categorical:
                     names.add(column)
-        if self.label_kind != "class":
+        holds_names = self.label_kind in ("class", "multilabel") and len(self.label) == 1
+        if not holds_names:
             names.update(self.label)
         if self.weight:
             names.add(self.weight)
-        return names
+        return {name for name in names if not self.separators.get(name)}
+
+    @property
+    def feature_and_label_columns(self) -> set[str]:
+        return set(self.label).union(*self.features.values())
 
 
 @dataclass(frozen=True, kw_only=True)

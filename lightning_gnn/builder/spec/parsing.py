@@ -1,6 +1,6 @@
 """Checking a spec's types and relations, before any table is read."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from lightning_gnn.builder.sources.resolver import FileResolver
@@ -9,6 +9,7 @@ from lightning_gnn.builder.spec.table_keys import (
     FILE_KEYS,
     TABLE_KEYS,
     as_name,
+    missing_spellings,
     optional_name,
     table_keys,
 )
@@ -25,7 +26,7 @@ def parse_spec(
     config: Mapping[str, Any], place: str, resolver: FileResolver, inference: bool
 ) -> Spec:
     """Check a spec that is given as a mapping, and find its files. Messages call it `place`."""
-    check_keys(place, config, ("nodes", "edges", "graphs", "direction"))
+    check_keys(place, config, ("nodes", "edges", "graphs", "direction", "missing"))
     check_choice(f"{place}: direction", config.get("direction", "in"), DIRECTIONS)
     outward = config.get("direction") == "out"
     for key in ("nodes", "edges"):
@@ -35,6 +36,8 @@ def parse_spec(
             as_name(f"{place}: {key}", name)
     if inference:
         config = _for_inference(config)
+    if "missing" in config:
+        config = _with_missing(config, missing_spellings(config, place))
     # Sorted, so that reordering the spec changes nothing.
     nodes = {
         name: _node(value or {}, f"{place}: nodes.{name}", resolver)
@@ -67,6 +70,28 @@ def parse_spec(
     return Spec(nodes, edges, outward, _node(graphs, f"{place}: graphs", resolver))
 
 
+def _map_tables(config: Mapping[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    """Return the spec with `change` applied to each node, edge and graph table."""
+    changed = dict(config)
+    for key in ("nodes", "edges"):
+        changed[key] = {name: change(table) for name, table in config[key].items()}
+    changed["graphs"] = change(config.get("graphs"))
+    return changed
+
+
+def _with_missing(config: Mapping[str, Any], missing: tuple[str, ...]) -> dict[str, Any]:
+    """Give the spec's `missing` to each table that has files and no `missing` of its own."""
+
+    def inherit(table: Any) -> Any:
+        if not isinstance(table, Mapping):
+            return table
+        label_tables = {key: inherit(table[key]) for key in _LABEL_TABLES if key in table}
+        defaults = {"missing": missing} if "files" in table else {}
+        return {**defaults, **table, **label_tables}
+
+    return _map_tables(config, inherit)
+
+
 def _for_inference(config: Mapping[str, Any]) -> dict[str, Any]:
     """Remove the splits and the label tables, whose columns and files may then be absent."""
 
@@ -75,11 +100,7 @@ def _for_inference(config: Mapping[str, Any]) -> dict[str, Any]:
             return table
         return {key: value for key, value in table.items() if key not in ("split", *_LABEL_TABLES)}
 
-    stripped = dict(config)
-    for key in ("nodes", "edges"):
-        stripped[key] = {name: strip(table) for name, table in config[key].items()}
-    stripped["graphs"] = strip(config.get("graphs"))
-    return stripped
+    return _map_tables(config, strip)
 
 
 def _node(config: Mapping[str, Any], place: str, resolver: FileResolver) -> NodeSpec:

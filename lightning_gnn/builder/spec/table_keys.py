@@ -10,17 +10,27 @@ from typing import Any
 from lightning_gnn.builder import limits
 from lightning_gnn.builder.sources.files import File
 from lightning_gnn.builder.sources.resolver import FileResolver
-from lightning_gnn.builder.spec.fields import FORMATS, Recipe
+from lightning_gnn.builder.spec.fields import FORMATS, TIME_UNITS, Recipe
 from lightning_gnn.errors import InputError, check_choice, check_int, check_keys
 from lightning_gnn.graph.schema import LABEL_KINDS
 from lightning_gnn.graph.splits import SplitRule
 
-FILE_KEYS = ("files", "columns", "pattern", "format", "encoding", "delimiter", "decimal")
+FILE_KEYS = (
+    "files",
+    "columns",
+    "pattern",
+    "format",
+    "encoding",
+    "delimiter",
+    "decimal",
+    "missing",
+    "short_rows",
+)
 TABLE_KEYS = (*FILE_KEYS, "features", "label", "split", "time", "dtype")
 _CHOICES: dict[str, Any] = {
     "dtype": ("int8", "bfloat16", "float16", "float32", "float64"),
     "format": tuple(FORMATS),
-    "delimiter": (",", ";", "\t", "|", " ", ":"),
+    "delimiter": (",", ";", "\t", "|", " ", ":", "\x01"),  # the last is Hive's
     "decimal": (".", ","),
 }
 
@@ -41,6 +51,10 @@ def table_keys(
     table["split"] = _split(config, f"{place}.split")
     table["weight"] = optional_name(config, "weight", place)
     table["encoding"] = _encoding(config, place)
+    table["missing"] = missing_spellings(config, place)
+    table["separators"] = _separators(config, place)
+    check_choice(f"{place}.short_rows", config.get("short_rows", "error"), ("error", "pad"))
+    table["pads_short_rows"] = config.get("short_rows") == "pad"
 
     inputs = [column for columns in table["features"].values() for column in columns]
     for column in set(inputs).intersection(table["label"]):
@@ -65,7 +79,9 @@ def _row_sources(
     if config.get("files") is not None or not (array_names or "count" in config):
         if "count" in config:
             raise InputError(f"{place} has both `files` and `count`. Remove `count`.")
-        return {"files": _files(config, place, resolver), "arrays": arrays}
+        files = _files(config, place, resolver)
+        partition_cells = resolver.partition_cells(files, columns)
+        return {"files": files, "arrays": arrays, "partition_cells": partition_cells}
     for name in columns:
         if name not in arrays:
             raise InputError(
@@ -73,8 +89,11 @@ def _row_sources(
                 "that could have such a column. Fix the path, or add `files`."
             )
     count = check_int(f"{place}.count", config["count"], 0) if "count" in config else None
-    if count and count > limits.NODES:
-        raise InputError(f"{place}.count is {count:,}, over the limit of {limits.NODES:,}.")
+    if count and count > limits.COUNT:
+        raise InputError(
+            f"{place}.count is {count:,}, over the limit of {limits.COUNT:,}. It is the number of "
+            "nodes, not the largest id. For sparse ids, leave it out: the edges then give them."
+        )
     return {"files": (), "arrays": arrays, "count": count}
 
 
@@ -125,7 +144,7 @@ def _feature(entries: Any, place: str) -> tuple[tuple[str, ...], dict[str, Recip
 
 
 def _recipe(entry: Mapping[str, Any], place: str) -> Recipe:
-    check_keys(place, entry, ("column", "categorical", "standardize", "fill"))
+    check_keys(place, entry, ("column", "categorical", "standardize", "fill", "separator"))
     for key in ("categorical", "standardize"):
         check_choice(f"{place}: {key}", entry.get(key, False), (True, False))
     recipe = Recipe(
@@ -147,19 +166,59 @@ def _recipe(entry: Mapping[str, Any], place: str) -> Recipe:
 def _label(config: Any, place: str) -> dict[str, Any]:
     if not isinstance(config, Mapping):
         return {"label": () if config is None else _names(place, config)}
-    check_keys(place, config, ("column", "kind"))
+    check_keys(place, config, ("column", "kind", "separator"))
     columns = _names(f"{place}.column", config.get("column"))
-    check_choice(f"{place}.kind", config.get("kind"), LABEL_KINDS)
-    return {"label": columns, "label_kind": config["kind"]}
+    if "kind" in config:
+        check_choice(f"{place}.kind", config["kind"], LABEL_KINDS)
+    return {"label": columns, "label_kind": config.get("kind")}
+
+
+def _separators(table: Mapping[str, Any], place: str) -> dict[str, str]:
+    """Return the `separator` of each feature or label column that has one. False becomes ""."""
+    features = table.get("features") or {}
+    entries = [table.get("label")]
+    for feature in features.values() if isinstance(features, Mapping) else [features]:
+        entries += _as_list(feature)
+    separators: dict[str, str] = {}
+    for entry in entries:
+        if not isinstance(entry, Mapping) or "separator" not in entry:
+            continue
+        given = entry["separator"]
+        for column in _names(place, entry["column"]):
+            key = f"{place}: the separator of {column!r}"
+            separator = "" if given is False else as_name(key, given)
+            if separators.setdefault(column, separator) != separator:
+                raise InputError(f"{key} is both {separators[column]!r} and {given!r}. Keep one.")
+    return dict(sorted(separators.items()))
+
+
+def missing_spellings(config: Mapping[str, Any], place: str) -> tuple[str, ...]:
+    given = config.get("missing", [])
+    spellings = set()
+    for spelling in given if isinstance(given, list | tuple) else [given]:
+        if type(spelling) not in (str, int, float):
+            raise InputError(
+                f"{place}: `missing` has {spelling!r:.80}, which is no text. Put each spelling in "
+                "quotes, as in `missing: ['NULL', '\\N']`."
+            )
+        spellings.add(str(spelling).strip())
+    return tuple(sorted(spellings - {""}))
 
 
 def _time(table: Mapping[str, Any], place: str) -> dict[str, Any]:
     config = table.get("time")
     if not isinstance(config, Mapping):
         return {"time": optional_name(table, "time", place)}
-    check_keys(f"{place}.time", config, ("column", "format"))
+    check_keys(f"{place}.time", config, ("column", "format", "unit"))
     column = as_name(f"{place}.time.column", config.get("column"))
-    return {"time": column, "time_format": optional_name(config, "format", f"{place}.time")}
+    time_format = optional_name(config, "format", f"{place}.time")
+    if "unit" in config:
+        check_choice(f"{place}.time.unit", config["unit"], TIME_UNITS)
+        if time_format:
+            raise InputError(
+                f"{place}.time has `format`, for dates, and `unit`, for numbers. Keep one."
+            )
+    return {"time": column, "time_format": time_format, "time_unit": config.get("unit")}
 
 
 def _split(table: Mapping[str, Any], place: str) -> str | SplitRule | None:
@@ -178,7 +237,10 @@ def _encoding(config: Mapping[str, Any], place: str) -> str | None:
         try:
             "a".encode(name)
         except (LookupError, ValueError):
-            raise InputError(f"{place}.encoding: {name!r} is unknown. Try latin-1.") from None
+            raise InputError(
+                f"{place}.encoding: {name!r} is unknown. Give Python's name for the encoding that "
+                "the file was saved in, such as utf-16-le, windows-1251 or shift_jis."
+            ) from None
     return name
 
 

@@ -2,61 +2,30 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_gnn.builder.encoders.numbers import as_text, is_missing, parse
-from lightning_gnn.builder.readers.dispatch import format_of, read_file
-from lightning_gnn.builder.readers.request import ReadRequest
+from lightning_gnn.builder.readers.dispatch import (
+    EncodingError,
+    format_of,
+    read_file,
+    without_missing,
+)
+from lightning_gnn.builder.readers.request import Columns, ReadRequest
+from lightning_gnn.builder.readers.text import ShortRowError
+from lightning_gnn.builder.sources import hive
 from lightning_gnn.builder.sources.files import File, matches
+from lightning_gnn.builder.spec.column_samples import ColumnSample, sample_columns
 from lightning_gnn.builder.spec.fields import TableSpec
-from lightning_gnn.builder.tables.chunks import is_list, is_text
+from lightning_gnn.builder.tables.chunks import is_text
 
 _BYTES = 1 << 25
-
-
-@dataclass
-class ColumnSample:
-    """The first values of one column."""
-
-    name: str
-    values: Any
-
-    @cached_property
-    def distinct(self) -> Any:
-        """The distinct values as text. A column of lists, nested values or bytes has none."""
-        if pa.types.is_nested(self.values.type) or "binary" in str(self.values.type):
-            return pa.array([], pa.large_string())
-        return as_text(self.values).drop_null().unique()
-
-    @cached_property
-    def numbers(self) -> np.ndarray | None:
-        """The values as numbers, with NaN where one is missing, or None if they are not numbers."""
-        flat = self.values.flatten() if is_list(self.values.type) else self.values
-        if is_text(flat.type):
-            flat = pc.if_else(is_missing(flat), None, flat)
-        values, wrong = parse(flat)
-        return None if wrong.any() or np.isnan(values).all() else values
-
-    @property
-    def could_be_id(self) -> bool:
-        whole = self.numbers is None or self.numbers.dtype.kind in "iu"
-        has_id_type = is_text(self.values.type) or pa.types.is_integer(self.values.type)
-        return has_id_type and whole and not self.values.null_count
-
-    @property
-    def is_unique(self) -> bool:
-        return self.could_be_id and len(self.distinct) == len(self.values)
-
-    def share_in(self, other: "ColumnSample") -> float:
-        """Return the fraction of its distinct values that `other` has too."""
-        return pc.mean(pc.is_in(self.distinct, other.distinct)).as_py() or 0.0
+_MAX_FILES = 64
+_DUMP_NULL = "\\N"
 
 
 @dataclass
@@ -66,7 +35,11 @@ class TableSample:
     name: str
     files: list[str]  # relative to the folder
     columns: list[ColumnSample]
-    has_header: bool
+    reading: TableSpec  # the keys that it took to read them
+
+    @property
+    def needs_encoding(self) -> bool:
+        return self.reading.encoding is not None
 
 
 def sample_tables(folder: Path) -> list[TableSample]:
@@ -86,23 +59,66 @@ def sample_tables(folder: Path) -> list[TableSample]:
 def _sample_table(folder: Path, name: str, paths: list[Path]) -> TableSample | None:
     files = []
     for path in paths:
-        files += [File(location) for location in matches(str(folder), path.name).values()]
+        for relative, location in matches(str(folder), path.name).items():
+            if not hive.is_marker(relative, path.name) and Path(location).stat().st_size:
+                files.append(File(location))
     if not files or not all(map(format_of, files)):
         return None
-    rows = _first_rows(files[0], ())
+    is_delimited = format_of(files[0]) == "csv"
+    reading, rows = _read_leniently(folder, TableSpec(place="init", files=tuple(files)))
+    starts_with_numbers = any(re.fullmatch(r"-?[\d.]+", column) for column in list(rows)[:2])
+    if is_delimited and starts_with_numbers:
+        names = tuple(f"column{i + 1}" for i in range(_width(files[0])))
+        reading, rows = _read_leniently(folder, replace(reading, columns=names))
     if not rows:
         return None
-    starts_with_numbers = any(re.fullmatch(r"-?[\d.]+", column) for column in list(rows)[:2])
-    has_header = not starts_with_numbers or format_of(files[0]) != "csv"
-    if not has_header:
-        with files[0].open() as file:
-            lines = (line for line in file if line.strip() and line[:1] not in b"#%")
-            width = len(re.split(rb"\s*[,;|\s]\s*", next(lines).strip()))
-        rows = _first_rows(files[0], tuple(f"column{i + 1}" for i in range(width)))
-    columns = [ColumnSample(key, values) for key, values in rows.items()]
-    return TableSample(name, [path.name for path in paths], columns, has_header)
+    if any(_has_dump_null(values) for values in rows.values()):
+        reading = replace(reading, missing=(_DUMP_NULL,))
+        rows = {key: without_missing(values, reading.missing) for key, values in rows.items()}
+    columns = sample_columns(rows, is_delimited)
+    return TableSample(name, [path.name for path in paths], columns, reading)
 
 
-def _first_rows(file: File, names: tuple[str, ...]) -> dict[str, Any]:
-    request = ReadRequest(TableSpec(place="init", columns=names), file, None, _BYTES)
-    return next(read_file(request), {})
+def _width(file: File) -> int:
+    with file.open() as stream:
+        lines = (line for line in stream if line.strip() and line[:1] not in b"#%")
+        first = re.sub(rb'"[^"]*"', b"quoted", next(lines, b"").strip())
+    return len(re.split(rb"\s*[,;|\s]\s*", first))
+
+
+def _has_dump_null(values: Any) -> bool:
+    return is_text(values.type) and bool(pc.any(pc.equal(values, _DUMP_NULL)).as_py())
+
+
+def _read_leniently(folder: Path, table: TableSpec) -> tuple[TableSpec, Columns]:
+    """Return the first rows, and the table with the keys that they turn out to need."""
+    try:
+        return table, _first_rows(folder, table)
+    except ShortRowError:
+        return _read_leniently(folder, replace(table, pads_short_rows=True))
+    except EncodingError:
+        if table.encoding:
+            raise
+        # Latin-1 decodes any bytes, which shows the columns. The draft does not state it.
+        return _read_leniently(folder, replace(table, encoding="latin-1"))
+
+
+def _first_rows(folder: Path, table: TableSpec) -> Columns:
+    """Return the start of each file that is like the first, with its partition columns."""
+    parts: list[Any] = []
+    for file in table.files[:_MAX_FILES]:
+        rows = next(read_file(ReadRequest(table, file, None, _BYTES)), None)
+        if not rows:
+            continue
+        size = max(map(len, rows.values()))
+        for name, cell in hive.partition_values(str(file.path.relative_to(folder))).items():
+            rows.setdefault(name, pa.repeat(pa.scalar(cell or None, pa.large_string()), size))
+        part = pa.table(rows)
+        if not parts or part.schema == parts[0].schema:
+            parts.append(part)
+        if sum(part.nbytes for part in parts) >= _BYTES:
+            break
+    if not parts:
+        return {}
+    joined = pa.concat_tables(parts)
+    return {name: joined[name].combine_chunks() for name in joined.column_names}

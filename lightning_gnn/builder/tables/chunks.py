@@ -24,9 +24,10 @@ class Chunk:
 
 class _RowError(NamedTuple):
     table_row: int
-    kind: tuple[str, str, str]  # the column, the problem and the fix
+    kind: tuple[str, str]  # the column and the problem
     rows: int
     example: str
+    fix: str
 
 
 class RowErrors:
@@ -48,17 +49,17 @@ class RowErrors:
         if len(value) > 60:
             value = value[:60] + "..."
         example = f"data row {chunk.file_row + rows[0] + 1} of {chunk.file} ({value})"
-        self.found.append(_RowError(chunk.table_row, (column, problem, fix), len(rows), example))
+        self.found.append(_RowError(chunk.table_row, (column, problem), len(rows), example, fix))
 
     def check(self, place: str) -> None:
         """Raise for the kind of error that comes first in the table, if there is any."""
         if self.found:
             first = min(self.found, key=lambda error: error.table_row)
             count = sum(error.rows for error in self.found if error.kind == first.kind)
-            column, problem, fix = first.kind
+            column, problem = first.kind
             raise InputError(
                 f"{place}: column {column!r} has {count:,} row(s) with {problem}, "
-                f"for example {first.example}. {fix}"
+                f"for example {first.example}. {first.fix}"
             )
 
 

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from lightning_gnn.builder.context import BuildContext
 from lightning_gnn.builder.tables.chunks import Chunk, RowErrors, is_text, mask
 from lightning_gnn.errors import InputError
+from lightning_gnn.graph.float_ids import as_integer_ids, is_float_type, is_fraction, is_rounded
 from lightning_gnn.graph.ids import stable_hash, text_buffers
 from lightning_gnn.kernels.cpu import id_table
 from lightning_gnn.kernels.cpu.csc import index_dtype
@@ -29,6 +30,7 @@ class IdSet:
         self._context = context
         self.kind = kind or pa.int64()
         self.count = 0
+        self.finds_float_text = False  # whether `find` takes the text "7.0" for 7
         self._slots = np.zeros(2, np.int64)
         self._keys = np.empty(0, np.int64)  # by number: the id, or the hash of its text
         self._text = _NO_TEXT  # the offsets and the bytes of text ids
@@ -51,12 +53,32 @@ class IdSet:
 
     def find(self, ids: Any) -> np.ndarray:
         """Return each id's number, or -1. The integer 7 and the text "7" are one id."""
-        keys, text, valid = self._encode(narrow(ids))
+        ids = narrow(ids)
+        numbers = self._find_as_written(ids)
+        if self.finds_float_text and is_text(ids.type):
+            unknown = numbers < 0
+            if unknown.any():
+                integers = narrow(as_integer_ids(ids.filter(unknown)))
+                numbers[unknown] = self._find_as_written(integers)
+        return numbers
+
+    def _find_as_written(self, ids: Any) -> np.ndarray:
+        keys, text, valid = self._encode(ids)
         out = np.empty(len(keys), index_dtype(self.count))
         id_table.find(self._slots, self._text, keys, text, out)
         if valid is not None:
             out[~valid] = -1
         return out
+
+    def merge_float_text(self) -> np.ndarray:
+        """Turn ids such as "7.0" into integers. Returns the old numbers of those that repeat."""
+        merged = IdSet(self._context)
+        repeats = [np.empty(0, np.int64)]
+        for part, ids in self.parts():
+            is_new = merged.add(as_integer_ids(ids))
+            repeats.append(part.start + np.flatnonzero(~is_new))
+        self._become(merged)
+        return np.concatenate(repeats)
 
     def take(self, numbers: np.ndarray | slice) -> Any:
         """Return the ids that have these numbers, as an Arrow array."""
@@ -107,8 +129,12 @@ class IdSet:
         new._reserve(self.count, text_bytes)
         for ids in parts:
             new.add(ids)
+        self._become(new)
+
+    def _become(self, other: "IdSet") -> None:
+        other.finds_float_text = self.finds_float_text
         vars(self).clear()
-        vars(self).update(vars(new))
+        vars(self).update(vars(other))
 
     def _widen(self, ids: Any) -> None:
         """Change to a type that holds both the present ids and `ids`."""
@@ -154,16 +180,32 @@ class IdSet:
 def check_ids(chunk: Chunk, column: str, row_errors: RowErrors) -> None:
     array = chunk.columns[column]
     empty = mask(array.is_null(nan_is_null=True))
-    row_errors.add(chunk, column, empty, "a null id", "Fill them in or remove those rows.")
-    if not empty.any() and not is_text(array.type) and not pa.types.is_integer(array.type):
+    fix = "Fill them in, or leave out the rows that are about no node."
+    row_errors.add(chunk, column, empty, "a null id", fix)
+    if pa.types.is_integer(array.type):
+        return
+    if not is_text(array.type) and not is_float_type(array.type):
+        if empty.any():
+            return
         raise InputError(
             f"{chunk.file}: the id column {column!r} has the type {array.type}, for example "
             f"{array[0].as_py()!r:.60}. Store ids as integers or text."
         )
+    problem = "an id that is too large to be exact as a floating-point number"
+    fix = (
+        "Its last digits may be lost, so converting it does not help. Export the ids again from "
+        "their source, as integers or text."
+    )
+    row_errors.add(chunk, column, is_rounded(array), problem, fix)
+    if is_float_type(array.type):
+        fix = "Check that this is the column of ids. If it is, export it as text."
+        row_errors.add(chunk, column, is_fraction(array), "an id that is no whole number", fix)
 
 
 def narrow(ids: Any) -> Any:
     """Cast ids to integers if each one prints back as it was written, so that 007 stays text."""
+    if is_float_type(ids.type):
+        ids = as_integer_ids(ids)
     # A cast that fails takes as long as one that succeeds, so the first id is tried alone.
     for kind in (pa.int64(), pa.uint64()):
         try:

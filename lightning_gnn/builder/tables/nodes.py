@@ -1,8 +1,8 @@
 """Building one node type, or the small graphs of a collection."""
 
 import logging
-import re
-from collections.abc import Iterable
+import shutil
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,13 @@ from lightning_gnn.builder.tables.chunks import Chunk, is_text
 from lightning_gnn.builder.tables.csc import write_csr
 from lightning_gnn.builder.tables.id_set import IdSet
 from lightning_gnn.builder.tables.table import Table
-from lightning_gnn.errors import InputError
+from lightning_gnn.errors import InputError, size_text
+from lightning_gnn.graph.float_ids import is_float_text, is_fraction
 from lightning_gnn.graph.schema import TypeSchema
 
 log = logging.getLogger(__name__)
 _ROW_GROUP = 1 << 20
+_MIN_BYTES_PER_ID = 20  # its key, and its share of the hash table
 _MAX_TEXT_IDS = 4  # with more than this among integer ids, they are taken to be meant
 
 
@@ -55,6 +57,7 @@ class NodeBuilder:
         table = self.table
         hosts = self._context.hosts
         column = self.spec.id
+        self._check_room()
         table.scan([self.spec.graph] if self.spec.graph else [])
         for chunk in hosts.rounds(table.chunks("Numbering", [column], 64 * hosts.size)):
             local_ids = None if chunk is None else _compact(chunk.columns[column])
@@ -63,9 +66,23 @@ class NodeBuilder:
                     continue
                 is_new = self.ids.add(ids)
                 if chunk is not None and rank == hosts.rank:
-                    fix = "Keep one row for each."
+                    fix = (
+                        "Check that this is the column of ids, and merge each node's rows into one."
+                    )
                     table.row_errors.add(chunk, column, ~is_new, "a duplicate id", fix)
         table.check()
+
+    def _check_room(self) -> None:
+        """Refuse at once a number of nodes that would fill the disk after hours."""
+        count = self.table.spool.num_rows
+        folder = self._context.scratch.folder
+        room = shutil.disk_usage(folder).free + self._context.options.memory_limit
+        if count * _MIN_BYTES_PER_ID > room:
+            raise InputError(
+                f"{self.spec.place} has {count:,} nodes, whose ids alone take over "
+                f"{size_text(count * _MIN_BYTES_PER_ID)}, but the root's disk and `memory_limit` "
+                f"have room for {size_text(room)}. Check the count, or choose a larger disk."
+            )
 
     def add(self, chunks: Iterable[Chunk], column: str) -> None:
         """Make nodes of the ids that are new."""
@@ -79,8 +96,38 @@ class NodeBuilder:
                 if ids is not None and len(ids):
                     self.ids.add(ids)
 
+    def settle_float_ids(self) -> None:
+        """Make "12.0" the id 12, unless there are ids such as "12.5". All must be added first."""
+        fraction = self._first_text_id(is_fraction)
+        whole = self._first_text_id(lambda ids: is_float_text(ids) & ~is_fraction(ids))
+        if fraction:
+            if whole:
+                message = "%s has the id %r, so %r is text too, and is not read as a whole number."
+                log.warning(message, self.spec.place, fraction, whole)
+            return
+        self.ids.finds_float_text = True
+        if not whole:
+            return
+        written = self.ids.take(slice(None))
+        repeats = self.ids.merge_float_text()
+        # The table's own ids were added first.
+        if len(repeats) and repeats[0] < self.table.spool.num_rows:
+            raise InputError(
+                f"{self.spec.place}: column {self.spec.id!r} has the duplicate id "
+                f"{written[repeats[0]].as_py()!r}, since 12 and 12.0 are one id. If they are one "
+                "node, merge their rows. If not, put a letter before every id."
+            )
+
+    def _first_text_id(self, matches: Callable[[Any], np.ndarray]) -> str | None:
+        if is_text(self.ids.kind):
+            for _, ids in self.ids.parts():
+                found = np.flatnonzero(matches(ids))
+                if len(found):
+                    return ids[found[0]].as_py()
+        return None
+
     def warn_of_text_ids(self) -> None:
-        """Warn of a few texts among integer ids, which are more likely a header or floats."""
+        """Warn of a few texts among integer ids, which are more likely a header or a total."""
         if not is_text(self.ids.kind):
             return
         texts: list[str] = []
@@ -89,9 +136,8 @@ class NodeBuilder:
             texts += not_integers[: _MAX_TEXT_IDS + 1].to_pylist()
             if len(texts) > _MAX_TEXT_IDS:
                 break
-        are_floats = all(re.fullmatch(r"-?\d+\.0", text) for text in texts)
         are_few = len(texts) <= _MAX_TEXT_IDS < self.ids.count and 2 * len(texts) < self.ids.count
-        if texts and (are_floats or are_few):
+        if texts and are_few:
             message = "%s: among its integer ids are %s, which are nodes of their own."
             log.warning(message, self.spec.place, texts[:_MAX_TEXT_IDS])
 
@@ -128,7 +174,7 @@ class NodeBuilder:
         for chunk in table.chunks("Grouping", [self.spec.id, column]):
             graph_numbers = graphs.ids.find(chunk.columns[column])
             graph_of[table.find(chunk)[0]] = graph_numbers
-            fix = f"Add them to {graphs.spec.place}."
+            fix = f"Check their spelling, or add them to {graphs.spec.place}."
             table.row_errors.add(chunk, column, graph_numbers < 0, "an unknown graph", fix)
         table.check()
         missing = self.ids.count - table.spool.num_rows

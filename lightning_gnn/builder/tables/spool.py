@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from lightning_gnn.builder import limits
 from lightning_gnn.builder.context import BuildContext
 from lightning_gnn.builder.options import Reading
 from lightning_gnn.builder.readers.arrays import map_array
@@ -18,6 +20,13 @@ from lightning_gnn.builder.readers.request import ReadRequest
 from lightning_gnn.builder.spec.fields import ROW_NUMBER, TableSpec
 from lightning_gnn.builder.tables.chunks import Chunk, from_numpy, is_list, is_text
 from lightning_gnn.builder.tables.id_set import narrow
+from lightning_gnn.builder.tables.list_cells import (
+    Notation,
+    Traits,
+    choose_notation,
+    split_cells,
+    survey,
+)
 from lightning_gnn.errors import InputError
 
 
@@ -27,6 +36,7 @@ class _Decoded(NamedTuple):
     path: Path
     parts: list[tuple[int, int]]  # each stream's bytes and rows
     list_columns: set[str]
+    traits: dict[str, Traits]  # of the text in each feature's and label's column
 
 
 class Spool:
@@ -53,6 +63,7 @@ class Spool:
         self._decoded: dict[int, _Decoded] = {}
         self._first_rows: list[int] = []  # by file
         self._list_columns: set[str] = set()
+        self._notations: dict[str, Notation] = {}  # of the columns whose text holds lists
         if spec.files and not self._columns:
             raise InputError(f"{spec.place} takes no column from its `files`. Remove that key.")
 
@@ -60,14 +71,20 @@ class Spool:
         """Read the table's file of this number into a scratch file, unless `stop` gets set."""
         file = self.spec.files[number]
         request = ReadRequest(self.spec, file, self._columns, self._context.options.chunk_bytes)
+        may_hold_lists = self.spec.feature_and_label_columns.intersection(self._columns)
         with tempfile.NamedTemporaryFile(dir=self._context.scratch.folder, delete=False) as out:
-            decoded = _Decoded(Path(out.name), [], set())
+            decoded = _Decoded(
+                Path(out.name), [], set(), dict.fromkeys(may_hold_lists, Traits.NONE)
+            )
             for columns in read_file(request):
                 if stop.is_set():
                     return
                 for name in self._ids & columns.keys():
                     if is_text(columns[name].type):
                         columns[name] = narrow(columns[name])
+                for name in may_hold_lists:
+                    if is_text(columns[name].type):
+                        decoded.traits[name] |= survey(self.spec, name, columns[name])
                 batch = pa.record_batch(columns)
                 start = out.tell()
                 with pa.ipc.new_stream(pa.PythonFile(out.file, "w"), batch.schema) as writer:
@@ -81,12 +98,10 @@ class Spool:
         """Number the rows through the files of all machines. This is collective."""
         local = {}
         for number, decoded in self._decoded.items():
-            local[number] = (sum(rows for _, rows in decoded.parts), decoded.list_columns)
-        rows_by_file = {}
+            local[number] = sum(rows for _, rows in decoded.parts)
+        rows_by_file: dict[int, int] = {}
         for files in self._context.hosts.gather(local):
-            for number, (rows, list_columns) in files.items():
-                rows_by_file[number] = rows
-                self._list_columns |= list_columns
+            rows_by_file |= files
         file_sizes = [rows_by_file[number] for number in sorted(rows_by_file)]
         self._first_rows = [0, *np.cumsum(file_sizes).tolist()]
 
@@ -104,6 +119,21 @@ class Spool:
                 "each of the table's, in the same order."
             )
         self.num_rows = max(counts.values(), default=0)
+
+    def find_lists(self) -> None:
+        """Decide which columns hold lists, by the files of all machines. This is collective."""
+        local = [(decoded.list_columns, decoded.traits) for decoded in self._decoded.values()]
+        traits: dict[str, Traits] = {}
+        for files in self._context.hosts.gather(local):
+            for list_columns, file_traits in files:
+                self._list_columns |= list_columns
+                for name, found in file_traits.items():
+                    traits[name] = traits.get(name, Traits.NONE) | found
+        for name, found in traits.items():
+            notation = choose_notation(self.spec, name, found)
+            if notation:
+                self._notations[name] = notation
+                self._list_columns.add(name)
 
     def chunks(self, columns: Sequence[str], row_bytes: int = 0) -> Iterator[Chunk]:
         """Yield this machine's rows. `row_bytes` is the memory that the caller needs for each."""
@@ -141,14 +171,19 @@ class Spool:
             with pa.memory_map(str(decoded.path)) as source:
                 for size, rows in decoded.parts:
                     batch = pa.ipc.open_stream(source.read_buffer(size)).read_next_batch()
-                    values = {name: self._restore_lists(name, batch[name]) for name in columns}
+                    values = {name: self._as_lists(name, batch[name]) for name in columns}
                     yield Chunk(file_name, row, self._first_rows[number] + row, values, rows)
                     row += rows
 
-    def _restore_lists(self, column: str, array: Any) -> Any:
-        """Wrap scalars in lists if the column has lists in other parts of the table."""
+    def _as_lists(self, column: str, array: Any) -> Any:
+        """In a column of lists, split text, and wrap the scalars that some parts may have."""
         if column not in self._list_columns or is_list(array.type):
             return array
+        if column in self._notations and is_text(array.type):
+            lists = split_cells(array, self._notations[column])
+            longest = pc.max(pc.list_value_length(lists)).as_py() or 0
+            limits.check_list_length(f"{self.spec.place}: column {column!r}", longest)
+            return lists
         offsets = np.concatenate([[0], np.cumsum(array.is_valid().to_numpy(zero_copy_only=False))])
         return pa.LargeListArray.from_arrays(offsets, array.drop_null(), mask=array.is_null())
 
@@ -180,3 +215,4 @@ def load_all(groups: Sequence[Sequence[Spool]], context: BuildContext) -> None:
     for group in groups:
         for spool in group:
             spool.number_rows()
+            spool.find_lists()

@@ -63,8 +63,9 @@ class Table:
         self._encoders: dict[str, Encoder] = dict(self._features)  # by the name of their array
         if self._label:
             self._encoders["label"] = self._label
-        if spec.time:
-            self._encoders["time"] = TimeEncoder(spec.time, spec.time_format, self.row_errors)
+        self._time = TimeEncoder(spec, self.row_errors) if spec.time else None
+        if self._time:
+            self._encoders["time"] = self._time
         if spec.weight:
             self._encoders["weight"] = WeightEncoder((spec.weight,), self.row_errors)
         if isinstance(spec.split, str) and not self._splitter:
@@ -82,6 +83,11 @@ class Table:
     @property
     def has_split(self) -> bool:
         return bool(self.spec.split or self._splitter)
+
+    @property
+    def time_kind(self) -> str | None:
+        """What its times count in, if that can be told. It is known after `scan`."""
+        return self._time.kind if self._time else None
 
     @property
     def uses_encode_like(self) -> bool:
