@@ -2,15 +2,20 @@
 
 import gzip
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import pytest
+import torch.distributed as dist
 
 import lightning_gnn as lg
+from lightning_gnn.builder import dataset
 from lightning_gnn.builder.spec.draft import draft_spec
+from lightning_gnn.distributed.hosts import Hosts
 from tests.builder.graphs import build, edge_list, splits_of, stored, tfrecords
 from tests.helpers import simple_spec, write_spec
 
@@ -128,6 +133,57 @@ def test_an_encoding_is_not_guessed(tmp_path, name):
     text = "\n".join(["id", "щит"]) if name == "nodes_csv" else '{"id": "щит"}'
     with pytest.raises(lg.InputError, match="cannot decode .*nodes.*Set `encoding`"):
         build(tmp_path, **{name: text.encode("cp1251")})
+
+
+def build_on_two_machines(spec, root, monkeypatch):
+    """Each machine is a thread."""
+    store = dist.HashStore()
+    ranks = [0, 1]
+
+    def rendezvous(_):
+        rank = ranks.pop()
+        return SimpleNamespace(
+            join=lambda: Hosts(rank, 2, store), once_per_machine=lambda work: work()
+        )
+
+    monkeypatch.setattr(dataset.Rendezvous, "of", rendezvous)
+    monkeypatch.setattr(dataset, "in_child", lambda work: work())
+    with ThreadPoolExecutor(2) as pool:
+        builds = [pool.submit(lg.build_dataset, spec, root, spread=2) for _ in range(2)]
+    return builds[0].result()
+
+
+def test_machines_that_see_different_spellings_agree(tmp_path, monkeypatch):
+    parts = {
+        "n/s=train": "id,y,t\n1,3,2024-03-01\n",
+        "n/s=val": "id,y,t\n2.0,3;4,2024-03-02\n",
+        "e/t=1709251200": "a,b\n1,7\n",
+        "e/t=1709337600": "a,b\n2,7.0\n",
+    }
+    for folder, text in parts.items():
+        Path(folder).mkdir(parents=True)
+        Path(folder, "part-0.csv").write_text(text)
+    node = {"files": "n", "label": "y", "split": "s", "time": "t"}
+    edge = {
+        "files": "e",
+        "dst": {"type": "tag", "column": "b"},
+        "time": {"column": "t", "unit": "s"},
+    }
+    spec = simple_spec(node, edge)
+    spec["nodes"]["tag"] = {}
+    alone = lg.build_dataset(spec, "alone", partitions=2)
+    assert sorted(edge_list(alone)) == [(1, 7, 0), (2, 7, 1)]
+    assert alone.labels("n")[alone.internal_ids([1, 2], "n")].tolist() == [[1, 0], [1, 1]]
+    spread = build_on_two_machines(spec, "spread", monkeypatch)
+    assert (stored(spread), spread.fingerprint) == (stored(alone), alone.fingerprint)
+    assert spread.manifest["times"] == {"nodes.n": "dates", "edges.e": "dates"}
+
+
+def test_machines_that_see_vectors_of_different_lengths_refuse(tmp_path, monkeypatch):
+    files = {"n0_csv": "id,f\n1,1;2\n", "n1_csv": "id,f\n2,1;2;3\n", "edges_csv": "a,b\n1,2\n"}
+    spec = write_spec(tmp_path, simple_spec({"files": "n?.csv", "features": "f"}), **files)
+    with pytest.raises(lg.InputError, match="'f' has lists of . in one file, and of . in another"):
+        build_on_two_machines(spec, "spread", monkeypatch)
 
 
 def drafted(**files):

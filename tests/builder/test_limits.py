@@ -26,6 +26,7 @@ NO_FILES = {"files": None, "id": None}
     [
         ("n.jsonl.gz", b'{"id": 1, "f": [', b"0,"),
         ("n.jsonl.gz", b'{"id": 1, "f": "', b"ab"),
+        ("n.jsonl.gz", b'{"id": 1, "f": [', b"[]"),
         ("n.csv.gz", b'id,f\n1,"', b"0;"),
         ("n.csv.gz", b"id,f", b",g"),
     ],
@@ -56,6 +57,12 @@ def test_a_list_that_is_too_long(tmp_path):
     for name, content in tables.items():
         with pytest.raises(lg.InputError, match="has a list of 1,048,577 values"):
             build(tmp_path, {"label": "f"}, **{name: content})
+
+
+def test_one_long_list_among_many_empty_cells(tmp_path):
+    nodes = "id,f\n1," + ";".join("0" * 10**6) + "".join(f"\n{i}," for i in range(2, 10**5))
+    with pytest.raises(lg.InputError, match="99,998 row.* a ragged list"):
+        build(tmp_path, {"features": "f"}, nodes_csv=nodes)
 
 
 def test_a_huge_record(tmp_path):

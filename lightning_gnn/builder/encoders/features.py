@@ -70,6 +70,10 @@ class FeatureEncoder(Encoder):
         for part, theirs in zip(self._parts, other._parts):
             part.merge(theirs)
 
+    def finish(self, place: str) -> None:
+        for part in self._parts:
+            part.check(place)
+
     def learn(self, place: str, passes: ColumnPasses) -> None:
         """Compute the columns' statistics, and choose the shape and dtype. This is collective."""
         for part in self._parts:

@@ -123,6 +123,7 @@ class LabelEncoder(Encoder):
     def _finish_numbers(self, place: str, kind: str) -> None:
         self._number_errors.check(place)
         for column in self._numbers:
+            column.check_width(place)
             if max(column.high, -column.low) > float(np.finfo(self._float_dtype).max):
                 raise InputError(
                     f"{place}: the label {column.name!r} has values that overflow "
@@ -179,6 +180,13 @@ class LabelEncoder(Encoder):
             raise InputError(
                 f"{place}: the label {column!r} has {others[0]!r} among lists. If that stands for "
                 "an unlabelled row, list it in `missing`."
+            )
+        printed = [name for name in names if re.match(r"\[\[|(tensor|array)\(\[|c\(.*,", name)]
+        if printed:
+            raise InputError(
+                f"{place}: the label {column!r} has {printed[0]!r:.60}. Export it as a flat list, "
+                f"such as [1, 2]. If it is one class, write `label: {{column: {column}, kind: "
+                "class}`."
             )
         found = likely_set(names)
         for name in names:

@@ -147,6 +147,7 @@ class NumberColumn:
         self.is_integer = True
         self.low: float = 0
         self.high: float = 0
+        self._other_width: int | None = None  # that another machine has found
         self._row_errors = row_errors
         self._may_be_empty = may_be_empty
         self._missing_words = missing_words
@@ -154,15 +155,20 @@ class NumberColumn:
     def merge(self, other: "NumberColumn") -> None:
         """Take in what another machine has seen."""
         if None not in (self.width, other.width) and self.width != other.width:
-            raise InputError(
-                f"The column {self.name!r} has lists of {self.width} in one file, and of "
-                f"{other.width} in another. {_RAGGED}"
-            )
+            self._other_width = other.width
         self.width = self.width or other.width
         self.is_list |= other.is_list
         self.is_integer &= other.is_integer
         self.low = min(self.low, other.low)
         self.high = max(self.high, other.high)
+
+    def check_width(self, place: str) -> None:
+        """Raise if the machines have found vectors of different lengths."""
+        if self._other_width:
+            raise InputError(
+                f"{place}: column {self.name!r} has lists of {self.width} in one file, and of "
+                f"{self._other_width} in another. {_RAGGED}"
+            )
 
     def read(self, chunk: Chunk) -> np.ndarray:
         array = chunk.columns[self.name]
@@ -209,6 +215,8 @@ class NumberColumn:
             ragged &= lengths > 0
         problem = f"a ragged list, where other rows have {width} values"
         self._row_errors.add(chunk, self.name, ragged, problem, _RAGGED)
+        if ragged.any():  # not usable as numbers, and one long list would make all rows wide
+            return np.zeros((chunk.size, 1)), np.zeros((chunk.size, 1), bool)
         if regular.all():
             flat, wrong = parse(array.flatten())
             return flat.reshape(-1, width), wrong.reshape(-1, width)

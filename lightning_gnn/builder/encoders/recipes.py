@@ -67,6 +67,9 @@ class PlainColumn:
     def merge(self, other: Any) -> None:
         self._numbers.merge(other._numbers)
 
+    def check(self, place: str) -> None:
+        self._numbers.check_width(place)
+
     def learn(self, place: str, passes: ColumnPasses) -> None:
         """Compute what `read` needs to know about the whole column. This is collective."""
 

@@ -89,6 +89,8 @@ def without_missing(array: Any, spellings: tuple[str, ...]) -> Any:
     if is_text(array.type):
         is_missing = pc.is_in(array, pa.array(spellings, array.type))
         return pc.if_else(is_missing, None, array)
+    if pa.types.is_float16(array.type):
+        array = array.cast(pa.float32())  # Arrow cannot compare halves
     if pa.types.is_integer(array.type) or pa.types.is_floating(array.type):
         for spelling in spellings:
             try:

@@ -14,7 +14,7 @@ from lightning_gnn.errors import size_text
 
 # Well below the limits on a line, so that any line near them spans pieces and is measured.
 _PIECE_BYTES = 1 << 20
-_VALUE_MARKS = b',;|\t "'
+_VALUE_MARKS = b',;|\t "[{'
 
 
 def blocks(request: ReadRequest) -> Iterator[bytes]:

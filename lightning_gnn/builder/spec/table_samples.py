@@ -46,7 +46,7 @@ def sample_tables(folder: Path) -> list[TableSample]:
     """Sample each table. A subfolder is one table, as are files whose names differ in numbers."""
     groups: dict[str, list[Path]] = defaultdict(list)
     for path in sorted(folder.iterdir()):
-        if path.name.startswith((".", "_")):
+        if path.name.lower().startswith((".", "_", "readme.", "license.")):
             continue
         if path.is_dir() or format_of(File(str(path))):
             stem = path.name.partition(".")[0]

@@ -22,7 +22,7 @@ SPACES = " "  # any run of white space
 # A tuple needs Python's spelling, as (1,234) is how accountants write a negative number.
 _BRACKETED = r"^(\[[^\[\]]*\]|\{[^{}]*\}|\([^()]*(, [^()]*|,)\))$"
 _MAPPING = r"""^\{\s*("[^"]*"|'[^']*'|\d+)\s*:"""
-_NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf)|none|null"
+_NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf)|true|false|none|null"
 _NUMBERS_ONLY = rf"(?i)^[\s,;]*(({_NUMBER})([\s,;]+|$))*$"
 # 1,5 and 1,234,567.5 and 1.234,5
 _COMMA_NUMBER = r"^[+-]?(\d*,\d+|\d{1,3}(,\d{2,3})*,\d{3}(\.\d+)?|\d{1,3}(\.\d{3})+,\d+)$"
