@@ -220,6 +220,17 @@ def test_a_draft_with_decimal_commas_and_unlabelled_rows():
     assert json.dumps(graph.labels().tolist()) == "[1.5, NaN]"
 
 
+def test_a_draft_does_not_take_row_numbers_for_a_foreign_key():
+    graph = drafted(
+        results_csv="resultId,x\n1,0.5\n2,0.5\n3,0.5\n",
+        races_csv="raceId,x\n1,0.5\n2,0.5\n",
+        teams_csv="teamId,x\n1,0.5\n2,0.5\n",
+        team_results_csv="teamResultId,raceId,teamId\n1,1,1\n2,1,2\n3,2,1\n",
+        knows_csv="src,dst,resultId\n1,2,3\n",
+    )
+    assert graph.schema.relation("team_results")[::2] == ("races", "teams")
+
+
 def test_a_draft_leaves_the_encoding_to_the_user():
     with pytest.raises(lg.InputError, match="Set `encoding`"):
         drafted(knows_csv="\n".join(["src,dst", "щит,дым"]).encode("cp1251"))

@@ -158,18 +158,21 @@ def _ends(sample: TableSample, keys: dict[str, ColumnSample]) -> list[ColumnSamp
     if named:
         return named
     foreign = _foreign_keys(sample, keys)
+    if len(foreign) > 2 and _is_row_id(foreign[0], sample):
+        return foreign[1:3]  # its own row numbers are among another table's ids by chance
     if len(foreign) > 1:
         return foreign[:2]
     ids = [column for column in sample.columns if column.could_be_id]
     if len(ids) < 2:
         return []
-    if len(ids) == 3 and _is_row_id(ids[0]):
+    if len(ids) == 3 and _is_row_id(ids[0], sample):
         return ids[1:]
     return ids[:2]
 
 
-def _is_row_id(column: ColumnSample) -> bool:
-    return column.is_unique and column.is_named(r"(edge_?)?id")
+def _is_row_id(column: ColumnSample, sample: TableSample) -> bool:
+    own_name = _stem(column.name).replace("_", "") == _stem(sample.name).replace("_", "")
+    return column.is_unique and (own_name or column.is_named(r"(edge_?)?id"))
 
 
 def _id_column(sample: TableSample) -> ColumnSample | None:
