@@ -10,6 +10,7 @@ from lightning_gnn.builder.storage.output import Folder
 from lightning_gnn.builder.tables.edges import EdgeBuilder
 from lightning_gnn.builder.tables.nodes import NodeBuilder
 from lightning_gnn.builder.tables.spool import load_all
+from lightning_gnn.builder.tables.table import Table
 from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.graph.schema import Relation, Schema, TypeSchema
 from lightning_gnn.graph.storage import ASSIGNMENT
@@ -57,6 +58,8 @@ def write_arrays(spec: Spec, build: Folder) -> tuple[dict[str, Any], bool]:
     graph_schema = _write_graphs(graphs, build) if graphs else None
     node_schemas = _write_nodes(nodes, graphs, build)
     edge_schemas = _write_edges(edges, build, spec.outward)
+
+    _note_corrections(build, nodes_and_graphs, tables)
 
     direction = "out" if spec.outward else "in"
     entries: dict[str, Any] = {
@@ -117,6 +120,15 @@ def _partition(
         for name, node in nodes.items():
             owners = partitioners.assign(name, node, context)
             partitioners.renumber(node, owners, count, context)
+
+
+def _note_corrections(build: Folder, nodes: list[NodeBuilder], tables: list[Table]) -> None:
+    """Change the fingerprint where release 0.1.0 read the same tables otherwise."""
+    has_float_ids = any(node.ids.has_read_float_text for node in nodes)
+    if any(build.context.hosts.gather(has_float_ids)):
+        build.corrections.add("float ids")
+    if any(table.spool.has_list_cells for table in tables):
+        build.corrections.add("list cells")
 
 
 def _write_graphs(graphs: NodeBuilder, build: Folder) -> TypeSchema:

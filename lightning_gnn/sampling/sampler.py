@@ -10,6 +10,7 @@ from lightning_gnn.errors import InputError, check_int
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.reverses import reverse_relations
 from lightning_gnn.graph.schema import Relation, Schema
+from lightning_gnn.graph.time_kinds import check_graph_times
 from lightning_gnn.sampling.context import SamplingContext
 from lightning_gnn.sampling.drawing import times_of
 from lightning_gnn.sampling.neighbors import Neighbors
@@ -245,6 +246,7 @@ def _check_times(graph: Graph) -> None:
             "Temporal sampling needs times on edges or on their sources. Set `time` in the "
             "spec, or give `edge_time=` or `node_time=` to `from_tensors`."
         )
+    check_graph_times(graph)
     timed = [relation for relation, store in graph.edge_stores.items() if store.time is not None]
     for relation in timed:
         for reverse in reverse_relations(graph, relation):

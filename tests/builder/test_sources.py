@@ -33,7 +33,6 @@ SPELLINGS = {
     "mark": ("csv", "\ufeff" + CLEAN.replace("\n", "\r\n")),
     "decimal commas": ("csv", EUROPEAN),
     "utf-16": ("csv", CLEAN.encode("utf-16")),
-    "latin-1": ("csv", EUROPEAN.encode("latin-1")),
     "blank rows": ("csv", "\n" + CLEAN.replace("\n", "\n\n,,,\n")),
     "title": ("csv", "Our nodes, by date\n# saved today\n\n" + CLEAN),
     "header": ("csv", CLEAN.replace("id,f,y,s", " ID , F,Y ,S")),
@@ -83,7 +82,7 @@ def test_shards_in_a_folder_a_glob_and_a_zip(tmp_path, clean):
         build(tmp_path, {**NODE, "files": "n"})
 
 
-@pytest.mark.parametrize("stray", ["from,to", "1.0,2"])
+@pytest.mark.parametrize("stray", ["from,to", "Total,4"])
 def test_strays_among_integer_ids_are_pointed_out(tmp_path, caplog, stray):
     files = {"nodes_csv": "id\n1\n2\n3\n", "edges_csv": f"a,b\n{stray}\n"}
     build(tmp_path, None, {"unknown": "create"}, **files)

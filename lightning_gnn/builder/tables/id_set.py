@@ -31,6 +31,7 @@ class IdSet:
         self.kind = kind or pa.int64()
         self.count = 0
         self.finds_float_text = False  # whether `find` takes the text "7.0" for 7
+        self.has_read_float_text = False  # whether that, or a merge, has happened
         self._slots = np.zeros(2, np.int64)
         self._keys = np.empty(0, np.int64)  # by number: the id, or the hash of its text
         self._text = _NO_TEXT  # the offsets and the bytes of text ids
@@ -60,6 +61,8 @@ class IdSet:
             if unknown.any():
                 integers = narrow(as_integer_ids(ids.filter(unknown)))
                 numbers[unknown] = self._find_as_written(integers)
+                if (numbers[unknown] >= 0).any():
+                    self.has_read_float_text = True
         return numbers
 
     def _find_as_written(self, ids: Any) -> np.ndarray:
@@ -78,6 +81,7 @@ class IdSet:
             is_new = merged.add(as_integer_ids(ids))
             repeats.append(part.start + np.flatnonzero(~is_new))
         self._become(merged)
+        self.has_read_float_text = True
         return np.concatenate(repeats)
 
     def take(self, numbers: np.ndarray | slice) -> Any:
@@ -133,6 +137,7 @@ class IdSet:
 
     def _become(self, other: "IdSet") -> None:
         other.finds_float_text = self.finds_float_text
+        other.has_read_float_text = self.has_read_float_text
         vars(self).clear()
         vars(self).update(vars(other))
 

@@ -67,6 +67,10 @@ class Spool:
         if spec.files and not self._columns:
             raise InputError(f"{spec.place} takes no column from its `files`. Remove that key.")
 
+    @property
+    def has_list_cells(self) -> bool:
+        return bool(self._notations)
+
     def decode(self, number: int, bar: Any, stop: threading.Event) -> None:
         """Read the table's file of this number into a scratch file, unless `stop` gets set."""
         file = self.spec.files[number]
