@@ -2,7 +2,7 @@
 
 from lightning_gnn.cli.usage import answer_early
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 answer_early(__version__)
 
 from lightning_gnn import nn, released_paths

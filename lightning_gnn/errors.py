@@ -88,13 +88,18 @@ def size_text(count: int) -> str:
     return f"{count / _UNITS[unit]:.3g} {unit}B"
 
 
+def is_full(error: BaseException) -> bool:
+    """Whether the disk, a quota or a limit on file sizes has refused a write."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
 @contextmanager
 def writing_to(path: object) -> Iterator[None]:
     """Name `path` in the error of a full disk, which a failed `write` leaves without one."""
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and not error.filename:
+        if error.errno and is_full(error) and not error.filename:
             raise OSError(error.errno, os.strerror(error.errno), str(path)) from error
         raise
 

@@ -268,6 +268,12 @@ def is_direct_view(view: Tensor, base: Tensor) -> bool:
     return view.grad_fn.next_functions == ((base.grad_fn, base.output_nr),)
 
 
+def uncoalesced_entries(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A COO matrix's rows, columns and values. The public getters demand a coalesced one."""
+    rows, columns = matrix._indices()
+    return rows, columns, matrix._values()
+
+
 def assert_on_device(condition: Tensor) -> None:
     """Fail unless a one-element tensor is true. The public ways make the host wait for a GPU."""
     torch._assert_async(condition)

@@ -323,3 +323,9 @@ def test_a_function_without_refcounts_has_none():
     assert not re.search(r"call .*NRT_incref", function.inspect_llvm(function.signatures[0]))
     with pytest.raises(Exception, match="NRT"):
         private.njit_without_refcounts(lambda: np.zeros(3).sum())()
+
+
+def test_a_sparse_matrix_keeps_its_repeated_entries_in_order():
+    matrix = torch.sparse_coo_tensor([[1, 0, 1], [0, 1, 0]], [5, 6, 7], check_invariants=True)
+    entries = [each.tolist() for each in private.uncoalesced_entries(matrix)]
+    assert entries == [[1, 0, 1], [0, 1, 0], [5, 6, 7]]

@@ -42,6 +42,7 @@ class BuildContext:
 
     def progress_bar(self, description: str, total: int | None = None) -> Any:
         shown = self.options.progress and self.hosts.rank == 0
+        disable = None if shown else True  # None: only on a terminal
         return tqdm(
-            desc=description, total=total, unit=" rows", unit_scale=True, delay=2, disable=not shown
+            desc=description, total=total, unit=" rows", unit_scale=True, delay=2, disable=disable
         )

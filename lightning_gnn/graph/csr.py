@@ -45,6 +45,7 @@ def check_inside_graphs(place: str, of_src: np.ndarray, of_dst: np.ndarray) -> N
     crossing = np.count_nonzero(of_src != of_dst)
     if crossing:
         raise InputError(
-            f"{place}: {crossing:,} edge(s) join nodes of two different graphs. Remove them, and "
-            "give each node an id that no node of another graph has."
+            f"{place}: {crossing:,} edge(s) join nodes of two different graphs. Ids must not "
+            "repeat between graphs: if each graph numbers its nodes from 0, put the graph's id "
+            "before each node's id, in both tables."
         )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_gnn.errors import InputError
+from lightning_gnn.private_apis import uncoalesced_entries
 
 
 class Entries(NamedTuple):
@@ -88,8 +89,7 @@ def _tensor_entries(place: str, matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]
         return matrix.row_indices(), columns, matrix.values()
     if matrix.layout == torch.sparse_coo:
         # Not coalesced first, which would reorder the entries and merge parallel edges.
-        rows, columns = matrix._indices()
-        return rows, columns, matrix._values()
+        return uncoalesced_entries(matrix)
     # Dense, or in blocks that are padded with zeros.
     coo = matrix.to_sparse(2) if is_dense else matrix.to_sparse_coo().coalesce()
     values = coo.values()

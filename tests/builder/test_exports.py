@@ -62,6 +62,12 @@ def test_partition_columns_beside_other_formats(tmp_path):
     assert splits_of(build(tmp_path, {"files": "n", "split": "split"})) == [{1}, {2}, {3}]
 
 
+def test_a_partition_column_may_begin_with_an_underscore(tmp_path):
+    Path("n/_y=a").mkdir(parents=True)
+    Path("n/_y=a/part-0.csv").write_text("id\n1\n")
+    assert build(tmp_path, {"files": "n", "label": "_y"}).schema.label().classes == ("a",)
+
+
 def test_renaming_a_partition_rebuilds(tmp_path):
     Path("n/y=a").mkdir(parents=True)
     Path("n/y=a/part-0.csv").write_text("id\n1\n")

@@ -116,9 +116,9 @@ def test_a_log_file_gets_a_line_for_each_epoch_and_little_else(tmp_path):
     shop_spec(tmp_path)
     line = ["data.source=graph.yaml", "trainer.max_epochs=3", "output_dir=run"]
     _, output = run(*MODULE, "fit", *line, fork=True)
-    lines = [line for line in output.splitlines() if line.isascii()]  # less the table of scores
-    starts = ["Buil", "Training NodePredictor", "Epoch 0", "Epoch 1", "Epoch 2", "`Trainer.fit`"]
-    assert all(line.startswith((*starts, "Results")) for line in lines), output
+    lines = output.partition("Results are in")[0].splitlines()
+    words = [line.split(" ")[0] for line in lines if line.isascii()]  # less the table of scores
+    assert words == ["Building", *[""] * 4, "Training", *["Epoch"] * 3, "`Trainer.fit`"], output
     assert "val/loss" in output and "Tip" not in output and "\r" not in output
 
 

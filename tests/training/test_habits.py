@@ -163,7 +163,7 @@ def test_lightning_cli_takes_every_option_and_its_own_saved_config(kind, tmp_pat
         f"--data.source={shop_spec(tmp_path)}",
         "--data.root=built",
         f"--data.task=lightning_gnn.{kind}Task",
-        "--data.task.split={val: 0.3, test: 0.1}",
+        "--data.task.split={val: 0.3, test: 0.3}",
         "--data.sampler=lightning_gnn.LaborSampler",
         "--data.sampler.fanouts=[2]",
         "--model.layer=gcn",

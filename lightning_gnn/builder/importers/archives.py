@@ -6,8 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from lightning_gnn.builder import limits
 from lightning_gnn.builder.sources.files import READ_ERRORS
-from lightning_gnn.builder.storage.disk import is_full
-from lightning_gnn.errors import InputError, size_text
+from lightning_gnn.errors import InputError, is_full, size_text
 
 _ALWAYS_ALLOWED = 10**9  # bytes
 # zipfile also raises these, for methods that it lacks, passwords and damaged names.

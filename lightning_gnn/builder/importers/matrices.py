@@ -16,8 +16,7 @@ from lightning_gnn.builder.importers.tables import (
 )
 from lightning_gnn.builder.sources.files import READ_ERRORS, File
 from lightning_gnn.builder.sources.formats import unknown_source
-from lightning_gnn.builder.storage.disk import is_full
-from lightning_gnn.errors import InputError, import_extra, size_text
+from lightning_gnn.errors import InputError, import_extra, is_full, size_text
 
 log = logging.getLogger(__name__)
 # SciPy holds a whole matrix in memory, so a compressed one may grow less than an archive may.

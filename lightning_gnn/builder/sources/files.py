@@ -230,4 +230,8 @@ def _copy_remote(system: Any, path: str, out: IO[bytes], limit: int = sys.maxsiz
 
 def _is_shown(name: str) -> bool:
     """Return False for hidden files and markers, such as `.crc` and `_SUCCESS`."""
-    return not any(part.startswith((".", "_")) for part in PurePosixPath(name).parts)
+    for part in PurePosixPath(name).parts:
+        is_partition = "=" in part  # of a column such as `_day`
+        if part.startswith(".") or (part.startswith("_") and not is_partition):
+            return False
+    return True

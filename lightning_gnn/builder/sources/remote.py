@@ -7,8 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from lightning_gnn.builder.storage.disk import is_full
-from lightning_gnn.errors import InputError
+from lightning_gnn.errors import InputError, is_full
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -18,9 +18,8 @@ from lightning_gnn.builder.sources.resolver import FileResolver
 from lightning_gnn.builder.spec.fields import Spec
 from lightning_gnn.builder.spec.parsing import parse_spec
 from lightning_gnn.builder.spec.yaml_loader import parse_yaml, read_document, read_yaml
-from lightning_gnn.builder.storage.disk import is_full
 from lightning_gnn.distributed.hosts import Hosts
-from lightning_gnn.errors import InputError
+from lightning_gnn.errors import InputError, is_full
 from lightning_gnn.graph.storage import checksum
 
 SPEC_NAME = "graph.yaml"
