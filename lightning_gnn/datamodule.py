@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 import lightning as L
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import Unpack
 
 from lightning_gnn.builder.dataset import build_dataset
@@ -28,7 +27,6 @@ from lightning_gnn.lightning_glue.binding import ModuleBinder
 from lightning_gnn.lightning_glue.datasets import disconnect, meet
 from lightning_gnn.lightning_glue.provenance import check_record, record
 from lightning_gnn.lightning_glue.resuming import ExactResume
-from lightning_gnn.lightning_glue.stopping import TERMINATED
 from lightning_gnn.lightning_glue.trainer_view import TrainerView
 from lightning_gnn.loading.cursor import Cursor
 from lightning_gnn.loading.loader import Loader, OpenIterators, TrainLoader
@@ -307,8 +305,6 @@ class GraphDataModule(L.LightningDataModule):
         outer.lightning_module.trainer = outer
 
     def on_exception(self, exception: BaseException) -> None:
-        if isinstance(exception, SIGTERMException):
-            exception.code = TERMINATED  # Lightning's has none, which reports success
         group = TrainerView(self.trainer).group
         if group:
             group.executor.fail(exception)  # or closing would wait for ranks that may never answer

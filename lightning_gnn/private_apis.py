@@ -82,6 +82,11 @@ def is_accumulating(trainer: L.Trainer) -> bool:
     return trainer.state.fn == TrainerFn.FITTING and trainer.fit_loop._should_accumulate()
 
 
+def is_stopping(trainer: L.Trainer) -> bool:
+    """Whether `should_stop` ends a fit now. `min_epochs` and `min_steps` keep it going."""
+    return trainer.should_stop and trainer.fit_loop._can_stop_early
+
+
 def validates_next(trainer: L.Trainer) -> bool:
     """Whether a fit is at the end of a batch that a validation follows."""
     fit_loop: Any = trainer.fit_loop

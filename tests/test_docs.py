@@ -85,7 +85,7 @@ def test_python(page, tmp_path, monkeypatch):
     names, real = context(), L.Trainer
     # One process on the CPU stands in for any hardware.
     here = {"accelerator": "cpu", "devices": 1, "strategy": "auto", "max_epochs": 1}
-    names["L"] = SimpleNamespace(Trainer=lambda **options: real(**options | here))
+    names["L"] = SimpleNamespace(Trainer=lambda **options: real(**options | here), Fabric=L.Fabric)
     for code in blocks(page, "python"):
         code = code.replace('"cuda"', '"cpu"').replace("10**9", "1000")
         if "self.gnn(batch)" in code:

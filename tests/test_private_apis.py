@@ -125,6 +125,13 @@ def test_a_resumed_fit_can_begin_with_a_validation_and_is_then_no_longer_restart
     assert model.steps == ["val"] * 3
 
 
+def test_min_epochs_keeps_a_fit_from_stopping():
+    runs = [trainer(), trainer(min_epochs=1)]
+    for run in runs:
+        run.should_stop = True
+    assert [private.is_stopping(run) for run in runs] == [True, False]
+
+
 def test_launchers_are_told_apart_and_can_forget_their_ranks():
     runs = [trainer(devices=2, strategy=name) for name in ("ddp", "ddp_spawn")]
     assert [private.spawns_ranks(run) for run in (*runs, trainer())] == [False, True, False]

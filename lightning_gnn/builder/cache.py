@@ -25,6 +25,8 @@ from lightning_gnn.graph.reverses import is_doubled
 from lightning_gnn.graph.storage import FORMAT_VERSION, POINTER, read_record
 
 log = logging.getLogger(__name__)
+# Folders' names enter the fingerprint only if a column is read from them, which a build finds out.
+_UNHASHED = ("place", "partition_cells")
 
 
 @dataclass(frozen=True)
@@ -87,11 +89,11 @@ class BuildCache:
                 if file.reader == self.hosts.rank:
                     file.fetch(scratch)
             stamps_before = self._local_stamps(spec)
-            content_hash = self._digest(spec, File.checksum)
-            unchanged = all(self.hosts.gather(_content_hash_of(manifest) == content_hash))
+            files_hash = self._digest(spec, File.checksum)
+            unchanged = all(self.hosts.gather(_has_content(manifest, spec, files_hash)))
             if not unchanged or not folder:
                 folder = new_folder
-                self._build(spec, folder, scratch, content_hash, stamps_before, shared)
+                self._build(spec, folder, scratch, files_hash, stamps_before, shared)
                 if owns_root:
                     staging.point_to(self.root, folder, stamp)
                 self.hosts.gather(None)
@@ -107,7 +109,7 @@ class BuildCache:
         spec: Spec,
         build: Path,
         scratch: Path,
-        content_hash: str,
+        files_hash: str,
         stamps_before: list[Any],
         shared: bool,
     ) -> None:
@@ -127,10 +129,10 @@ class BuildCache:
             raise InputError(
                 f"A source file changed while {self.root} was being built. Build again."
             )
-        hashes = {"fingerprint": content_hash, "content_hash": content_hash}
+        hashes = {"fingerprint": files_hash, "content_hash": _with_folders(files_hash, spec)}
         if uses_encode_like:
-            hashes["fingerprint"] = _hash([content_hash, options.encode_like])
-            hashes["sources"] = content_hash
+            hashes["fingerprint"] = _hash([files_hash, options.encode_like])
+            hashes["sources"] = files_hash
         if folder.corrections:
             hashes["fingerprint"] = _hash([hashes["fingerprint"], sorted(folder.corrections)])
         staging.flush(build, hosts)
@@ -168,7 +170,8 @@ class BuildCache:
         if self.source.files:
             stamps = [[str(file), file.stamp()] for file in self.source.files()]
             return _hash(self.hosts.gather([stamps, self.options.identity()]))
-        return self._digest(self.source.spec(self.hosts, self.options.inference), File.stamp)
+        spec = self.source.spec(self.hosts, self.options.inference)
+        return _with_folders(self._digest(spec, File.stamp), spec)
 
     def _local_stamps(self, spec: Spec) -> list[Any]:
         files = self.source.files() if self.source.files else spec.files
@@ -185,7 +188,7 @@ class BuildCache:
             descriptions[id(file)] = next((each for each in by_machine if each), None)
 
         def hashed_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-            return {k: v for k, v in fields if k != "place" and (v or k not in LATER_FIELDS)}
+            return {k: v for k, v in fields if k not in _UNHASHED and (v or k not in LATER_FIELDS)}
 
         data = [FORMAT_VERSION, asdict(spec, dict_factory=hashed_fields), self.options.identity()]
         digest = _hash(data, default=lambda file: descriptions[id(file)])
@@ -194,9 +197,17 @@ class BuildCache:
         return digest
 
 
-def _content_hash_of(manifest: dict[str, Any]) -> str | None:
-    """Return the content hash of a build. Release 0.1.0 stored it under the other two keys."""
-    return manifest.get("content_hash") or manifest.get("sources") or manifest.get("fingerprint")
+def _with_folders(digest: str, spec: Spec) -> str:
+    """Add to a hash the cells that folders' names state, so that renaming one is a change."""
+    cells = [table.partition_cells for table in spec.tables]
+    return _hash([digest, cells]) if any(cells) else digest
+
+
+def _has_content(manifest: dict[str, Any], spec: Spec, files_hash: str) -> bool:
+    if "content_hash" in manifest:
+        return manifest["content_hash"] == _with_folders(files_hash, spec)
+    # From release 0.1.0, which read nothing from folders' names.
+    return manifest.get("sources", manifest.get("fingerprint")) == files_hash
 
 
 def _warn_if_doubled(graph: Graph) -> None:

@@ -59,7 +59,8 @@ def write_arrays(spec: Spec, build: Folder) -> tuple[dict[str, Any], bool]:
     node_schemas = _write_nodes(nodes, graphs, build)
     edge_schemas = _write_edges(edges, build, spec.outward)
 
-    _note_corrections(build, nodes_and_graphs, tables)
+    label_tables = [labels.table for edge in edges for labels in edge.label_edges.values()]
+    _note_corrections(build, nodes_and_graphs, tables + label_tables)
 
     direction = "out" if spec.outward else "in"
     entries: dict[str, Any] = {
@@ -124,11 +125,17 @@ def _partition(
 
 def _note_corrections(build: Folder, nodes: list[NodeBuilder], tables: list[Table]) -> None:
     """Change the fingerprint where release 0.1.0 read the same tables otherwise."""
-    has_float_ids = any(node.ids.has_read_float_text for node in nodes)
-    if any(build.context.hosts.gather(has_float_ids)):
-        build.corrections.add("float ids")
-    if any(table.spool.has_list_cells for table in tables):
-        build.corrections.add("list cells")
+    found = set()
+    if any(node.ids.has_read_float_text for node in nodes):
+        found.add("float ids")
+    for table in tables:
+        if table.spool.has_list_cells:
+            found.add("list cells")
+        if table.splits_blank_labels:
+            found.add("blank labels")
+        if table.spool.has_partition_cells:  # which the files' checksums do not cover
+            found.add(f"partitions {table.spec.partition_cells}")
+    build.corrections.update(*build.context.hosts.gather(found))
 
 
 def _write_graphs(graphs: NodeBuilder, build: Folder) -> TypeSchema:

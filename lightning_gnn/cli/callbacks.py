@@ -6,7 +6,6 @@ from typing import Any
 
 import lightning as L
 import torch
-from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 
 from lightning_gnn.cli.config import BUILD_OPTIONS, MACHINE_OPTIONS
 from lightning_gnn.cli.own_parts import TARGET, names_code, with_notes
@@ -18,7 +17,7 @@ SAVED_SECTIONS = ("data", "task", "sampler", "model", "seed")
 
 
 class CarryConfig(L.Callback):
-    """Puts the configuration into checkpoints, and its overrides onto the restored state."""
+    """Puts the configuration into checkpoints, and its overrides onto a restored optimiser."""
 
     def __init__(self, config: dict[str, Any], graph: Graph) -> None:
         saved = {section: config[section] for section in SAVED_SECTIONS}
@@ -30,7 +29,6 @@ class CarryConfig(L.Callback):
         saved["data"] = data | {"placement": {}}
         self._saved = with_notes(saved)
         self._has_ready_module = TARGET not in config["model"]
-        self._patience = config["patience"]
 
     def on_save_checkpoint(self, trainer: L.Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint[CONFIG_KEY] = {**self._saved, "precision": trainer.precision}
@@ -38,14 +36,6 @@ class CarryConfig(L.Callback):
             # The configuration makes the module again, and its objects would not load safely.
             settings = checkpoint.get("hyper_parameters", {})
             checkpoint["hyper_parameters"] = {k: v for k, v in settings.items() if _loads_safely(v)}
-
-    def on_load_checkpoint(self, trainer: L.Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
-        """A run that has stopped early goes on if it is given more patience."""
-        stopper = trainer.early_stopping_callback
-        state = checkpoint["callbacks"].get(stopper.state_key) if stopper else None
-        if state and self._patience is not None and self._patience > state["patience"]:
-            state["patience"] = self._patience
-            state["stopping_reason"] = EarlyStoppingReason.NOT_STOPPED.value
 
     def on_train_start(self, trainer: L.Trainer, _: Any) -> None:
         if not self._has_ready_module:

@@ -21,6 +21,8 @@ _TABLES = (nn.Embedding, nn.EmbeddingBag, nn.ParameterDict, nn.ParameterList)
 class SchemaBound(nn.Module, ABC):
     """A module that was made for a schema. The DataModule shows it the one in use, in `setup`."""
 
+    follows_ids = False  # whether it moves its own rows to their nodes on another build
+
     @abstractmethod
     def bind(self, schema: Schema) -> None:
         """Adapt to `schema`, or raise if the weights cannot serve it."""
@@ -94,9 +96,9 @@ def _is_known_layer(module: nn.Module) -> bool:
     """Whether it has no table, or like our embeddings moves its rows to their nodes itself."""
     if isinstance(module, _TABLES) or type(module) is nn.Module:
         return False
-    return isinstance(module, nn.Linear | SchemaBound) or type(module).__module__.startswith(
-        _LAYERS
-    )
+    if isinstance(module, SchemaBound) and module.follows_ids:
+        return True
+    return isinstance(module, nn.Linear) or type(module).__module__.startswith(_LAYERS)
 
 
 def _changed(what: str, was: object, now: object) -> InputError:

@@ -12,7 +12,8 @@ from lightning_gnn.graph.ids import contains_any
 _FIRST_INEXACT = {16: 2**11, 32: 2**24, 64: 2**53}
 # An exponent needs a point or a sign beside it, as 12e3 may be a hash. 1,000 is no decimal.
 _FLOAT = r"^-?((0|[1-9]\d*)(\.\d+|,00?)|\d([.,]\d+[eE]\+?|[eE]\+)\d{1,3})$"
-_FRACTION = r"^-?\d+\.\d*[1-9]\d*$"
+# Begins as a float does, but is no whole one: 12.5 and 0,1, and versions such as 2.0.1.
+_FRACTION = r"^-?\d+[.,](\d*[1-9]\d*$|\d+[^\deE])"
 # How spreadsheets show a number of 12 digits or more, and then save it.
 _SPREADSHEET = r"^-?\d([.,]\d{1,5})?E\+(1[1-9]|[2-9]\d)$"
 
@@ -46,13 +47,13 @@ def _decimals_as_integers(ids: Any) -> Any:
 
 
 def is_fraction(ids: Any) -> np.ndarray:
-    """Return a mask of the ids that are numbers, but no whole ones."""
+    """Return a mask of the ids that begin as numbers do, but are no whole ones."""
     if pa.types.is_floating(ids.type):
         values = _float_values(ids)
         return np.floor(values) < values
     if pa.types.is_decimal(ids.type):
         return _mask(pc.not_equal(pc.round(ids, round_mode="towards_zero"), ids))
-    if not contains_any(ids, b"."):
+    if not contains_any(ids, b".,"):
         return np.zeros(len(ids), bool)
     return _mask(pc.match_substring_regex(ids, _FRACTION))
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 DATES = "dates"  # microseconds since 1970
 NUMBERS = "whole numbers"  # of no unit that can be told
+SMALL_NUMBERS = "small whole numbers"  # the same, but too small for any Unix unit
 # The sizes that real times have in each unit. The Unix ones span the years 1979 to 2103.
 _RANGES = {
     "years": (1800, 2200),
@@ -24,6 +25,7 @@ _RANGES = {
     "Unix milliseconds": (3 * 10**11, 42 * 10**11),
     "Unix nanoseconds": (3 * 10**17, 42 * 10**17),
 }
+_OUTLIER = 100  # how many times too small or large an early date or a placeholder may be
 _SAMPLE_SIZE = 4096
 _UNIT_ADVICE = (
     "Say what the numbers count, as in `time: {column: NAME, unit: s}`. The units are s, ms, us, "
@@ -50,16 +52,33 @@ def kind_of_numbers(least: float, greatest: float) -> str | None:
         return DATES
     if 10**13 <= greatest < 10**14:  # dates around 1970, or a count of something small
         return None
-    return NUMBERS
+    for kind, (low, high) in _RANGES.items():
+        has_end_in_range = low <= least <= high or low <= greatest <= high
+        is_near = low / _OUTLIER <= least and greatest <= high * _OUTLIER
+        if _is_unix(kind) and has_end_in_range and is_near:
+            return kind
+    return SMALL_NUMBERS if greatest < 10**7 else NUMBERS
+
+
+def _is_unix(kind: str) -> bool:
+    return kind.startswith("Unix")
+
+
+def _may_agree(kind: str, other: str) -> bool:
+    if kind == other:
+        return True
+    if DATES in (kind, other):
+        return False
+    if NUMBERS in (kind, other):
+        return True
+    return SMALL_NUMBERS in (kind, other) and not (_is_unix(kind) or _is_unix(other))
 
 
 def check_one_kind(kinds: Mapping[str, str | None], advice: str = _UNIT_ADVICE) -> None:
     """Raise if two columns of times cannot be compared. The keys name them for the message."""
     known = [(place, kind) for place, kind in kinds.items() if kind]
     for (place, kind), (other_place, other_kind) in combinations(known, 2):
-        pair = {kind, other_kind}
-        may_agree = len(pair) == 1 or (NUMBERS in pair and DATES not in pair)
-        if not may_agree:
+        if not _may_agree(kind, other_kind):
             raise InputError(
                 f"The times of {place} look like {kind}, and those of {other_place} like "
                 f"{other_kind}. Compared as they are, they would let a seed see its future. "

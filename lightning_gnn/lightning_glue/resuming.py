@@ -14,6 +14,7 @@ from lightning_gnn import private_apis
 from lightning_gnn.distributed.world import World
 from lightning_gnn.lightning_glue.checkpoint_files import save_by_renaming
 from lightning_gnn.lightning_glue.random_state import get_random_state, set_random_state
+from lightning_gnn.lightning_glue.stopping import TERMINATED
 
 RESUME_KEY = "lightning_gnn_resume"
 
@@ -69,7 +70,10 @@ class ExactResume(L.Callback):
         self._before_validation = None
 
     def on_exception(self, trainer: L.Trainer, _: Any, exception: BaseException) -> None:
-        self._has_failed = not isinstance(exception, SIGTERMException)
+        if isinstance(exception, SIGTERMException):
+            exception.code = TERMINATED  # Lightning's has none, which reports success
+        else:
+            self._has_failed = True
 
     def on_save_checkpoint(self, trainer: L.Trainer, _: Any, checkpoint: dict[str, Any]) -> None:
         """Collective, like `Trainer.save_checkpoint`."""
@@ -96,6 +100,8 @@ class ExactResume(L.Callback):
             self._loaded["validation is due"] = False
         if self._loaded.get("validation is due"):
             private_apis.mark_batch_completed(checkpoint)
+        for stopper in trainer.early_stopping_callbacks:
+            _grant_more_patience(stopper, checkpoint["callbacks"].get(stopper.state_key, {}))
         if self._loaded.get("is accumulating"):
             warnings.warn(
                 "The checkpoint was saved between two optimiser steps, so the gradients that had "
@@ -107,9 +113,9 @@ class ExactResume(L.Callback):
     def on_fit_start(self, trainer: L.Trainer, _: Any) -> None:
         if self._loaded is None:
             return
-        for callback in private_apis.live_callbacks(trainer):
-            if isinstance(callback, EarlyStopping):
-                trainer.should_stop |= callback.stopping_reason != EarlyStoppingReason.NOT_STOPPED
+        for stopper in trainer.early_stopping_callbacks:
+            if stopper.stopping_reason != EarlyStoppingReason.NOT_STOPPED:
+                trainer.should_stop = True
 
     def on_train_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         loaded, self._loaded = self._loaded, None
@@ -147,6 +153,14 @@ class ExactResume(L.Callback):
         if self._random_state is not None:
             set_random_state(self._random_state, trainer.strategy.root_device)
             self._random_state = None
+
+
+def _grant_more_patience(stopper: EarlyStopping, saved: dict[str, Any]) -> None:
+    """Let a fit go on that ran out of patience, if it now has more. Lightning restores the old."""
+    ran_out = saved.get("stopping_reason") == EarlyStoppingReason.PATIENCE_EXHAUSTED.value
+    if ran_out and stopper.patience > saved["patience"]:
+        saved["patience"] = stopper.patience
+        saved["stopping_reason"] = EarlyStoppingReason.NOT_STOPPED.value
 
 
 def _logged_numbers(trainer: L.Trainer) -> dict[str, Tensor]:

@@ -111,10 +111,17 @@ class StopOnSigterm(L.Callback):
     ) -> None:
         if trainer.sanity_checking or private_apis.is_accumulating(trainer):
             return
-        if isinstance(batch, Batch):  # of other loaders, the ranks may get unequal numbers
+        # Of other loaders' batches, the ranks may get unequal numbers.
+        if isinstance(batch, Batch) or trainer.world_size == 1:
             self._exit_if_asked(trainer)
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+
+    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if trainer.state.fn != TrainerFn.FITTING:
+            self._exit_if_asked(trainer)
+
+    on_test_end = on_predict_end = on_validation_end
 
     def _exit_if_asked(self, trainer: L.Trainer) -> None:
         if self._watch.any_rank_received(trainer):
@@ -129,7 +136,8 @@ class SaveLast(StopOnSigterm, Checkpoint):
     """Keeps one checkpoint to resume from: after each epoch, and at the step at which a fit stops.
 
     On SIGTERM to any rank, all ranks save at the next optimiser step and exit with the code 143.
-    List it after any `ModelCheckpoint`, whose state it then saves up to date.
+    List it after any `ModelCheckpoint`, whose state it then saves up to date. Lightning refuses it
+    together with `enable_checkpointing=False`.
 
     Args:
         path: The file to write.
@@ -159,16 +167,19 @@ class SaveLast(StopOnSigterm, Checkpoint):
         self._step = trainer.global_step
         is_time = self._every and stepped and trainer.global_step % self._every == 0
         # Saved any later, a fit that stops in mid-epoch would resume at the next epoch.
-        self._stopped = trainer.should_stop or trainer.global_step == trainer.max_steps
+        self._stopped = (
+            private_apis.is_stopping(trainer) or trainer.global_step == trainer.max_steps
+        )
         if self._stopped or (is_time and not trainer.is_last_batch):
             self._save(trainer)
         if not self._stopped:
             super().on_train_batch_end(trainer)
 
-    def on_validation_end(self, trainer: L.Trainer, _: Any) -> None:
+    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        super().on_validation_end(trainer, pl_module)
         if trainer.state.fn != TrainerFn.FITTING or trainer.sanity_checking:
             return
-        if self._stopped or trainer.should_stop:
+        if self._stopped or private_apis.is_stopping(trainer):
             self._stopped = True
             self._save(trainer)
 

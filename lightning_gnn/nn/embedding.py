@@ -35,6 +35,8 @@ class NodeEmbedding(AdaptsLoadedState, SchemaBound):
         torch.Size([3, 4])
     """
 
+    follows_ids = True
+
     def __init__(self, schema: Schema, size: int, node_type: str | None = None) -> None:
         super().__init__()
         self.node_type = schema.node_type(node_type)

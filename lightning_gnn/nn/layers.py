@@ -279,8 +279,7 @@ def _self_loops(adjacency: Adjacency) -> Tensor | None:
     Temporal sampling knows only those that it drew.
     """
     if adjacency.loops is not None:
-        counts = adjacency.loops.counts()
-        return None if counts is None else counts.to(adjacency.indices.device)
+        return adjacency.loops.counts()
     is_loop = adjacency.indices == adjacency.destinations()
     counts = adjacency.indices.new_zeros(adjacency.num_src)
     return counts.index_add_(0, adjacency.indices, is_loop.to(counts.dtype))

@@ -59,6 +59,8 @@ class SparseEmbedding(ManagesOwnTensors, ShardedTable, SchemaBound, TrainerBound
         tensor([0, 5])
     """
 
+    follows_ids = True
+
     def __init__(
         self,
         schema: Schema,

@@ -117,10 +117,11 @@ class Adjacency:
         indptr = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
         return cls(indptr.int(), src[dst.argsort(stable=True)].int(), num_src)
 
-    def moved(self, move: Move) -> Adjacency:
+    def moved(self, move: Move, src_ids: Tensor) -> Adjacency:
+        """`src_ids` are the sources' ids, which the block has moved already."""
         hidden = None
         if self.hidden:
-            hidden = (move.send(self.hidden[0]), move.send(self.hidden[1]))
+            hidden = (src_ids, move.send(self.hidden[1]))
         return replace(
             self,
             indptr=move.send(self.indptr),
@@ -128,5 +129,5 @@ class Adjacency:
             src_degree=None if self.src_degree is None else self.src_degree.moved(move),
             dst_degree=None if self.dst_degree is None else self.dst_degree.moved(move),
             hidden=hidden,
-            loops=None if self.loops is None else self.loops.moved(move),
+            loops=None if self.loops is None else self.loops._replace(ids=src_ids),
         )

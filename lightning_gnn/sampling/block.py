@@ -41,9 +41,9 @@ class Edges:
     times: Column | None
     weights: Column | None
 
-    def moved(self, move: Move) -> Edges:
+    def moved(self, move: Move, src_ids: Tensor) -> Edges:
         return Edges(
-            self.adjacency.moved(move),
+            self.adjacency.moved(move, src_ids),
             self.ids.moved(move),
             self.features.moved(move),
             labels=None if self.labels is None else self.labels.moved(move),
@@ -161,7 +161,7 @@ class Block:
         """`sources` stands in for this block's own, where the caller has moved them already."""
         if sources is None:
             sources = {name: nodes.moved(move) for name, nodes in self.sources.items()}
-        edges = {relation: edges.moved(move) for relation, edges in self.edges.items()}
+        edges = {r: edges.moved(move, sources[r[0]].ids) for r, edges in self.edges.items()}
         plan = None if self.exchange_plan is None else self.exchange_plan.moved(move)
         return Block(self.schema, sources, self.dst_counts, edges, plan)
 

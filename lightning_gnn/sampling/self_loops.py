@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gnn.features.column import Move
 from lightning_gnn.graph.stores import EdgeStore
 from lightning_gnn.kernels.cpu.bits import members_among
 
@@ -61,10 +60,6 @@ class BlockLoops(NamedTuple):
         if len(self.hidden):
             counts = counts - occurrences(self.ids, torch.from_numpy(self.hidden).to(table.device))
         return counts
-
-    def moved(self, move: Move) -> BlockLoops:
-        move.keep(self.ids)  # they stay where they are, since few layers read them
-        return self
 
 
 def occurrences(ids: Tensor, among: Tensor) -> Tensor:

@@ -55,6 +55,8 @@ class RankMetrics(_Means, SketchedMetric):
         {'mrr': 0.75, 'hits@1': 0.5}
     """
 
+    full_state_update = True  # so that calling the metric thins its scores, as `update` does
+
     def __init__(self, ks: Sequence[int] = (1, 3, 10)) -> None:
         super().__init__(ks, "hits")
 

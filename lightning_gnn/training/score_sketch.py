@@ -16,6 +16,7 @@ from torch import Tensor
 from torchmetrics.utilities import dim_zero_cat
 
 EXACT = 1 << 19
+_MAX_PARTS = 256  # batches that are kept apart, and counted at each update
 _LEVELS = 64  # a score's code is its group times this, plus its level
 
 
@@ -61,12 +62,12 @@ class SketchedMetric(tm.Metric):
         super().__init__()
         self.add_state("sketch_scores", [], "cat")
         self.add_state("sketch_codes", [], "cat")
-        self._until_thinning = 2 * EXACT
+        self._room = 2 * EXACT
         self._thinnings = 0
 
     def reset(self) -> None:
         super().reset()
-        self._until_thinning = 2 * EXACT
+        self._room = 2 * EXACT
         self._thinnings = 0
 
     def _add_scores(self, scores: Tensor, is_positive: Tensor, label: Tensor | int = 0) -> None:
@@ -75,8 +76,10 @@ class SketchedMetric(tm.Metric):
         loses = torch.where(is_positive, -torch.inf, torch.inf).to(scores.dtype)
         self.sketch_scores.append(torch.where(scores.isnan(), loses, scores))
         self.sketch_codes.append(((2 * label + is_positive.long()) * _LEVELS).int())
-        self._until_thinning -= len(scores)
-        if self._until_thinning <= 0:
+        if len(self.sketch_scores) > _MAX_PARTS:
+            for parts in (self.sketch_scores, self.sketch_codes):
+                parts[:] = [torch.cat(parts)]
+        if sum(part.shape[0] for part in self.sketch_scores) > self._room:
             self._thin()
 
     def _thin(self) -> None:
@@ -88,7 +91,7 @@ class SketchedMetric(tm.Metric):
                 break
             scores, codes = self._thinned(scores, codes, crowded[0])
         self.sketch_scores, self.sketch_codes = [scores], [codes]
-        self._until_thinning = max(EXACT, len(scores) // 4)
+        self._room = len(scores) + max(EXACT, len(scores) // 4)
 
     def _thinned(self, scores: Tensor, codes: Tensor, code: int) -> tuple[Tensor, Tensor]:
         is_crowded = codes == code

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -74,6 +75,23 @@ def test_renaming_a_partition_rebuilds(tmp_path):
     assert build(tmp_path, {"files": "n", "label": "y"}).schema.label().classes == ("a",)
     Path("n/y=a").rename("n/y=b")
     assert build(tmp_path, {"files": "n", "label": "y"}).schema.label().classes == ("b",)
+
+
+def test_folders_enter_the_fingerprint_only_where_they_are_read(tmp_path):
+    def fingerprint(folder, text):
+        Path("n", folder).mkdir(parents=True)
+        Path("n", folder, "part-0.csv").write_text(text)
+        graph = build(tmp_path, {"files": "n", "label": "y"})
+        shutil.rmtree("n")
+        return graph.fingerprint
+
+    assert fingerprint("y=a", "id,y\n1,a\n") == fingerprint("plain", "id,y\n1,a\n")
+    assert fingerprint("y=a", "id\n1\n") != fingerprint("y=b", "id\n1\n")
+
+
+def test_a_folder_above_the_spec_states_no_column(tmp_path):
+    with pytest.raises(lg.InputError, match="no column 'y'"):
+        build(tmp_path / "y=a", {"label": "y"}, nodes_csv="id\n1\n")
 
 
 def test_a_column_that_the_file_repeats_keeps_the_fingerprint(tmp_path):

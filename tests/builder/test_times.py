@@ -61,7 +61,7 @@ def test_numbers_beside_dates(tmp_path, cell, keys, expected):
     [
         ("2024-03-01", SECONDS, "nodes.n look like dates.*edges.e like Unix seconds.*unit: s"),
         ("2024-03-01", 45352, "like spreadsheet days"),
-        ("2024-03-01", 17, "like whole numbers"),
+        ("2024-03-01", 17, "like small whole numbers"),
         (SECONDS * 1000, SECONDS, "Unix milliseconds.*Unix seconds"),
         (20240301, 2024, "YYYYMMDD.*years"),
     ],

@@ -43,7 +43,7 @@ def train(model, graph, placement, **options):
             model.run([model.record()])
             # Some loading is left in flight, for the hit rate or the closing to wait for.
             next(iter(data.train_dataloader()))
-            data._iterators.close()
+            data._iterators.pause()
             assert placement.cache_bytes is None or 0 < data.cache_hit_rate < 1
         finally:
             data.teardown()

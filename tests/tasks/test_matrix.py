@@ -8,6 +8,7 @@ import torch
 
 import lightning_gnn as lg
 from lightning_gnn.features.column import Column
+from lightning_gnn.sampling.self_loops import LoopTable
 from tests.helpers import datamodule, typed
 from tests.tasks.graphs import pairs_of, tensors
 
@@ -91,7 +92,8 @@ def all_tensors(value):
         return [value]
     if isinstance(value, Column):
         return [value.read()]
-    if isinstance(value, lg.Graph | lg.Schema) or type(value).__name__.endswith("Device"):
+    is_graph = isinstance(value, lg.Graph | lg.Schema | LoopTable)
+    if is_graph or type(value).__name__.endswith("Device"):
         return []
     parts = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", ())
     return [

@@ -243,6 +243,18 @@ def test_a_table_of_any_shape_is_refused_on_renumbered_nodes(tmp_path, name, mak
         check_rows_follow_ids(holding(name, make()), old, digests, new)
 
 
+def test_a_table_on_a_subclass_of_our_stack_is_refused_too(tmp_path):
+    class Net(lg.nn.GNN):
+        pass
+
+    old, new = shop(tmp_path / "a").schema, shop(tmp_path / "b", partitions=4).schema
+    net, digests = Net(old), {name: ids.digest for name, ids in old.id_maps.items()}
+    check_rows_follow_ids(net, old, digests, new)
+    net.table = torch.nn.Parameter(torch.zeros(5, 2))
+    with pytest.raises(lg.InputError, match="'table' has a row for each 'shop'"):
+        check_rows_follow_ids(net, old, digests, new)
+
+
 def test_batches_without_their_datamodule_are_checked_too(tmp_path):
     first, second = shop(tmp_path / "a"), shop(tmp_path / "b", partitions=4)
     save(model := predictor(first), first)

@@ -38,8 +38,8 @@ def test_many_scores_take_little_memory_and_keep_their_figures(order, spread, mo
     curves, ranks = CurveMetrics(), lg.RankMetrics([100])
     for part in zip(scores.split(5000), y.split(5000)):
         curves.update(*part)
-        ranks.update(*part, None, pooled=True)
-    assert sum(map(len, curves.sketch_scores)) < len(y) / 4
+        ranks(*part, None, pooled=True)
+    assert all(sum(map(len, each.sketch_scores)) < len(y) / 4 for each in (curves, ranks))
     values = [float(value) for value in curves.compute().values()]
     assert values == pytest.approx(reference(scores, y), abs=1e-4)
     hits = (scores[y > 0] > scores[y == 0].topk(100).values[-1]).double().mean()

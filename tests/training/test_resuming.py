@@ -177,6 +177,15 @@ def test_a_run_that_stopped_early_stays_stopped():
     assert expected[2] == 10
     assert_close(fit(stopper(), resume="last.ckpt", max_epochs=9)[::2], expected[::2])
     assert fit(resume="last.ckpt")[2] == 15
+    patient = EarlyStopping("val/loss", min_delta=10, patience=3)
+    assert fit(patient, resume="last.ckpt", max_epochs=9)[2] == 20
+
+
+def test_sigterm_is_heeded_while_min_epochs_keeps_a_stopped_fit_going():
+    callbacks = [EarlyStopping("val/loss", min_delta=10, patience=1), Terminator(16)]
+    with pytest.raises(SystemExit):
+        fit(*callbacks, lg.SaveLast("last.ckpt"), min_epochs=5, max_epochs=9)
+    assert torch.load("last.ckpt")["global_step"] == 12
 
 
 def test_sigterm_is_no_success_without_a_saver_either():

@@ -189,6 +189,12 @@ class LabelEncoder(Encoder):
                 "class}`."
             )
         found = likely_set(names)
+        if found and not {part.strip() for part in found[0].split(found[1])} & set(names):
+            message = (
+                '%s: the label %r has the class %.60r. If that is a list, set `separator: "%s"`.'
+            )
+            log.warning(message, place, column, *found)
+            found = None  # as no part stands alone, it may well be a name such as "Salem, OR"
         for name in names:
             numbers = re.fullmatch(r"-?[\d.]+([,;| ]) *-?[\d.]+([,;| ]+-?[\d.]+)*", name)
             if numbers and not found:

@@ -1,6 +1,7 @@
 """Choosing a file's reader, and making all readers' results and failures alike."""
 
 import csv
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,6 +38,7 @@ def read_file(request: ReadRequest) -> Iterator[Columns]:
                 continue
             for name, cell in request.partition_cells.items():
                 if name not in columns:
+                    request.from_folders.add(name)
                     columns[name] = pa.repeat(pa.scalar(cell, pa.large_string()), size)
             yield {name: _normalize(request, name, array) for name, array in columns.items()}
     except UnicodeError as error:
@@ -88,6 +90,11 @@ def without_missing(array: Any, spellings: tuple[str, ...]) -> Any:
     """Empty the cells that have one of these spellings. -999 is one in a column of numbers too."""
     if is_text(array.type):
         is_missing = pc.is_in(array, pa.array(spellings, array.type))
+        for spelling in spellings:
+            whole = re.fullmatch(r"(-?\d+)(\.0+)?", spelling)
+            if whole:  # pandas writes -999 as -999.0 in a column of floats
+                is_same = pc.match_substring_regex(array, rf"^{whole[1]}([.,]0+)?$")
+                is_missing = pc.or_(is_missing, is_same)
         return pc.if_else(is_missing, None, array)
     if pa.types.is_float16(array.type):
         array = array.cast(pa.float32())  # Arrow cannot compare halves

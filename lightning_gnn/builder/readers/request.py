@@ -1,7 +1,7 @@
 """The arguments that every reader takes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +20,7 @@ class ReadRequest:
     file: File
     columns: tuple[str, ...] | None  # None: all that it has
     chunk_bytes: int
+    from_folders: set[str] = field(default_factory=set)  # reading adds the columns that it lacks
 
     @property
     def is_part(self) -> bool:

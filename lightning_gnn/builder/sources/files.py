@@ -50,11 +50,13 @@ def parent(location: str) -> str:
 class File:
     """A local or remote source file, which the machine of rank `reader` reads.
 
-    For a URL, call `fetch` before using `path`.
+    For a URL, call `fetch` before using `path`. `name` is its path as the spec matched it, and
+    so lacks the folders above the spec.
     """
 
-    def __init__(self, location: str, reader: int = 0) -> None:
+    def __init__(self, location: str, reader: int = 0, name: str | None = None) -> None:
         self.location = location
+        self.name = name or str(self)
         self.reader = reader
         self.path = Path(location)
 

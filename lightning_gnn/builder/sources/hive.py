@@ -1,7 +1,7 @@
 """The folders that Spark and Hive write: columns in the names of folders, and marker files."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import PurePosixPath
 from urllib.parse import unquote
 
@@ -36,18 +36,5 @@ def partition_values(path: str) -> dict[str, str]:
 
 def partition_cells(file: File, columns: Iterable[str]) -> dict[str, str]:
     """Return the cell of each of `columns` that a file's folders state. Case is ignored."""
-    values = {name.casefold(): value for name, value in partition_values(str(file)).items()}
+    values = {name.casefold(): value for name, value in partition_values(file.name).items()}
     return {name: values[name.casefold()] for name in columns if name.casefold() in values}
-
-
-def stores_columns(file: File, columns: Collection[str]) -> bool:
-    """Return whether it is a local Parquet file with these columns, which some writers repeat."""
-    if file.suffixes[0] != ".parquet" or not file.path.is_file():
-        return False
-    import pyarrow as pa  # not at the top: a finished build is opened without it
-    import pyarrow.parquet as pq
-
-    try:
-        return set(columns) <= set(pq.read_schema(file.path).names)
-    except (pa.ArrowException, OSError):
-        return False  # the reader reports a damaged file, and skips an empty one

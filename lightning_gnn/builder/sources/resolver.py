@@ -50,22 +50,9 @@ class FileResolver:
             for name in sorted({name for names in by_machine for name in names}):
                 if name not in found:
                     reader = 0 if alone else self._choose_reader(place, name, by_machine)
-                    found[name] = File(local.get(name, join(self.base, name)), reader)
+                    found[name] = File(local.get(name, join(self.base, name)), reader, name)
         by_path = {str(file.path): file for file in found.values()}  # two names may be one file
         return tuple(by_path.values())
-
-    def partition_cells(
-        self, files: tuple[File, ...], columns: list[str]
-    ) -> tuple[dict[str, str], ...]:
-        """Return, by file, the cells that only its folders' names state, or () for none."""
-        cells = tuple(hive.partition_cells(file, columns) for file in files)
-        if not any(cells):
-            return ()
-        first = files[0]
-        is_stored = first.reader == self._hosts.rank and hive.stores_columns(
-            first, set().union(*cells)
-        )
-        return () if any(self._hosts.gather(is_stored)) else cells
 
     def array(self, place: str, name: str) -> File | None:
         """Return an array's file, of which every machine reads a part, or None if there is none."""

@@ -38,7 +38,6 @@ LATER_FIELDS = frozenset(
         "pads_short_rows",
         "separators",
         "time_unit",
-        "partition_cells",
     ]
 )
 TIME_UNITS = ("s", "ms", "us", "ns", "days", "spreadsheet", "steps")

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lightning_gnn.builder import limits
+from lightning_gnn.builder.sources import hive
 from lightning_gnn.builder.sources.files import File
 from lightning_gnn.builder.sources.resolver import FileResolver
 from lightning_gnn.builder.spec.fields import FORMATS, TIME_UNITS, Recipe
@@ -80,7 +81,8 @@ def _row_sources(
         if "count" in config:
             raise InputError(f"{place} has both `files` and `count`. Remove `count`.")
         files = _files(config, place, resolver)
-        partition_cells = resolver.partition_cells(files, columns)
+        cells = tuple(hive.partition_cells(file, columns) for file in files)
+        partition_cells = cells if any(cells) else ()
         return {"files": files, "arrays": arrays, "partition_cells": partition_cells}
     for name in columns:
         if name not in arrays:

@@ -37,6 +37,7 @@ class _Decoded(NamedTuple):
     parts: list[tuple[int, int]]  # each stream's bytes and rows
     list_columns: set[str]
     traits: dict[str, Traits]  # of the text in each feature's and label's column
+    from_folders: set[str]  # the columns that the file lacks
 
 
 class Spool:
@@ -71,15 +72,19 @@ class Spool:
     def has_list_cells(self) -> bool:
         return bool(self._notations)
 
+    @property
+    def has_partition_cells(self) -> bool:
+        """Whether a file on this machine has taken a column from its folder's name."""
+        return any(decoded.from_folders for decoded in self._decoded.values())
+
     def decode(self, number: int, bar: Any, stop: threading.Event) -> None:
         """Read the table's file of this number into a scratch file, unless `stop` gets set."""
         file = self.spec.files[number]
         request = ReadRequest(self.spec, file, self._columns, self._context.options.chunk_bytes)
         may_hold_lists = self.spec.feature_and_label_columns.intersection(self._columns)
         with tempfile.NamedTemporaryFile(dir=self._context.scratch.folder, delete=False) as out:
-            decoded = _Decoded(
-                Path(out.name), [], set(), dict.fromkeys(may_hold_lists, Traits.NONE)
-            )
+            traits = dict.fromkeys(may_hold_lists, Traits.NONE)
+            decoded = _Decoded(Path(out.name), [], set(), traits, request.from_folders)
             for columns in read_file(request):
                 if stop.is_set():
                     return

@@ -59,6 +59,7 @@ class Table:
             f"feature-{i}": FeatureEncoder(name, spec, self.row_errors, like)
             for i, name in enumerate(spec.features)
         }
+        self.splits_blank_labels = False  # whether a rule has split a row with some labels blank
         self._label = LabelEncoder(spec, self.row_errors, like) if spec.label else None
         self._encoders: dict[str, Encoder] = dict(self._features)  # by the name of their array
         if self._label:
@@ -229,7 +230,10 @@ class Table:
         keys = hashes[0] if len(hashes) == 1 else mix_all(hashes[0] + hashes[1])  # as `pair_hashes`
         kept = known_rows(numbers)
         if self._label:
-            kept &= is_labelled(torch.from_numpy(self._label.encode(chunk))).numpy()
+            labels = self._label.encode(chunk)
+            kept &= is_labelled(torch.from_numpy(labels)).numpy()
+            if labels.ndim > 1 and np.isnan(labels[kept]).any():
+                self.splits_blank_labels = True
         times = self._encoders["time"].encode(chunk) if rule.by == "time" else None
         if not rule.is_local:
             keys = rule.keys(keys, times)
