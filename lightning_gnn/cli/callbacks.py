@@ -14,6 +14,16 @@ from lightning_gnn.graph.graph import Graph
 CONFIG_KEY = "lightning_gnn_config"
 # What a checkpoint passes on. Not the Trainer's arguments: they can name code to run.
 SAVED_SECTIONS = ("data", "task", "sampler", "model", "seed")
+_TRAINER_KEYS = ("max_epochs", "max_steps", "gradient_clip_val", "val_check_interval")
+
+
+def run_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """A run's plain settings that decide what it trains and keeps, by their overrides' keys."""
+    settings = {key: config[key] for key in ("monitor", "monitor_mode", "patience")}
+    for key in _TRAINER_KEYS:
+        value = config["trainer"].get(key)
+        settings[f"trainer.{key}"] = value if isinstance(value, int | float) else None
+    return settings
 
 
 class CarryConfig(L.Callback):
@@ -27,7 +37,7 @@ class CarryConfig(L.Callback):
             # The code has done its work, so the checkpoint can name the finished dataset.
             data |= dict.fromkeys(BUILD_OPTIONS) | {"source": str(graph.path.parents[1])}
         saved["data"] = data | {"placement": {}}
-        self._saved = with_notes(saved)
+        self._saved = with_notes(saved) | {"run": run_settings(config)}
         self._has_ready_module = TARGET not in config["model"]
 
     def on_save_checkpoint(self, trainer: L.Trainer, _: Any, checkpoint: dict[str, Any]) -> None:

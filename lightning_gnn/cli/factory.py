@@ -9,7 +9,13 @@ from typing import Any
 import lightning as L
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
-from lightning.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint, ProgressBar
+from lightning.pytorch.callbacks import (
+    Callback,
+    EarlyStopping,
+    ModelCheckpoint,
+    ProgressBar,
+    TQDMProgressBar,
+)
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_gnn.builder.demo import demo_graph
@@ -78,6 +84,8 @@ def make_trainer(config: dict[str, Any], callbacks: list[Callback]) -> L.Trainer
         has_own_bar = any(isinstance(callback, ProgressBar) for callback in extra)
         is_file = not (sys.stdout.isatty() or has_own_bar or "enable_progress_bar" in arguments)
         arguments.setdefault("enable_progress_bar", not is_file)
+        if arguments["enable_progress_bar"] and not has_own_bar:
+            extra.append(TQDMProgressBar())  # Lightning's default erases what others print
         return L.Trainer(**arguments, callbacks=[*callbacks, *extra, RunLog(is_file)])
     except (InstantiationException, TypeError, ValueError) as error:
         raise InputError(f"trainer: {error}") from None

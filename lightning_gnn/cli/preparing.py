@@ -1,5 +1,6 @@
 """From a configuration, and the checkpoint that it names, to the data and the model."""
 
+import logging
 import pickle
 import re
 from pathlib import Path
@@ -7,10 +8,11 @@ from typing import Any, Literal
 
 import lightning as L
 import torch
+from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_gnn.builder.sources.opening import is_finished
 from lightning_gnn.cli import factory
-from lightning_gnn.cli.callbacks import CONFIG_KEY, SAVED_SECTIONS
+from lightning_gnn.cli.callbacks import CONFIG_KEY, SAVED_SECTIONS, run_settings
 from lightning_gnn.cli.config import Config
 from lightning_gnn.cli.machines import fail_together
 from lightning_gnn.cli.own_parts import (
@@ -24,6 +26,8 @@ from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.compatibility import check_compatible, check_rows_follow_ids
 from lightning_gnn.graph.schema import Schema
+
+log = logging.getLogger(__name__)
 
 
 def prepare(
@@ -43,6 +47,8 @@ def prepare(
     values = config.on_top_of({section: saved[section] for section in SAVED_SECTIONS})
     check_named_again(values)
     warn_of_other_arguments(values, saved, config.overridden)
+    if purpose == "fit":
+        _follow_the_run(values, saved.get("run", {}), config.overridden)
     values["trainer"].setdefault("precision", str(saved["precision"]))
     has_ready_module = TARGET not in values["model"]
     settings = checkpoint.get("hyper_parameters", {}) if has_ready_module else {}
@@ -70,6 +76,22 @@ def prepare(
             "Leave out the overrides that change the model or its number of fan-outs."
         ) from None
     return values, data, model
+
+
+def _follow_the_run(values: dict[str, Any], saved: dict[str, Any], named: list[str]) -> None:
+    """Keep its `monitor`, or best.ckpt would be replaced. Point out what else it had."""
+    if "monitor" in saved and not {"monitor", "experiment"} & set(named):
+        values["monitor"] = saved["monitor"]
+        values["monitor_mode"] = values["monitor_mode"] or saved["monitor_mode"]
+    lost = []
+    for key, value in run_settings(values).items():
+        if key not in named and saved.get(key) not in (None, value):
+            lost.append(f"{key}={saved[key]}")
+    if "trainer.max_steps" in named:  # which lifts the limit on epochs
+        lost = [each for each in lost if each != "trainer.max_epochs=-1"]
+    if lost:
+        warn = rank_zero_only(log.warning)
+        warn("The checkpoint's run had %s. To go on alike, repeat that.", " ".join(lost))
 
 
 def _open(values: dict[str, Any], loading: dict[str, Any]) -> GraphDataModule:

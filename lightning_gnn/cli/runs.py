@@ -4,6 +4,7 @@ Every rank runs these, and only rank 0 writes. So a run has one folder, even whe
 clocks gave them different default names for it.
 """
 
+import itertools
 import json
 import logging
 import math
@@ -42,6 +43,8 @@ def fit(config: Config) -> None:
     if validates and isinstance(model, Predictor):
         check_choice("monitor", values["monitor"], ["train/loss", *model.metric_names("val")])
     trainer = factory.make_trainer(values, factory.fit_callbacks(values, data.graph, validates))
+    if trainer.is_global_zero and trainer.checkpoint_callback and not values["ckpt_path"]:
+        _set_aside_earlier_run(Path(values["output_dir"], "checkpoints"))
     _write(trainer, values, "config.yaml", yaml.safe_dump(values, sort_keys=False))
     with forwarding_sigterm(trainer), writing_to(values["output_dir"]):
         trainer.fit(model, data, ckpt_path=values["ckpt_path"], weights_only=True)
@@ -85,6 +88,20 @@ def test(config: Config) -> None:
     with forwarding_sigterm(trainer), writing_to(values["output_dir"]):
         results = trainer.test(model, data, values["ckpt_path"], weights_only=True)
     _write_metrics(trainer, values, _merged(results))
+
+
+def _set_aside_earlier_run(folder: Path) -> None:
+    """A scheduler may run a stopped job's command again, which would overwrite its progress."""
+    if not (folder / "last.ckpt").exists():
+        return
+    names = (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(1))
+    kept = folder.rename(next(name for name in names if not name.exists()))
+    log.warning(
+        "This run starts afresh. An earlier one's checkpoints are now in %s: to resume that, give "
+        "ckpt_path=%s",
+        kept,
+        kept / "last.ckpt",
+    )
 
 
 def _warn_of_restored_optimizer(values: dict[str, Any], named: set[str]) -> None:

@@ -24,6 +24,7 @@ _NOISE = (
 _IDLE_WARNINGS = (
     "LeafSpec",
     "smaller than the logging interval",
+    "callbacks used to create the checkpoint",  # which the command, not its user, chooses
     "exists and is not empty",  # a resumed run's own folder
     "on a single device/node",  # or it would count some samples twice, which our loaders never do
 )
@@ -74,3 +75,10 @@ class RunLog(L.Callback):
         if trainer.is_global_zero:
             shown = "".join(f", {name} {value:.4f}" for name, value in sorted(metrics.items()))
             log.info("Epoch %d: %.1f s%s", trainer.current_epoch, seconds, shown)
+
+    def on_fit_end(self, trainer: L.Trainer, _: Any) -> None:
+        stopper = trainer.early_stopping_callback
+        if stopper and trainer.should_stop and trainer.is_global_zero:
+            reason = stopper.stopping_reason_message or ""
+            if reason:
+                log.info("Stopped early: %s", reason.removesuffix(" Signaling Trainer to stop."))

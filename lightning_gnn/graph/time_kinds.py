@@ -27,11 +27,14 @@ _RANGES = {
 }
 _OUTLIER = 100  # how many times too small or large an early date or a placeholder may be
 _SAMPLE_SIZE = 4096
-_UNIT_ADVICE = (
-    "Say what the numbers count, as in `time: {column: NAME, unit: s}`. The units are s, ms, us, "
-    "ns and days since 1970, and spreadsheet; years and YYYYMMDD take a `format` instead. If all "
-    "columns do count the same steps, give each `unit: steps`."
-)
+_KEYS = {
+    "years": 'format: "%Y"',
+    "spreadsheet days": "unit: spreadsheet",
+    "days as YYYYMMDD": 'format: "%Y%m%d"',
+    "Unix seconds": "unit: s",
+    "Unix milliseconds": "unit: ms",
+    "Unix nanoseconds": "unit: ns",
+}
 
 
 def magnitudes(times: np.ndarray) -> tuple[float, float]:
@@ -74,16 +77,28 @@ def _may_agree(kind: str, other: str) -> bool:
     return SMALL_NUMBERS in (kind, other) and not (_is_unix(kind) or _is_unix(other))
 
 
-def check_one_kind(kinds: Mapping[str, str | None], advice: str = _UNIT_ADVICE) -> None:
-    """Raise if two columns of times cannot be compared. The keys name them for the message."""
+def check_one_kind(kinds: Mapping[str, str | None], advice: str = "{units}") -> None:
+    """Raise if two columns of times cannot be compared. The keys name them for the message.
+
+    In `advice`, "{units}" stands for the spec's keys that would settle it.
+    """
     known = [(place, kind) for place, kind in kinds.items() if kind]
     for (place, kind), (other_place, other_kind) in combinations(known, 2):
         if not _may_agree(kind, other_kind):
             raise InputError(
                 f"The times of {place} look like {kind}, and those of {other_place} like "
                 f"{other_kind}. Compared as they are, they would let a seed see its future. "
-                f"{advice}"
+                f"{advice.format(units=_unit_advice(kind, other_kind))}"
             )
+
+
+def _unit_advice(*kinds: str) -> str:
+    keys = [_KEYS[kind] for kind in kinds if kind in _KEYS] or ["unit: UNIT"]
+    examples = " and ".join(f"`time: {{column: NAME, {key}}}`" for key in keys)
+    return (
+        f"Say what the numbers count, as in {examples}. The units are s, ms, us, ns and days since "
+        "1970, and spreadsheet. If all columns do count the same steps, give each `unit: steps`."
+    )
 
 
 def check_graph_times(graph: Graph) -> None:
@@ -101,6 +116,6 @@ def check_graph_times(graph: Graph) -> None:
             sample = times.numpy()[:: max(len(times) // _SAMPLE_SIZE, 1)]
             kinds[place] = kind_of_numbers(*magnitudes(sample))
     if graph.manifest:
-        check_one_kind(kinds, f"{_UNIT_ADVICE} Then build again with `force=true`.")
+        check_one_kind(kinds, "{units} Then build again with `force=true`.")
     else:
         check_one_kind(kinds, "Convert them to one unit.")

@@ -187,9 +187,10 @@ class _EmbedModule(ExportModule):
         loader = self.data.loader_for(seeds, ChunkSampler(seeds.chunks, relations), group)
 
         is_shown = self.trainer.is_global_zero and self.trainer.progress_bar_callback
-        batches = tqdm(loader, f"Layer {number + 1}", disable=not is_shown)
+        pairs = zip(seeds.chunks, loader)
+        steps = tqdm(pairs, f"Layer {number + 1}", total=len(seeds.chunks), disable=not is_shown)
         carried: dict[Relation, dict[str, Tensor]] = {}
-        for chunk, batch in zip(seeds.chunks, batches):
+        for chunk, batch in steps:
             self.exit_on_sigterm()
             batch = self.on_before_batch_transfer(batch).to(self.device)
             batch = self.on_after_batch_transfer(batch)

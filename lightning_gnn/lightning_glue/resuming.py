@@ -4,7 +4,7 @@ import warnings
 from typing import Any
 
 import lightning as L
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler
 from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -88,6 +88,7 @@ class ExactResume(L.Callback):
                 "metrics": _logged_numbers(trainer),
                 "validation is due": is_validating or private_apis.validates_next(trainer),
                 "plateau update is due": private_apis.is_ending_a_whole_epoch(trainer),
+                "batches per step": trainer.accumulate_grad_batches,
                 "is accumulating": private_apis.is_accumulating(trainer),
             }
         checkpoint[RESUME_KEY] = saved
@@ -102,6 +103,13 @@ class ExactResume(L.Callback):
             private_apis.mark_batch_completed(checkpoint)
         for stopper in trainer.early_stopping_callbacks:
             _grant_more_patience(stopper, checkpoint["callbacks"].get(stopper.state_key, {}))
+        batches = self._loaded.get("batches per step", trainer.accumulate_grad_batches)
+        if batches != trainer.accumulate_grad_batches and not _schedules_accumulation(trainer):
+            warnings.warn(
+                f"The checkpoint's run had accumulate_grad_batches={batches}, and this one has "
+                f"{trainer.accumulate_grad_batches}. To resume exactly, give the same.",
+                stacklevel=2,
+            )
         if self._loaded.get("is accumulating"):
             warnings.warn(
                 "The checkpoint was saved between two optimiser steps, so the gradients that had "
@@ -153,6 +161,11 @@ class ExactResume(L.Callback):
         if self._random_state is not None:
             set_random_state(self._random_state, trainer.strategy.root_device)
             self._random_state = None
+
+
+def _schedules_accumulation(trainer: L.Trainer) -> bool:
+    callbacks = private_apis.live_callbacks(trainer)
+    return any(isinstance(callback, GradientAccumulationScheduler) for callback in callbacks)
 
 
 def _grant_more_patience(stopper: EarlyStopping, saved: dict[str, Any]) -> None:

@@ -54,10 +54,11 @@ class SigtermWatch:
             self._users_handler(number, frame)
 
 
-def exit_terminated(trainer: L.Trainer) -> NoReturn:
+def exit_terminated(trainer: L.Trainer, checkpoint: str | None = None) -> NoReturn:
     """Collective. End this rank's process with the exit code of SIGTERM."""
     if trainer.is_global_zero:
-        log.warning("Stopped by SIGTERM.")
+        advice = f" To resume, add ckpt_path={checkpoint}" if checkpoint else ""
+        log.warning("\nStopped by SIGTERM.%s", advice)  # a progress bar may have the line
     private_apis.stop_watching_ranks(trainer)
     trainer.strategy.barrier()  # no rank exits while it is watched
     raise SIGTERMException(TERMINATED)
@@ -125,11 +126,11 @@ class StopOnSigterm(L.Callback):
 
     def _exit_if_asked(self, trainer: L.Trainer) -> None:
         if self._watch.any_rank_received(trainer):
-            self._before_exit(trainer)
-            exit_terminated(trainer)
+            exit_terminated(trainer, self._save_for_exit(trainer))
 
-    def _before_exit(self, trainer: L.Trainer) -> None:
-        pass
+    def _save_for_exit(self, trainer: L.Trainer) -> str | None:
+        """The path of the checkpoint, if it saves one."""
+        return None
 
 
 class SaveLast(StopOnSigterm, Checkpoint):
@@ -187,11 +188,13 @@ class SaveLast(StopOnSigterm, Checkpoint):
         if not self._stopped:
             self._save(trainer)
         if self._watch.any_rank_received(trainer):
-            exit_terminated(trainer)
+            exit_terminated(trainer, self._path)
 
-    def _before_exit(self, trainer: L.Trainer) -> None:
-        if trainer.state.fn == TrainerFn.FITTING:
-            self._save(trainer)
+    def _save_for_exit(self, trainer: L.Trainer) -> str | None:
+        if trainer.state.fn != TrainerFn.FITTING:
+            return None
+        self._save(trainer)
+        return self._path
 
     def _save(self, trainer: L.Trainer) -> None:
         if not getattr(trainer, "fast_dev_run", False):

@@ -14,6 +14,7 @@ from lightning_gnn.errors import InputError, check_rate, listing
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import LabelSchema, Schema, TypeSchema
 from lightning_gnn.kernels.eager import eager
+from lightning_gnn.lightning_glue.attachment import warn_of_old_imports
 from lightning_gnn.lightning_glue.resuming import ExactResume
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.nn.dense import activations
@@ -75,6 +76,7 @@ class Predictor(L.LightningModule):
         self.gnn = GNN(schema, layer, **options)
         self.targets = list(scores)
         self._warn_of_unread_edge_features(schema)
+        warn_of_old_imports()
         self.labels: dict[Any, LabelSchema] = {}  # by target, where it predicts them
         self.scores = nn.ModuleList(scores.values())
 
@@ -140,7 +142,8 @@ class Predictor(L.LightningModule):
         if task.kind not in (None, self.kind):
             raise InputError(
                 f"{type(self).__name__} goes with {self.kind.title()}Task, but the DataModule has "
-                f"{type(task).__name__}. Use {str(task.kind).title()}Predictor."
+                f"{type(task).__name__}. Use {str(task.kind).title()}Predictor, or give the "
+                f"DataModule a {self.kind.title()}Task."
             )
         schema = graph.schema
         tables: dict[Any, TypeSchema | None] = {GRAPHS: schema.graphs}

@@ -52,3 +52,45 @@ def test_splitting_rows_with_a_blank_label_changes_the_fingerprint(tmp_path):
     graph = build(tmp_path, table, nodes_csv="id,p,q\n1,0,\n2,1,1\n", edges_csv="a,b\n1,2\n")
     assert len(graph.split("train")) + len(graph.split("val")) == 2
     assert graph.fingerprint != graph.manifest["content_hash"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["{t,f}", "{f,t}", "{f,f}"], [[1, 0], [0, 1], [0, 0]]),
+        (["{'a'}", "{'b', 'a'}", "set()"], [[1, 0], [1, 1], [0, 0]]),
+        (["('a',)", "('a', 'b')", "()"], [[1, 0], [1, 1], [0, 0]]),
+    ],
+)
+def test_label_sets_as_postgres_and_python_print_them(tmp_path, cells, expected):
+    nodes = "id\ty\n" + "".join(f"{i}\t{cell}\n" for i, cell in enumerate(cells)) + "\\.\n"
+    graph = build(tmp_path, {"label": "y"}, nodes_csv=nodes, edges_csv="a,b\n0,1\n")
+    assert graph.labels().tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("table", "cells", "message"),
+    [
+        ({"features": [{"column": "y", "categorical": True}]}, ["{a,b}", "\\N"], "among lists"),
+        ({"label": "y"}, ["cat", "dog", "NA"], "'NA' is a class"),
+        ({"label": "y"}, [f"${i}.50" for i in range(30)], "remove their unit"),
+    ],
+)
+def test_a_doubtful_class_is_pointed_out(tmp_path, table, cells, message, caplog):
+    nodes = "id\ty\n" + "".join(f"{i}\t{cell}\n" for i, cell in enumerate(cells))
+    build(tmp_path, table, nodes_csv=nodes, edges_csv="a,b\n0,1\n")
+    assert message in caplog.text
+
+
+@pytest.mark.parametrize("key", ["label", "features"])
+def test_thousands_are_never_offered_as_a_list(tmp_path, key):
+    nodes = "id\ty\n0\t1,234.50\n1\t12,000.25\n"
+    with pytest.raises(lg.InputError, match="between thousands") as caught:
+        build(tmp_path, {key: "y"}, nodes_csv=nodes, edges_csv="a,b\n0,1\n")
+    assert "separator" not in str(caught.value)
+
+
+def test_the_advice_for_a_mix_of_times_fits_the_numbers(tmp_path):
+    files = {"nodes_csv": "id,t\n1,2024-05-01\n", "edges_csv": "a,b,t\n1,1,20240531\n"}
+    with pytest.raises(lg.InputError, match='format: "%Y%m%d"'):
+        build(tmp_path, {"time": "t"}, {"time": "t"}, **files)

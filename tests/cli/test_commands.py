@@ -219,3 +219,15 @@ def test_a_run_that_stopped_early_goes_on_only_with_more_patience(tmp_path):
         2,
         4,
     ]
+
+
+def test_no_second_run_loses_the_first_ones_checkpoints_or_settings(tmp_path, capsys):
+    line = ["fit", f"data.source={shop_spec(tmp_path)}", "output_dir=run", "model.hidden_size=4"]
+    main([*line, "trainer.max_epochs=2"])
+    main([*line, "trainer.max_epochs=1", "monitor=val/auroc", "trainer.accumulate_grad_batches=2"])
+    assert torch.load("run/checkpoints-1/last.ckpt")["global_step"] == 2
+    assert "checkpoints-1/last.ckpt" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match="accumulate_grad_batches=2, and this one has 1"):
+        main(["fit", "ckpt_path=run/checkpoints/last.ckpt"])
+    assert "had trainer.max_epochs=1." in capsys.readouterr().err
+    assert "monitor: val/auroc" in Path("run/config.yaml").read_text()

@@ -1,5 +1,6 @@
 """The usual ways of driving a DataModule and a module."""
 
+import importlib
 import inspect
 import sys
 
@@ -193,9 +194,13 @@ def test_the_typed_keywords_are_those_of_their_function(keywords, function, skip
     assert list(keywords.__annotations__) == list(inspect.signature(function).parameters)[skipped:]
 
 
-def test_the_old_package_name_is_named_as_the_cause():
-    import pytorch_lightning as pl
+@pytest.fixture
+def pl():
+    yield importlib.import_module("pytorch_lightning")
+    del sys.modules["pytorch_lightning"]  # or every later module would warn of it
 
+
+def test_the_old_package_name_is_named_as_the_cause(pl):
     class Module(pl.LightningModule):
         def training_step(self, batch):
             raise AssertionError
@@ -211,6 +216,8 @@ def test_the_old_package_name_is_named_as_the_cause():
         pl.Trainer(**options).fit(Module(), datamodule(homogeneous()))
     with pytest.raises(lg.InputError, match="import lightning.pytorch as pl"):
         Subclass(**options).fit(Module(), datamodule=datamodule(homogeneous()))
+    with pytest.warns(UserWarning, match="import lightning.pytorch as pl"):
+        lg.NodePredictor(homogeneous().schema)
 
 
 INTERRUPTIONS = {

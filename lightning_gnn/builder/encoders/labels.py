@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from lightning_gnn.builder.encoders.base import Encoder
 from lightning_gnn.builder.encoders.numbers import (
     NULL_WORDS,
+    THOUSANDS,
     NumberColumn,
     as_names,
     as_text,
@@ -19,6 +20,7 @@ from lightning_gnn.builder.encoders.numbers import (
     is_integer,
     is_missing,
     likely_set,
+    null_among_lists,
     ordered,
     parse,
 )
@@ -129,7 +131,12 @@ class LabelEncoder(Encoder):
                     f"{place}: the label {column.name!r} has values that overflow "
                     f"{self._float_dtype}. Scale them, or set `dtype: float64`."
                 )
-        if kind == "regression" and not self._kind and all(map(is_integer, self._names)):
+        is_guessed = kind == "regression" and not self._kind
+        if is_guessed and len(self.columns) > 1 and self._names == {"-1", "0", "1"}:
+            log.warning(
+                "%s: the labels are regressed. If -1 is a blank, set `missing: [-1]`.", place
+            )
+        elif is_guessed and len(self.columns) == 1 and all(map(is_integer, self._names)):
             log.warning(
                 "%s: the label %r has only whole numbers, but as floats, so it is regressed. "
                 "For classes, write `label: {column: NAME, kind: class}`.",
@@ -174,11 +181,10 @@ class LabelEncoder(Encoder):
     def _check_not_lists(self, place: str, names: list[str]) -> None:
         """Refuse classes that are more likely several classes or numbers in one cell."""
         column = self.columns[0]
-        others = [name for name in names if not re.fullmatch(r"(?s)\[.*\]|\{.*\}", name)]
-        has_lists = len(others) < len(names) and any("," in name for name in names)
-        if has_lists and others and all(name.lower() in NULL_WORDS for name in others):
+        null = null_among_lists(names)
+        if null:
             raise InputError(
-                f"{place}: the label {column!r} has {others[0]!r} among lists. If that stands for "
+                f"{place}: the label {column!r} has {null!r} among lists. If that stands for "
                 "an unlabelled row, list it in `missing`."
             )
         printed = [name for name in names if re.match(r"\[\[|(tensor|array)\(\[|c\(.*,", name)]
@@ -187,6 +193,12 @@ class LabelEncoder(Encoder):
                 f"{place}: the label {column!r} has {printed[0]!r:.60}. Export it as a flat list, "
                 f"such as [1, 2]. If it is one class, write `label: {{column: {column}, kind: "
                 "class}`."
+            )
+        amounts = [name for name in names if re.fullmatch(THOUSANDS, name)]
+        if amounts:
+            raise InputError(
+                f"{place}: the label {column!r} has {amounts[0]!r}. Export the numbers with no "
+                "mark between thousands."
             )
         found = likely_set(names)
         if found and not {part.strip() for part in found[0].split(found[1])} & set(names):
@@ -221,6 +233,15 @@ class LabelEncoder(Encoder):
                 "stands for an unlabelled row, list it in `missing`. If it is a number, write it "
                 "plainly. Only if it is a class too, write `label: {column: NAME, kind: class}`."
             )
+        nulls = [word for word in words if word in ("NA", "N/A", "#N/A", "NULL", "nan", "\\N")]
+        if nulls:
+            message = "%s: the label %r is a class. If it means unlabelled, list it in `missing`."
+            log.warning(message, place, nulls[0])
+        if len(names) > 20 and all(
+            re.fullmatch(r"-?[$€£] ?[\d.,]+|-?[\d.,]+ ?[%$€£]", n) for n in names
+        ):
+            message = "%s: each amount, such as %r, is a class. To regress them, remove their unit."
+            log.warning(message, place, names[0])
         if "-1" in names and "0" in names and "-2" not in names:
             log.warning(
                 "%s: the label -1 is a class. If it means unlabelled, set `missing: [-1]`.", place

@@ -15,13 +15,15 @@ from lightning_gnn.errors import InputError
 
 MISSING = ("na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
 NULL_WORDS = (*MISSING, "\\n")  # with the \N of database dumps, which only `missing` empties
+THOUSANDS = r"-?\d{1,3}(,\d{3})+\.\d+"
 _INTEGER = r"^[+-]?\d+$"
 _FILL = (
     "Correct them at their source. For values that are truly unknown, state a rule, as in "
     "`features: [{column: NAME, fill: mean}]`."
 )
 _RAGGED = (
-    "A vector needs the same length in every row, so check for cells that were cut off. Only if "
+    "A vector needs the same length in every row, so check for cells that were cut off. For empty "
+    "cells, give the feature a `fill`. Only if "
     "the lists are sets, such as tags, make the feature `categorical` or the label `multilabel`."
 )
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$|^[+-]?(nan|inf|infinity)$"
@@ -104,6 +106,13 @@ def _advice_for(value: Any) -> str:
         return "Store numbers, or a flat list of them."
     if value.lower() in NULL_WORDS:
         return f"If that stands for an empty cell, set `missing: ['{value}']`."
+    if re.fullmatch(r"\[[^\[\]]*\]|\{.*\}", value) and "..." not in value:
+        return (
+            "A list is read only if every cell of its column is one. If others stand for an empty "
+            "cell, list them in `missing` and give the column a `fill`."
+        )
+    if re.fullmatch(THOUSANDS, value):
+        return "Export the numbers with no mark between thousands."
     if "..." in value:
         return "It was printed with values left out. Export the column again, as lists."
     if re.search(r"\d", value):
@@ -115,6 +124,15 @@ def _advice_for(value: Any) -> str:
         "If that stands for an empty cell, list it in `missing`. If the column is a feature that "
         "holds names and no numbers, make it `categorical`."
     )
+
+
+def null_among_lists(names: Collection[str]) -> str | None:
+    """Find a word such as "NULL" that keeps all the other cells from being read as lists."""
+    others = [name for name in names if not re.fullmatch(r"(?s)\[.*\]|\{.*\}", name)]
+    has_lists = len(others) < len(names) and any("," in name for name in names)
+    if has_lists and others and all(name.lower() in NULL_WORDS for name in others):
+        return others[0]
+    return None
 
 
 def likely_set(names: Collection[str]) -> tuple[str, str] | None:

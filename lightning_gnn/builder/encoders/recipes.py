@@ -14,6 +14,7 @@ from lightning_gnn.builder.encoders.numbers import (
     as_names,
     check_flat,
     likely_set,
+    null_among_lists,
     ordered,
 )
 from lightning_gnn.builder.spec.fields import Recipe
@@ -218,6 +219,12 @@ class CategoricalColumn(PlainColumn):
         self._categories = pa.array(map(str, self.learned["categories"]), pa.large_string())
 
     def _warn_of_lists(self, place: str) -> None:
+        null = null_among_lists(self._names)
+        if null:
+            message = (
+                "%s: %r has %r among lists, so each list is one category. List it in `missing`."
+            )
+            log.warning(message, place, self.name, null)
         found = None if self._has_separator else likely_set(self._names)
         if found:
             log.warning(

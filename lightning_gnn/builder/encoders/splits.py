@@ -36,7 +36,10 @@ class SplitEncoder(Encoder):
 
     def encode(self, chunk: Chunk) -> np.ndarray:
         codes, bad = split_codes(chunk.columns[self.columns[0]])
-        fix = "Name the splits train, val and test. Only a row that is in none has an empty cell."
+        fix = (
+            "Name the splits train, val and test. A row that is in none has an empty cell, or a "
+            "word that `missing` lists."
+        )
         self.row_errors.add(chunk, self.columns[0], bad, "an unknown split", fix)
         return codes
 

@@ -50,6 +50,8 @@ def read(request: ReadRequest) -> Iterator[Columns]:
     first_rows = b"\n".join(lines[header.skip :])
     for block in itertools.chain([first_rows], stream, [b""]):  # the empty block marks the end
         raw = held + block
+        if b"\\.\n" in raw:  # the line that ends a Postgres dump
+            raw = re.sub(rb"(?m)^\\\.$", b"", raw)
         data = _tidy(raw, header.delimiter)
         if not data.strip(b"\n"):
             line += len(data)

@@ -343,7 +343,11 @@ def _is_mostly_symmetric(ends: list[ColumnSample]) -> bool:
 def _feature_lines(sample: TableSample, taken: list[ColumnSample | None]) -> Iterator[str]:
     entries = []
     unused = []
-    for column in _without(sample.columns, taken):
+    other_labels = [c for c in _without(sample.columns, taken) if c.is_named(LABEL_NAMES)]
+    if other_labels:
+        names = _yaml([column.name for column in other_labels])
+        yield f"    # Not used, as they are named like labels and may leak the label: {names}"
+    for column in _without(sample.columns, [*taken, *other_labels]):
         rules: dict[str, Any] = {}
         numbers = column.numbers
         if numbers is not None and not column.is_named(r"(\w+_)?id"):

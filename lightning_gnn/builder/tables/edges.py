@@ -242,7 +242,8 @@ class EdgeBuilder:
                 problem = f"an unknown endpoint, which is no node of type {end.type!r}"
                 fix = (
                     "Check that both tables write the ids alike (case, leading zeros, decimals), "
-                    "and that `src` and `dst` name the right columns and types. If the nodes are "
+                    "and that `src` and `dst` name the right columns and types. A word such as "
+                    "NULL is no node: list it in `missing`. If the nodes are "
                     "really missing, add them; the spec's `unknown` key has the other choices."
                 )
                 self.table.row_errors.add(chunk, end.column, found < 0, problem, fix)

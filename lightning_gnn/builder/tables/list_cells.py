@@ -20,7 +20,8 @@ from lightning_gnn.graph.ids import contains_any
 
 SPACES = " "  # any run of white space
 # A tuple needs Python's spelling, as (1,234) is how accountants write a negative number.
-_BRACKETED = r"^(\[[^\[\]]*\]|\{[^{}]*\}|\([^()]*(, [^()]*|,)\))$"
+_BRACKETED = r"^(\[[^\[\]]*\]|\{[^{}]*\}|\([^()]*(, [^()]*|,)\)|\(\)|set\(\))$"
+_BOOLEANS = r"^\{((t|f|NULL)(,(t|f|NULL))*)?\}$"  # as Postgres writes an array of them
 _MAPPING = r"""^\{\s*("[^"]*"|'[^']*'|\d+)\s*:"""
 _NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf)|true|false|none|null"
 _NUMBERS_ONLY = rf"(?i)^[\s,;]*(({_NUMBER})([\s,;]+|$))*$"
@@ -42,6 +43,7 @@ class Traits(Flag):
     SEMICOLON = auto()
     BAR = auto()
     COMMA = auto()
+    NO_BOOLEANS = auto()
     COMMA_NUMBER = auto()  # commas that may be part of one number
 
 
@@ -49,6 +51,7 @@ class Notation(NamedTuple):
     separator: str
     has_quotes: bool = False
     has_decimal_commas: bool = False
+    has_booleans: bool = False
 
 
 _SEPARATORS = {Traits.SEMICOLON: ";", Traits.BAR: "|", Traits.COMMA: ","}  # by precedence
@@ -68,6 +71,7 @@ def survey(table: TableSpec, column: str, cells: Any) -> Traits:
         Traits.NO_BRACKETS: pc.invert(bracketed),
         Traits.QUOTED_ITEMS: pc.and_(bracketed, pc.match_substring_regex(cells, "[\"']")),
         Traits.WORDS: pc.invert(pc.match_substring_regex(contents, _NUMBERS_ONLY)),
+        Traits.NO_BOOLEANS: pc.invert(pc.match_substring_regex(cells, _BOOLEANS)),
         Traits.COMMA_NUMBER: pc.match_substring_regex(cells, _COMMA_NUMBER),
     }
     for trait, separator in _SEPARATORS.items():
@@ -91,7 +95,10 @@ def choose_notation(table: TableSpec, column: str, traits: Traits) -> Notation |
     if not separator:
         return None
     decimal_commas = table.decimal == "," and separator != "," and Traits.WORDS not in traits
-    return Notation(separator, Traits.QUOTED_ITEMS in traits, decimal_commas)
+    booleans = Traits.BRACKETS in traits and Traits.NO_BOOLEANS not in traits
+    if column not in table.label and not _holds_numbers(table, column):
+        booleans = False  # categories
+    return Notation(separator, Traits.QUOTED_ITEMS in traits, decimal_commas, booleans)
 
 
 def _evident_separator(table: TableSpec, column: str, traits: Traits) -> str | None:
@@ -133,6 +140,8 @@ def split_cells(cells: Any, notation: Notation) -> Any:
     cells = _contents(cells, bracketed)
     if notation.has_quotes:
         return _split_quoted(cells, notation.separator)
+    if notation.has_booleans:
+        cells = pc.replace_substring(pc.replace_substring(cells, "t", "1"), "f", "0")
     if notation.has_decimal_commas:
         cells = pc.replace_substring(cells, ",", ".")
 
@@ -172,7 +181,7 @@ def _contents(cells: Any, bracketed: Any) -> Any:
     """Return the cells without the brackets around them."""
     if not pc.any(bracketed).as_py():
         return cells
-    contents = pc.utf8_slice_codeunits(cells, 1, -1)
+    contents = pc.if_else(pc.equal(cells, "set()"), "", pc.utf8_slice_codeunits(cells, 1, -1))
     if contains_any(contents, b"("):
         contents = pc.replace_substring_regex(contents, _NUMPY_SCALAR, r"\1")
     return pc.if_else(bracketed, contents, cells)

@@ -37,7 +37,6 @@ class _Decoded(NamedTuple):
     parts: list[tuple[int, int]]  # each stream's bytes and rows
     list_columns: set[str]
     traits: dict[str, Traits]  # of the text in each feature's and label's column
-    from_folders: set[str]  # the columns that the file lacks
 
 
 class Spool:
@@ -57,6 +56,7 @@ class Spool:
         self.spec = spec
         self.reading = reading
         self.num_rows = 0
+        self.has_partition_cells = False  # whether a file here took a column from a folder's name
         self._context = context
         self._ids = ids
         self._columns = tuple(c for c in dict.fromkeys(columns) if c and c not in spec.arrays)
@@ -72,11 +72,6 @@ class Spool:
     def has_list_cells(self) -> bool:
         return bool(self._notations)
 
-    @property
-    def has_partition_cells(self) -> bool:
-        """Whether a file on this machine has taken a column from its folder's name."""
-        return any(decoded.from_folders for decoded in self._decoded.values())
-
     def decode(self, number: int, bar: Any, stop: threading.Event) -> None:
         """Read the table's file of this number into a scratch file, unless `stop` gets set."""
         file = self.spec.files[number]
@@ -84,7 +79,7 @@ class Spool:
         may_hold_lists = self.spec.feature_and_label_columns.intersection(self._columns)
         with tempfile.NamedTemporaryFile(dir=self._context.scratch.folder, delete=False) as out:
             traits = dict.fromkeys(may_hold_lists, Traits.NONE)
-            decoded = _Decoded(Path(out.name), [], set(), traits, request.from_folders)
+            decoded = _Decoded(Path(out.name), [], set(), traits)
             for columns in read_file(request):
                 if stop.is_set():
                     return
@@ -102,6 +97,8 @@ class Spool:
                 decoded.list_columns.update(name for name, a in columns.items() if is_list(a.type))
                 bar.update(batch.num_rows)
         self._decoded[number] = decoded
+        if request.from_folders:
+            self.has_partition_cells = True
 
     def number_rows(self) -> None:
         """Number the rows through the files of all machines. This is collective."""
