@@ -19,14 +19,16 @@ PEERS = ("graphbolt", "graphbolt-tuned", "pyg")
 STAGES = {"sample": (4, 16), "fetch": (4, 10), "train": (2, 4)}
 STAGES |= {"link-sample": (4, 30), "link-fetch": (4, 20), "labor-sample": (4, 12)}
 STAGES |= {"typed-sample": (4, 12), "typed-fetch": (4, 10), "products": (2, 4)}
-STAGES |= {"shadow-sample": (4, 12)}
+STAGES |= {"shadow-sample": (4, 12), "gat-train": (2, 4), "pyg-gat-train": (2, 4)}
 OURS_FACTOR = dict.fromkeys(STAGES, 10) | {"fetch": 8, "train": 3, "products": 3}
+OURS_FACTOR |= {"gat-train": 3, "pyg-gat-train": 1}
 LACKS = {"pyg": ("link-fetch", "labor-sample", "products"), "graphbolt": ("products",)}
 # Each one's stages, and how many times as many batches it is timed for.
 WORKLOADS = {
     "standard": ("sample fetch train products", 1),
     "links": ("link-sample link-fetch labor-sample", 1),
     "shadow": ("shadow-sample", 1),
+    "attention": ("train gat-train pyg-gat-train", 1),
     "small": ("sample fetch train", 8),
     "typed": ("typed-sample typed-fetch", 1),
     "tolokers": ("sample fetch train", 3),
@@ -120,7 +122,7 @@ def main() -> None:
 
     peers = args.peers
     if peers is None:
-        peers = ["pyg_shadow"] if args.workload == "shadow" else PEERS
+        peers = {"shadow": ["pyg_shadow"], "attention": []}.get(args.workload, PEERS)
     names, envs = (OURS, *peers), args.envs.absolute()
     contestants = [Contestant(name, build, envs, args.workload) for name in names]
     print("Finding each peer's best setting")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import lightning as L
 import torch.distributed as dist
-from run_ours import QUIET, Sage, datamodule
+from run_ours import QUIET, Model, datamodule
 from workload import add_options, prepare
 
 WARMUP = 3
@@ -20,7 +20,7 @@ WARMUP = 3
 def run_rank(build: Path, strategy: str, steps: int) -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     data, size = datamodule(build), int(os.environ["WORLD_SIZE"])
-    model = Sage(data.schema)
+    model = Model(data.schema, "sage")
     options = {"devices": size, "strategy": strategy, "max_steps": WARMUP + steps}
     trainer = L.Trainer(accelerator="cpu", **options, **QUIET)
     trainer.fit(model, data)

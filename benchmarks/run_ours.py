@@ -42,12 +42,25 @@ def datamodule(source: Path | lg.Graph, **options: Any) -> lg.GraphDataModule:
     return lg.GraphDataModule(source, **{"batch_size": BATCH_SIZE, **options})
 
 
-class Sage(L.LightningModule):
+def pyg_gat(in_size: int, out_size: int) -> torch.nn.Module:
+    """With the heads that our "gat" has."""
+    from torch_geometric.nn import GATConv
+
+    heads = 4 if out_size == HIDDEN else 1
+    return GATConv(in_size, out_size // heads, heads)
+
+
+LAYERS = {"train": "sage", "gat-train": "gat", "pyg-gat-train": pyg_gat}
+
+
+class Model(L.LightningModule):
     """Notes when each step ends, and its sizes."""
 
-    def __init__(self, schema: lg.Schema) -> None:
+    def __init__(self, schema: lg.Schema, layer: Any) -> None:
         super().__init__()
-        self.gnn = lg.nn.GNN(schema, hidden_size=HIDDEN, num_layers=len(FANOUTS), out_size=CLASSES)
+        self.gnn = lg.nn.GNN(
+            schema, layer, hidden_size=HIDDEN, num_layers=len(FANOUTS), out_size=CLASSES
+        )
         self.ends: list[float] = []
         self.sizes: list[tuple[int, int]] = []
 
@@ -108,8 +121,8 @@ def contestant(build: Path, batch_size: int) -> Callable[..., dict[str, float]]:
         data = data_for(stage)
         if stage == "products":
             return products(next(iter(data.train_dataloader())), warmup, count)
-        if stage == "train":
-            model = Sage(data.schema)
+        if stage in LAYERS:
+            model = Model(data.schema, LAYERS[stage])
             L.Trainer(accelerator="cpu", max_steps=warmup + count, **QUIET).fit(model, data)
             return model.summary(warmup)
 

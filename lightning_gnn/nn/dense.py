@@ -51,6 +51,20 @@ def project(linear: nn.Module, rows: Tensor, activation: nn.Module | None) -> Te
     return linear(rows).relu_()
 
 
+def linear(rows: Tensor, weight: Tensor) -> Tensor:
+    """`rows @ weight.T`, for native rows."""
+    if rows.numel() >= _LARGE and rows.dtype == weight.dtype:
+        return _Linear.apply(rows, weight, None, False)
+    return rows @ weight.T
+
+
+def project_heads(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Map native rows of [count, heads, in] by weights of [heads, out, in], and join the heads."""
+    if rows.numel() >= _LARGE and rows.dtype == weight.dtype:
+        return _HeadLinear.apply(rows, weight, bias)
+    return torch.einsum("nhi,hoi->nho", rows, weight).flatten(1) + bias
+
+
 def relu_(rows: Tensor) -> Tensor:
     return _Relu.apply(rows) if is_native(rows) and rows.numel() >= _LARGE else rows.relu_()
 
@@ -95,6 +109,33 @@ class _Linear(torch.autograd.Function):
             torch.from_numpy(for_bias) if needs[2] else None,
             None,
         )
+
+
+class _HeadLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        out = activations.tensor((len(rows), len(bias)), rows.dtype)
+        given = as_array(rows), as_array(weight), as_array(bias)
+        linear_kernels.forward_by_head(*given, out.numpy(), torch.get_num_threads())
+        ctx.save_for_backward(rows, weight)
+        ctx.set_materialize_grads(False)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None
+        rows, weight = ctx.saved_tensors
+        by_head = grad.unflatten(1, weight.shape[:2])
+        if torch.is_grad_enabled():  # `create_graph=True`
+            for_rows = torch.einsum("nho,hoi->nhi", by_head, weight)
+            return for_rows, torch.einsum("nho,nhi->hoi", by_head, rows), grad.sum(0)
+        for_rows = activations.tensor(rows.shape, rows.dtype)
+        given = as_array(by_head), as_array(rows), as_array(weight)
+        for_weight = linear_kernels.backward_by_head(
+            *given, for_rows.numpy(), torch.get_num_threads()
+        )
+        return for_rows, torch.from_numpy(for_weight), grad.sum(0)
 
 
 class _Relu(torch.autograd.Function):

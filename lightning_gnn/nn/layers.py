@@ -3,17 +3,19 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_gnn.errors import InputError, check_choice, check_int
 from lightning_gnn.kernels.eager import eager
-from lightning_gnn.nn.aggregation import Rows, aggregate, bag_sums, dense
-from lightning_gnn.nn.dense import Linear, project
+from lightning_gnn.nn import attention
+from lightning_gnn.nn.aggregation import Rows, aggregate, dense
+from lightning_gnn.nn.dense import Linear, is_native, linear, project, project_heads
+from lightning_gnn.private_apis import has_hooks
 from lightning_gnn.sampling.adjacency import Adjacency
 
 Size = int | tuple[int, int]
 Pair = tuple[Rows, Rows]
+_SUM_COST = 8  # of a multiply-add in a sum over edges, against one in a matrix product
 
 
 class SAGEConv(nn.Module):
@@ -221,43 +223,51 @@ class GATConv(nn.Module):
             A row for each destination.
         """
         src, dst, adjacency = _unpack(h, edges)
+        src, dst = dense(src), dense(dst)
+        if self._attends_first(src, adjacency):
+            return self._attend_then_project(src, dst, adjacency)
         heads, width = self.src_attention.shape
-        z_src = self.src(dense(src)).unflatten(1, (heads, width))
-        z_dst = (self.dst or self.src)(dense(dst)).unflatten(1, (heads, width))
+        z_src = self.src(src).unflatten(1, (heads, width))
+        z_dst = (self.dst or self.src)(dst).unflatten(1, (heads, width))
         wide = torch.promote_types(z_src.dtype, torch.float32)
-        as_source = (z_src * self.src_attention).sum(2, dtype=wide)
-        as_own = (z_dst * self.src_attention).sum(2, dtype=wide)
-        as_target = (z_dst * self.dst_attention).sum(2, dtype=wide)
+        inputs = attention.Inputs(
+            z_src,
+            z_dst,
+            as_source=(z_src * self.src_attention).sum(2, dtype=wide),
+            as_own=(z_dst * self.src_attention).sum(2, dtype=wide),
+            as_target=(z_dst * self.dst_attention).sum(2, dtype=wide),
+        )
+        skips_loops = self.dst is None and adjacency.same_type
+        return attention.attend(inputs, adjacency, skips_loops).flatten(1) + self.bias
 
-        targets = adjacency.destinations()
-        scores = as_source.index_select(0, adjacency.indices) + as_target.index_select(0, targets)
-        scores = F.leaky_relu(scores, 0.2)
-        if self.dst is None and adjacency.same_type:
-            scores = scores.masked_fill((adjacency.indices == targets)[:, None], -torch.inf)
-        own = F.leaky_relu(as_own + as_target, 0.2)
+    def _attends_first(self, src: Tensor, adjacency: Adjacency) -> bool:
+        """Whether to sum the raw rows and project the destinations alone, as that is cheaper.
 
-        # A softmax over each destination's edges and itself, shifted by their highest score.
-        spread = targets[:, None].expand_as(scores)
-        top = own.detach().scatter_reduce(0, spread, scores.detach(), "amax")
-        carry = adjacency.carry  # what earlier pieces of a hub's edges have summed
-        if carry:
-            top = top.maximum(carry["top"])
-        weights = (scores - top[targets]).exp()
-        own = (own - top).exp()
-        sums = [
-            bag_sums(z_src[:, head], adjacency.indices, adjacency.indptr, weights[:, head])
-            for head in range(heads)
-        ]
-        total = torch.stack(sums, 1)
-        mass = torch.zeros_like(own).index_add(0, targets, weights)
-        if carry:
-            fade = (carry["top"] - top).exp()
-            total = total + fade[:, :, None] * carry["sum"]
-            mass = mass + fade * carry["mass"]
-        if carry is not None:
-            carry |= {"top": top, "sum": total, "mass": mass}
-        total = (total + own[:, :, None] * z_dst) / (own + mass)[:, :, None]
-        return total.flatten(1).to(z_src.dtype) + self.bias
+        The pieces of a hub must all take one order, and a hook must see the projection.
+        """
+        if self.dst is not None or type(self.src) is not Linear or has_hooks(self.src):
+            return False
+        if adjacency.carry is not None or not is_native(src) or torch.is_autocast_enabled("cpu"):
+            return False
+        out_size, in_size = self.src.weight.shape
+        heads = len(self.src_attention)
+        projecting = adjacency.num_src * in_size * out_size
+        summing = len(adjacency.indices) * (heads * in_size - out_size)
+        return _SUM_COST * summing < projecting
+
+    def _attend_then_project(self, src: Tensor, dst: Tensor, adjacency: Adjacency) -> Tensor:
+        weight = self.src.weight.unflatten(0, self.src_attention.shape)  # [heads, width, in_size]
+        source_terms = (weight * self.src_attention[:, :, None]).sum(1)
+        target_terms = (weight * self.dst_attention[:, :, None]).sum(1)
+        inputs = attention.Inputs(
+            src[:, None],
+            dst[:, None],
+            as_source=linear(src, source_terms),
+            as_own=linear(dst, source_terms),
+            as_target=linear(dst, target_terms),
+        )
+        sums = attention.attend(inputs, adjacency, adjacency.same_type)
+        return project_heads(sums, weight, self.bias)
 
 
 def _sizes(in_size: Size) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lightning_gnn as lg
 from lightning_gnn.features.column import Column
 from lightning_gnn.kernels.cpu import aggregate as kernels
-from lightning_gnn.nn import aggregation, dense
+from lightning_gnn.nn import aggregation, attention, dense
 from lightning_gnn.nn.aggregation import aggregate, bag_sums
 from lightning_gnn.sampling.adjacency import Adjacency
 from tests.helpers import GRAPHS, WRITES, datamodule, homogeneous, random_edges, typed
@@ -53,6 +53,37 @@ def test_aggregation_equals_a_dense_product(num_dst, edges, width, weighted, thr
             )
     portable = bag_sums(h, adjacency.indices, adjacency.indptr, weights)
     assert_close(gradients(portable, leaf), gradients(total, leaf))
+
+
+@given(st.integers(0, 9), st.integers(0, 40), st.integers(1, 20), *[st.booleans()] * 3)
+def test_fused_attention_equals_torchs(num_dst, edges, width, shared, skips_loops, threaded):
+    pairs = random_edges(12, max(num_dst, 1), edges * (num_dst > 0), None)
+    adjacency, groups = Adjacency.of_edge_index(pairs, 12, num_dst), 1 if shared else 3
+    shapes = [(12, groups, width), (num_dst, groups, width), (12, 3), (num_dst, 3), (num_dst, 3)]
+    inputs = attention.Inputs(*(torch.randn(s).double().mul(5).requires_grad_() for s in shapes))
+    with pytest.MonkeyPatch.context() as patch:
+        if threaded:
+            patch.setattr(attention.kernels, "_VALUES_PER_THREAD", 1)
+        found = gradients(attention.attend(inputs, adjacency, skips_loops), *inputs)
+    expected = gradients(attention.attend_in_torch(inputs, adjacency, skips_loops), *inputs)
+    assert_close(found, expected)
+
+
+@pytest.mark.parametrize("attends_first", [True, False])
+def test_gat_equals_pygs_in_either_order(attends_first, monkeypatch):
+    monkeypatch.setattr(dense, "_LARGE", 1)
+    monkeypatch.setattr(lg.nn.GATConv, "_attends_first", lambda *_: attends_first)
+    (graph, edge_index, x), (ours, theirs) = undirected_graph([4, 9]), twins("gat")
+    batch = first_batch(graph, [-1])
+    h = batch.blocks[0].inputs(x.requires_grad_()[batch.input_ids])
+    shared = (x, ours.src.weight, ours.bias)
+    found = gradients(
+        ours(h, batch.blocks[0].adjacency), *shared, ours.src_attention, ours.dst_attention
+    )
+    *expected, att_src, att_dst = gradients(
+        theirs(x, edge_index)[batch.seeds], *shared, theirs.att_src, theirs.att_dst
+    )
+    assert_close(found, (*expected, att_src[0], att_dst[0]))
 
 
 def test_dense_operations_equal_torchs(monkeypatch):

@@ -34,6 +34,12 @@ def inlined(function: Callable[..., Any]) -> Any:
     return njit_without_refcounts(function, nogil=True, error_model="numpy", forceinline=True)
 
 
+def reassociated(function: Callable[..., Any]) -> Any:
+    """As `inlined`, for a sum that may be taken in any order, and so by whole vectors."""
+    options = {"nogil": True, "error_model": "numpy", "forceinline": True}
+    return njit_without_refcounts(function, fastmath={"reassoc"}, **options)
+
+
 def pasted(function: Callable[..., Any]) -> Any:
     """For loops that must be vectorised. Optimised apart first, they would be unrolled instead."""
     return numba.njit(function, nogil=True, error_model="numpy", inline="always")

@@ -52,6 +52,39 @@ def backward(
     return np.sum(weights, 0), np.sum(biases, 0)
 
 
+def forward_by_head(
+    x: np.ndarray, weight: np.ndarray, bias: np.ndarray, out: np.ndarray, threads: int
+) -> None:
+    """`x` is [rows, heads, in], `weight` [heads, width, in], and `out` [rows, heads * width]."""
+    by_head = out.reshape(len(x), *weight.shape[:2])
+
+    def work(start: int, stop: int) -> None:
+        for rows in _tiles(start, stop):
+            for head, matrix in enumerate(weight):
+                np.matmul(x[rows, head], matrix.T, out=by_head[rows, head])
+            _finish(out[rows], bias, False)
+
+    with _blas().limit(limits=1):
+        split(work, len(x), min(threads, len(x) // _TILE))
+
+
+def backward_by_head(
+    grad: np.ndarray, x: np.ndarray, weight: np.ndarray, for_x: np.ndarray, threads: int
+) -> np.ndarray:
+    """Fill `for_x`, and return the weight's gradient. `grad` is [rows, heads, width]."""
+
+    def work(start: int, stop: int) -> np.ndarray:
+        for_weight = np.zeros_like(weight)
+        for rows in _tiles(start, stop):
+            for head, matrix in enumerate(weight):
+                for_weight[head] += grad[rows, head].T @ x[rows, head]
+                np.matmul(grad[rows, head], matrix, out=for_x[rows, head])
+        return for_weight
+
+    with _blas().limit(limits=1):
+        return np.sum(split(work, len(x), min(threads, len(x) // _TILE)), 0)
+
+
 def _tiles(start: int, stop: int) -> list[slice]:
     return [slice(first, min(first + _TILE, stop)) for first in range(start, stop, _TILE)]
 

@@ -1,0 +1,118 @@
+"""GAT's softmax over each destination's edges and itself, and the sum that it weighs."""
+
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_gnn.kernels.cpu import attention as kernels
+from lightning_gnn.nn.aggregation import bag_sums
+from lightning_gnn.nn.dense import activations, as_array
+from lightning_gnn.sampling.adjacency import Adjacency
+
+
+class Inputs(NamedTuple):
+    """As `kernels.Inputs`. Rows are [nodes, heads, width], or [nodes, 1, width] for all heads."""
+
+    rows: Tensor
+    own_rows: Tensor
+    as_source: Tensor
+    as_own: Tensor
+    as_target: Tensor
+
+
+def attend(inputs: Inputs, adjacency: Adjacency, skips_loops: bool) -> Tensor:
+    """The weighted sums, as [destinations, heads, width]."""
+    dtype = inputs.rows.dtype
+    is_native = inputs.rows.is_cpu and dtype in (torch.float32, torch.float64)
+    if is_native and adjacency.carry is None and all(each.dtype == dtype for each in inputs):
+        edges = kernels.Edges(adjacency.indptr.numpy(), adjacency.indices.numpy(), skips_loops)
+        return _Attention.apply(edges, *inputs)
+    return attend_in_torch(inputs, adjacency, skips_loops)
+
+
+def attend_in_torch(inputs: Inputs, adjacency: Adjacency, skips_loops: bool) -> Tensor:
+    """The same on any device and dtype, and for a hub whose edges come in pieces."""
+    rows, own_rows, as_source, as_own, as_target = inputs
+    targets = adjacency.destinations()
+    scores = as_source.index_select(0, adjacency.indices) + as_target.index_select(0, targets)
+    scores = F.leaky_relu(scores, kernels.SLOPE)
+    if skips_loops:
+        scores = scores.masked_fill((adjacency.indices == targets)[:, None], -torch.inf)
+    own = F.leaky_relu(as_own + as_target, kernels.SLOPE)
+
+    # Shifted by each destination's highest score, so that nothing overflows.
+    spread = targets[:, None].expand_as(scores)
+    top = own.detach().scatter_reduce(0, spread, scores.detach(), "amax")
+    carry = adjacency.carry  # what earlier pieces of a hub's edges have summed
+    if carry:
+        top = top.maximum(carry["top"])
+    weights = (scores - top[targets]).exp()
+    own = (own - top).exp()
+    by_head = rows.expand(-1, weights.shape[1], -1).unbind(1)
+    sums = [
+        bag_sums(head_rows, adjacency.indices, adjacency.indptr, head_weights)
+        for head_rows, head_weights in zip(by_head, weights.unbind(1))
+    ]
+    total = torch.stack(sums, 1)
+    mass = torch.zeros_like(own).index_add(0, targets, weights)
+    if carry:
+        fade = (carry["top"] - top).exp()
+        total = total + fade[:, :, None] * carry["sum"]
+        mass = mass + fade * carry["mass"]
+    if carry is not None:
+        carry |= {"top": top, "sum": total, "mass": mass}
+    return ((total + own[:, :, None] * own_rows) / (own + mass)[:, :, None]).to(rows.dtype)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, edges: kernels.Edges, *tensors: Tensor) -> Tensor:
+        inputs = Inputs(*tensors)
+        (num_dst, heads), dtype = inputs.as_target.shape, inputs.rows.dtype
+        out = activations.tensor((num_dst, heads, inputs.rows.shape[2]), dtype)
+        ctx.edges = edges
+        ctx.weights = kernels.Weights(
+            activations.tensor((len(edges.indices), heads), dtype).numpy(),
+            activations.tensor((num_dst, heads), dtype).numpy(),
+        )
+        ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
+        arrays = kernels.Inputs(*map(as_array, inputs))
+        kernels.forward(edges, arrays, ctx.weights, out.numpy(), torch.get_num_threads())
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        gradients = _AttentionGradients.apply(ctx, grad, *ctx.saved_tensors)
+        wanted = ctx.needs_input_grad[1:]
+        return None, *(each if is_wanted else None for each, is_wanted in zip(gradients, wanted))
+
+
+class _AttentionGradients(torch.autograd.Function):
+    """A function of its own, so that any second derivative meets its error."""
+
+    @staticmethod
+    def forward(_: Any, saved: Any, grad: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        gradients = []
+        for tensor, is_wanted in zip(tensors, saved.needs_input_grad[1:]):
+            is_skipped = tensor.dim() == 3 and not is_wanted
+            shape = (0, *tensor.shape[1:]) if is_skipped else tensor.shape
+            gradients.append(activations.tensor(shape, grad.dtype))
+        kernels.backward(
+            saved.edges,
+            kernels.Inputs(*map(as_array, tensors)),
+            saved.weights,
+            as_array(grad),
+            kernels.Inputs(*(each.numpy() for each in gradients)),
+            activations.tensor(saved.weights.edges.shape, grad.dtype).numpy(),
+            torch.get_num_threads(),
+        )
+        return tuple(gradients)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> NoReturn:
+        raise RuntimeError("GATConv's second derivative is not implemented. PyG's GATConv has one.")
