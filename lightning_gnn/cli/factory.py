@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,6 @@ from lightning.pytorch.callbacks import (
     Callback,
     EarlyStopping,
     ModelCheckpoint,
-    ProgressBar,
-    TQDMProgressBar,
 )
 from lightning.pytorch.loggers import CSVLogger
 
@@ -22,7 +19,7 @@ from lightning_gnn.builder.demo import demo_graph
 from lightning_gnn.cli import own_parts
 from lightning_gnn.cli.callbacks import CarryConfig
 from lightning_gnn.cli.parts import make_samplers, make_task
-from lightning_gnn.cli.terminal import RunLog
+from lightning_gnn.cli.terminal import has_bar, progress_callbacks
 from lightning_gnn.datamodule import GraphDataModule
 from lightning_gnn.errors import InputError, check_choice, check_int, check_keys
 from lightning_gnn.graph.graph import Graph
@@ -80,13 +77,9 @@ def make_trainer(config: dict[str, Any], callbacks: list[Callback]) -> L.Trainer
         arguments.setdefault("default_root_dir", config["output_dir"])
         arguments.setdefault("logger", CSVLogger(config["output_dir"], name="logs"))
         arguments.setdefault("enable_model_summary", False)
-        # In a file, each redrawing of a bar would be another line.
-        has_own_bar = any(isinstance(callback, ProgressBar) for callback in extra)
-        is_file = not (sys.stdout.isatty() or has_own_bar or "enable_progress_bar" in arguments)
-        arguments.setdefault("enable_progress_bar", not is_file)
-        if arguments["enable_progress_bar"] and not has_own_bar:
-            extra.append(TQDMProgressBar())  # Lightning's default erases what others print
-        return L.Trainer(**arguments, callbacks=[*callbacks, *extra, RunLog(is_file)])
+        progress = progress_callbacks(arguments, extra)
+        arguments["enable_progress_bar"] = has_bar([*extra, *progress])
+        return L.Trainer(**arguments, callbacks=[*callbacks, *extra, *progress])
     except (InstantiationException, TypeError, ValueError) as error:
         raise InputError(f"trainer: {error}") from None
 

@@ -97,10 +97,9 @@ def _set_aside_earlier_run(folder: Path) -> None:
     names = (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(1))
     kept = folder.rename(next(name for name in names if not name.exists()))
     log.warning(
-        "This run starts afresh. An earlier one's checkpoints are now in %s: to resume that, give "
-        "ckpt_path=%s",
+        "This run starts afresh. An earlier one's checkpoints are now in %s. To resume that one, "
+        "rename the folder back and give `ckpt_path`.",
         kept,
-        kept / "last.ckpt",
     )
 
 

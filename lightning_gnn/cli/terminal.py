@@ -1,11 +1,13 @@
 """What a command prints: what its user needs, and each thing once."""
 
 import logging
+import sys
 import time
 import warnings
 from typing import Any
 
 import lightning as L
+from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +52,21 @@ def _is_useful(record: logging.LogRecord) -> bool:
 
 def _format_warning(message: Warning | str, *_: Any, **__: Any) -> str:
     return f"lightning-gnn: warning: {message}\n"
+
+
+def has_bar(callbacks: list[L.Callback]) -> bool:
+    return any(isinstance(callback, ProgressBar) for callback in callbacks)
+
+
+def progress_callbacks(arguments: dict[str, Any], given: list[L.Callback]) -> list[L.Callback]:
+    """A bar on a terminal, and lines in a file, unless the Trainer's `arguments` choose."""
+    wants_bar = arguments.get("enable_progress_bar")
+    if has_bar(given) or wants_bar is False or arguments.get("barebones"):
+        return [RunLog(each_epoch=False)]
+    if wants_bar or sys.stdout.isatty():
+        # Lightning's default bar erases what others print.
+        return [TQDMProgressBar(), RunLog(each_epoch=False)]
+    return [RunLog(each_epoch=True)]
 
 
 class RunLog(L.Callback):

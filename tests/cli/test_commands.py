@@ -226,7 +226,7 @@ def test_no_second_run_loses_the_first_ones_checkpoints_or_settings(tmp_path, ca
     main([*line, "trainer.max_epochs=2"])
     main([*line, "trainer.max_epochs=1", "monitor=val/auroc", "trainer.accumulate_grad_batches=2"])
     assert torch.load("run/checkpoints-1/last.ckpt")["global_step"] == 2
-    assert "checkpoints-1/last.ckpt" in capsys.readouterr().err
+    assert "run/checkpoints-1" in capsys.readouterr().err
     with pytest.warns(UserWarning, match="accumulate_grad_batches=2, and this one has 1"):
         main(["fit", "ckpt_path=run/checkpoints/last.ckpt"])
     assert "had trainer.max_epochs=1." in capsys.readouterr().err
