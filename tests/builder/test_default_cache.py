@@ -32,7 +32,8 @@ def build_others():
 
 def test_the_latest_used_stay(tmp_path):
     roots = [root_of(version(number)) for number in (1, 2, 1, 3)]
-    assert set(tmp_path.glob("cache/lightning_gnn/*/")) == {roots[0], roots[3]}
+    kept = {path for path in tmp_path.glob("cache/lightning_gnn/*") if path.is_dir()}
+    assert kept == {roots[0], roots[3]}
     assert version(2).num_nodes() == 2
 
 
