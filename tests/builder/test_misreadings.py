@@ -72,6 +72,8 @@ def test_label_sets_as_postgres_and_python_print_them(tmp_path, cells, expected)
     ("table", "cells", "message"),
     [
         ({"features": [{"column": "y", "categorical": True}]}, ["{a,b}", "\\N"], "among lists"),
+        ({"features": [{"column": "y", "categorical": True}]}, ["Paris", "PARIS"], "stay apart"),
+        ({"label": "y"}, ["caf\u00e9", "cafe\u0301."], "stay apart"),
         ({"label": "y"}, ["cat", "dog", "NA"], "'NA' is a class"),
         ({"label": "y"}, [f"${i}.50" for i in range(30)], "remove their unit"),
     ],
@@ -94,3 +96,8 @@ def test_the_advice_for_a_mix_of_times_fits_the_numbers(tmp_path):
     files = {"nodes_csv": "id,t\n1,2024-05-01\n", "edges_csv": "a,b,t\n1,1,20240531\n"}
     with pytest.raises(lg.InputError, match='format: "%Y%m%d"'):
         build(tmp_path, {"time": "t"}, {"time": "t"}, **files)
+
+
+def test_a_row_of_sums_among_text_ids_is_pointed_out(tmp_path, caplog):
+    build(tmp_path, nodes_csv="id\nann\nTotal\n", edges_csv="a,b\nann,ann\n")
+    assert "'Total' is a node" in caplog.text

@@ -23,6 +23,7 @@ from lightning_gnn.builder.encoders.numbers import (
     null_among_lists,
     ordered,
     parse,
+    warn_of_respellings,
 )
 from lightning_gnn.builder.spec.fields import TableSpec
 from lightning_gnn.builder.tables.chunks import Chunk, RowErrors, is_list, mask
@@ -162,6 +163,7 @@ class LabelEncoder(Encoder):
             if kind == "class" and not self._has_separator:
                 self._check_not_lists(place, names)
             self._check_guess(place, names)
+        warn_of_respellings(place, self.columns[0], names)
         own_classes = ordered(names)
         classes = self._like.get(kind, own_classes)
         self.uses_encode_like = classes != own_classes

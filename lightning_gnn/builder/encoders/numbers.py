@@ -1,6 +1,8 @@
 """Numeric columns: scalars, lists, and numbers written as text."""
 
+import logging
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -13,6 +15,7 @@ import pyarrow.compute as pc
 from lightning_gnn.builder.tables.chunks import Chunk, RowErrors, is_list, is_text, mask
 from lightning_gnn.errors import InputError
 
+log = logging.getLogger(__name__)
 MISSING = ("na", "n/a", "#n/a", "nan", "null", "none", "?", "-")
 NULL_WORDS = (*MISSING, "\\n")  # with the \N of database dumps, which only `missing` empties
 THOUSANDS = r"-?\d{1,3}(,\d{3})+\.\d+"
@@ -124,6 +127,20 @@ def _advice_for(value: Any) -> str:
         "If that stands for an empty cell, list it in `missing`. If the column is a feature that "
         "holds names and no numbers, make it `categorical`."
     )
+
+
+def warn_of_respellings(place: str, column: str, names: Iterable[str]) -> None:
+    """Warn of two names that differ only in case, Unicode form or a final full stop."""
+    seen: dict[str, str] = {}
+    for name in sorted(names):
+        folded = unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
+        if folded in seen:
+            message = (
+                "%s: %r has both %.60a and %.60a. They stay apart unless you spell them alike."
+            )
+            log.warning(message, place, column, seen[folded], name)
+            return
+        seen[folded] = name
 
 
 def null_among_lists(names: Collection[str]) -> str | None:

@@ -16,6 +16,7 @@ from lightning_gnn.builder.encoders.numbers import (
     likely_set,
     null_among_lists,
     ordered,
+    warn_of_respellings,
 )
 from lightning_gnn.builder.spec.fields import Recipe
 from lightning_gnn.builder.tables.chunks import Chunk, RowErrors, is_list, mask
@@ -216,6 +217,7 @@ class CategoricalColumn(PlainColumn):
         else:
             self.learned = {"categories": ordered(self._names)}
             self._warn_of_lists(place)
+            warn_of_respellings(place, self.name, self._names)
         self._categories = pa.array(map(str, self.learned["categories"]), pa.large_string())
 
     def _warn_of_lists(self, place: str) -> None:

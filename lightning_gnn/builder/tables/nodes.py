@@ -25,6 +25,7 @@ from lightning_gnn.graph.schema import TypeSchema
 log = logging.getLogger(__name__)
 _ROW_GROUP = 1 << 20
 _MIN_BYTES_PER_ID = 20  # its key, and its share of the hash table
+_TOTALS = ("Total", "TOTAL", "Totals", "Grand Total", "Sum")
 _MAX_TEXT_IDS = 4  # with more than this among integer ids, they are taken to be meant
 
 
@@ -130,6 +131,12 @@ class NodeBuilder:
         """Warn of a few texts among integer ids, which are more likely a header or a total."""
         if not is_text(self.ids.kind):
             return
+        totals = pa.array(_TOTALS, pa.large_string())
+        found = totals.filter(self.ids.find(totals) >= 0).to_pylist()
+        if found:
+            log.warning(
+                "%s: %r is a node. If it is a row of sums, delete it.", self.spec.place, found[0]
+            )
         texts: list[str] = []
         for _, ids in self.ids.parts():
             not_integers = ids.filter(pc.invert(pc.match_substring_regex(ids, r"^-?\d+$")))
