@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,7 @@ from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph import leases, tensors
 from lightning_gnn.graph.attributes import as_features, describe_features
+from lightning_gnn.graph.derived import Create, derived_arrays
 from lightning_gnn.graph.schema import SPLITS, Relation, Schema, TypeSchema
 from lightning_gnn.graph.shard import Shard
 from lightning_gnn.graph.storage import Build
@@ -60,6 +61,7 @@ class Graph:
         self.graph_store = graphs
         self._build = build  # holding it keeps a rebuild from removing the files
         self._additions: tuple[Any, ...] | None = None  # the call of `with_features` that made it
+        self._derived: dict[str, dict[str, np.ndarray]] = {}
 
     @classmethod
     def open(cls, root: str | os.PathLike[str]) -> Graph:
@@ -206,6 +208,14 @@ class Graph:
     def _transposed(self) -> Graph:
         edges = {r[::-1]: s.transposed for r, s in self.edge_stores.items() if s.transposed}
         return Graph(self.schema.flow, self.node_stores, edges, self.graph_store, self._build)
+
+    def derive(
+        self, name: str, fill: Callable[[Create], None], with_dataset: bool = False
+    ) -> dict[str, np.ndarray]:
+        """Arrays that follow from the stored ones, as `derived_arrays` makes and keeps them."""
+        if name not in self._derived:
+            self._derived[name] = derived_arrays(self._build, name, fill, with_dataset)
+        return self._derived[name]
 
     def file_of(self, array: Tensor) -> Path | None:
         """The file that one of the graph's arrays is mapped from. The array ends where it does."""

@@ -63,6 +63,25 @@ def read_record(path: Path) -> dict[str, Any]:
     return record
 
 
+def map_file(path: Path) -> mmap.mmap:
+    """Copy-on-write: pages are shared, and an edit neither reaches the file nor crashes."""
+    with path.open("rb") as file:
+        data = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | NO_RESERVE)
+    prefer_huge_pages(data)
+    return data
+
+
+def read_array(data: mmap.mmap, path: Path, advice: str) -> np.ndarray:
+    """The array in the map of a `.npy` file."""
+    try:
+        np.lib.format.read_magic(data)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(data)
+        # frombuffer refuses object arrays, so nothing is ever unpickled.
+        return np.frombuffer(data, dtype, math.prod(shape), data.tell()).reshape(shape)
+    except (ValueError, SyntaxError, OverflowError, tokenize.TokenError) as error:
+        raise InputError(f"{path} is damaged: {error}. {advice}") from None
+
+
 class Build:
     """One immutable build. A shared lock on its manifest tells builders that it is in use."""
 
@@ -212,17 +231,12 @@ class Build:
         return self.shard.place(f"{name}.npy", mine, cuts)
 
     def _stored(self, name: str, rows: int) -> np.ndarray:
-        data = self._map(f"{name}.npy")
-        try:
-            np.lib.format.read_magic(data)
-            shape, _, dtype = np.lib.format.read_array_header_1_0(data)
-            if shape[:1] != (rows,):
-                raise ValueError(f"shape {shape}, expected {rows} rows")
-            # frombuffer refuses object arrays, so nothing is ever unpickled.
-            array = np.frombuffer(data, dtype, math.prod(shape), data.tell()).reshape(shape)
-        except (ValueError, SyntaxError, tokenize.TokenError) as error:
-            raise InputError(f"{self.folder / name}.npy is damaged: {error}. {_REBUILD}") from None
-        self.files[array.ctypes.data] = self.folder / f"{name}.npy"
+        path = self.folder / f"{name}.npy"
+        array = read_array(self._map(f"{name}.npy"), path, _REBUILD)
+        if array.shape[:1] != (rows,):
+            problem = f"shape {array.shape}, expected {rows} rows"
+            raise InputError(f"{path} is damaged: {problem}. {_REBUILD}")
+        self.files[array.ctypes.data] = path
         return array
 
     def _map(self, name: str) -> mmap.mmap:
@@ -232,9 +246,4 @@ class Build:
             raise InputError(f"{path} is missing. {_REBUILD}")
         if path.stat().st_size != size:
             raise InputError(f"{path} has {path.stat().st_size} bytes, not {size}. {_REBUILD}")
-        # Copy-on-write: pages are shared, and a user's in-place edit neither reaches the file
-        # nor crashes the process.
-        with path.open("rb") as file:
-            data = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | NO_RESERVE)
-        prefer_huge_pages(data)
-        return data
+        return map_file(path)

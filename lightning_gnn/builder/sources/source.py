@@ -20,6 +20,7 @@ from lightning_gnn.builder.spec.parsing import parse_spec
 from lightning_gnn.builder.spec.yaml_loader import parse_yaml, read_document, read_yaml
 from lightning_gnn.distributed.hosts import Hosts
 from lightning_gnn.errors import InputError, is_full
+from lightning_gnn.graph.derived import user_cache
 from lightning_gnn.graph.storage import checksum
 
 SPEC_NAME = "graph.yaml"
@@ -67,10 +68,9 @@ class Source:
                 files = [*table.files, *table.arrays.values()]
                 if files:
                     homes.append((name, _folder_of(files[0])))
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         key = hashlib.sha256(json.dumps([homes, options.identity()]).encode()).hexdigest()
         _, first_home = homes[0]
-        return cache / "lightning_gnn" / f"{Path(first_home).name}-{key[:12]}"
+        return user_cache() / f"{Path(first_home).name}-{key[:12]}"
 
 
 @contextmanager

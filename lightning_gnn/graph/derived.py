@@ -1,0 +1,138 @@
+"""Arrays that follow from a graph, are made when first needed, and are then shared like a build's.
+
+A build never changes, so they lie outside it. Their folder is named after the build's contents.
+"""
+
+import hashlib
+import json
+import math
+import mmap
+import os
+import shutil
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from filelock import FileLock
+
+from lightning_gnn.graph.storage import BUILDS, MANIFEST, Build, map_file, read_array
+from lightning_gnn.kernels.buffers import HUGE_PAGE
+
+DERIVED = "derived"
+_ORIGIN = "origin"  # a link to the build, by which a later sweep knows that it is gone
+
+
+class Create(Protocol):
+    """Allocates one of the arrays, filled with zeros."""
+
+    def __call__(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray: ...
+
+
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightning_gnn"
+
+
+def derived_arrays(
+    build: Build | None, name: str, fill: Callable[[Create], None], with_dataset: bool = False
+) -> dict[str, np.ndarray]:
+    """The arrays that `fill` creates, by their names. `name` must identify them within the build.
+
+    Of the processes that share the folder, one runs `fill` and the others wait, so it must not be
+    collective. The folder is in the user's cache or, `with_dataset`, in the dataset's root if that
+    can be written. Without a build, the arrays are in memory.
+    """
+    if build is None:
+        return _in_memory(fill)
+    folder = _home(build, with_dataset, name) / _digest(build) / name
+    if not folder.is_dir():
+        try:
+            _write_once(build, folder, fill)
+        except OSError as error:
+            warnings.warn(
+                f"Cannot write {folder} ({error}), so each process computes it and holds it in "
+                "memory. Make room there, or set XDG_CACHE_HOME to a writable folder.",
+                stacklevel=2,
+            )
+            return _in_memory(fill)
+    arrays = {}
+    for path in folder.glob("*.npy"):
+        advice = f"Remove {folder}, which is then made again."
+        arrays[path.stem] = read_array(map_file(path), path, advice)
+        build.files[arrays[path.stem].ctypes.data] = path
+    return arrays
+
+
+def _in_memory(fill: Callable[[Create], None]) -> dict[str, np.ndarray]:
+    arrays: dict[str, np.ndarray] = {}
+
+    def create(name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        arrays[name] = np.zeros(shape, dtype)
+        return arrays[name]
+
+    fill(create)
+    return arrays
+
+
+def _home(build: Build, with_dataset: bool, name: str) -> Path:
+    root = build.folder.parent.parent
+    if with_dataset and build.folder.parent.name == BUILDS:
+        is_there = (root / DERIVED / _digest(build) / name).is_dir()
+        if is_there or os.access(root, os.W_OK):
+            return root / DERIVED
+    return user_cache() / DERIVED
+
+
+def _digest(build: Build) -> str:
+    contents = json.dumps([build.manifest["schema"], build.manifest["files"]], sort_keys=True)
+    return hashlib.sha256(contents.encode()).hexdigest()[:16]
+
+
+def _write_once(build: Build, folder: Path, fill: Callable[[Create], None]) -> None:
+    """Fill a draft and rename it, so that a folder that exists is whole."""
+    _sweep(folder.parent.parent, keep=folder.parent)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        (folder.parent / _ORIGIN).symlink_to(build.folder)
+    with FileLock(folder.with_name(f"{folder.name}.lock")):
+        if folder.is_dir():
+            return
+        draft = folder.with_name(f"{folder.name}.draft")
+        shutil.rmtree(draft, ignore_errors=True)  # of a process that was killed
+        draft.mkdir()
+        maps: list[mmap.mmap] = []
+        try:
+            fill(partial(_create_file, draft, maps))
+            for each in maps:
+                each.flush()
+            draft.rename(folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _create_file(
+    folder: Path, maps: list[mmap.mmap], name: str, shape: tuple[int, ...], dtype: Any
+) -> np.ndarray:
+    header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": tuple(map(int, shape))}
+    with (folder / f"{name}.npy").open("w+b") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        start = file.tell()
+        # Written out, as a full disk would kill a process that writes through the map; and in
+        # whole huge pages, so that the page cache keeps them huge.
+        end = start + math.prod(shape) * np.dtype(dtype).itemsize
+        while file.tell() < end:
+            file.write(bytes(min(HUGE_PAGE - file.tell() % HUGE_PAGE, end - file.tell())))
+        file.flush()
+        maps.append(mmap.mmap(file.fileno(), 0))
+    return np.frombuffer(maps[-1], dtype, math.prod(shape), start).reshape(shape)
+
+
+def _sweep(home: Path, keep: Path) -> None:
+    """Remove what was derived from builds that are gone."""
+    for folder in home.glob("*"):
+        origin = folder / _ORIGIN
+        if folder != keep and origin.is_symlink() and not (origin / MANIFEST).exists():
+            shutil.rmtree(folder, ignore_errors=True)
