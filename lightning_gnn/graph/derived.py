@@ -23,7 +23,7 @@ from lightning_gnn.graph.storage import BUILDS, MANIFEST, Build, map_file, read_
 from lightning_gnn.kernels.buffers import HUGE_PAGE
 
 DERIVED = "derived"
-_ORIGIN = "origin"  # a link to the build, by which a later sweep knows that it is gone
+_ORIGIN = "origin"  # has the build's path, by which a later sweep knows that it is gone
 
 
 class Create(Protocol):
@@ -95,8 +95,7 @@ def _write_once(build: Build, folder: Path, fill: Callable[[Create], None]) -> N
     """Fill a draft and rename it, so that a folder that exists is whole."""
     _sweep(folder.parent.parent, keep=folder.parent)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with suppress(FileExistsError):
-        (folder.parent / _ORIGIN).symlink_to(build.folder)
+    (folder.parent / _ORIGIN).write_bytes(os.fsencode(build.folder))
     with FileLock(folder.with_name(f"{folder.name}.lock")):
         if folder.is_dir():
             return
@@ -132,7 +131,8 @@ def _create_file(
 
 def _sweep(home: Path, keep: Path) -> None:
     """Remove what was derived from builds that are gone."""
-    for folder in home.glob("*"):
-        origin = folder / _ORIGIN
-        if folder != keep and origin.is_symlink() and not (origin / MANIFEST).exists():
-            shutil.rmtree(folder, ignore_errors=True)
+    for origin in home.glob(f"*/{_ORIGIN}"):
+        with suppress(FileNotFoundError):  # another process sweeps too
+            build = os.fsdecode(origin.read_bytes())  # empty while it is being written
+            if origin.parent != keep and build and not Path(build, MANIFEST).exists():
+                shutil.rmtree(origin.parent, ignore_errors=True)
