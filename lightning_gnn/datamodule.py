@@ -252,8 +252,6 @@ class GraphDataModule(L.LightningDataModule):
         """The setting that cooperative mode would refuse, or None."""
         if self.num_workers:
             return "num_workers"
-        if self.sampler.temporal:
-            return "temporal sampling"
         for sampler in (self.sampler, self.eval_sampler):
             if not sampler.supports_cooperation:
                 return f"{type(sampler).__name__}, whose `supports_cooperation` is false"

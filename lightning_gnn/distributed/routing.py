@@ -79,8 +79,13 @@ class RoutedIds:
 class Router:
     """The router of a process on its own, which owns every node."""
 
-    def route(self, ids: dict[str, Ids], tag: int) -> RoutedIds:
+    def route(self, ids: dict[str, Ids], tag: int, shift: int = 0) -> RoutedIds:
+        """In a temporal batch the ids are pairs, whose `shift` lowest bits are not the node's."""
         return RoutedIds(ids, {}, ids, None)
+
+    def gather(self, values: np.ndarray, tag: int) -> np.ndarray:
+        """The int64 values of all ranks."""
+        return values
 
 
 class CooperativeRouter(Router):
@@ -102,9 +107,13 @@ class CooperativeRouter(Router):
         self._bounds = bounds
         self._kernels = kernels
         self._pool = pool
-        self._dtype = index_dtype(max(counts.values()))
 
-    def route(self, ids: dict[str, Ids], tag: int) -> RoutedIds:
+    def gather(self, values: np.ndarray, tag: int) -> np.ndarray:
+        """Collective, in two messages."""
+        received = self._swap([[values]] * self._group.world.size, tag, values.dtype)
+        return np.concatenate([theirs for (theirs,) in received])
+
+    def route(self, ids: dict[str, Ids], tag: int, shift: int = 0) -> RoutedIds:
         """Collective, in two messages. Owned ids that lead `ids` also lead `wanted` and `owned`."""
         kernels = self._kernels
         rank, size = self._group.world.rank, self._group.world.size
@@ -112,7 +121,7 @@ class CooperativeRouter(Router):
         wanted, places, kept, requests = {}, {}, {}, {}
         for name, given in ids.items():
             ordered, places[name], counts = kernels.bucket(
-                given.exact, self._bounds[name], rank, size
+                given.exact, self._bounds[name], rank, size, shift
             )
             wanted[name] = Ids.of(ordered)
             kept[name] = int(counts[rank])
@@ -120,22 +129,29 @@ class CooperativeRouter(Router):
             remote = kernels.to_host(ordered[kept[name] :])
             requests[name] = np.split(remote, np.cumsum(counts)[:-1])
 
-        received = self._swap([[requests[name][r] for name in ids] for r in range(size)], tag)
+        dtype = index_dtype(max(self._counts.values()) << shift)
+        by_rank = [[requests[name][r] for name in ids] for r in range(size)]
+        received = self._swap(by_rank, tag, dtype)
 
         owned, splits = {}, {}
         for i, name in enumerate(ids):
             theirs = [by_type[i] for by_type in received]
-            parts = [wanted[name].exact[: kept[name]], kernels.from_host(np.concatenate(theirs))]
-            owned[name], (_, rows) = kernels.compact(parts, self._counts[name])
+            own, requested = (
+                wanted[name].exact[: kept[name]],
+                kernels.from_host(np.concatenate(theirs)),
+            )
+            owned[name], (rows,) = kernels.extend(own, [requested], self._counts[name] << shift)
             kernels.resolve([owned[name]])
             incoming = [len(request) for request in requests[name]]
             outgoing = [len(request) for request in theirs]
             splits[name] = SendRecvSplits(len(owned[name]), kept[name], incoming, outgoing, rows)
-        id_bytes = self._dtype.itemsize * sum(sum(split.incoming) for split in splits.values())
+        id_bytes = dtype.itemsize * sum(sum(split.incoming) for split in splits.values())
         plan = ExchangePlan(self._group, tag, splits, self._pool, id_bytes)
         return RoutedIds(wanted, places, owned, plan)
 
-    def _swap(self, outgoing: Sequence[Sequence[np.ndarray]], tag: int) -> list[list[np.ndarray]]:
+    def _swap(
+        self, outgoing: Sequence[Sequence[np.ndarray]], tag: int, dtype: np.dtype
+    ) -> list[list[np.ndarray]]:
         """Collective. Send arrays by rank and type, and get those that each rank has for us."""
         header = torch.tensor([[tag, *map(len, arrays)] for arrays in outgoing], device="cpu")
         theirs = torch.empty_like(header)
@@ -146,8 +162,8 @@ class CooperativeRouter(Router):
                 "iterate the same loaders, equally far and in the same order."
             )
         sizes = theirs[:, 1:]
-        sent = np.concatenate([a for arrays in outgoing for a in arrays], dtype=self._dtype)
-        received = self._pool.array(int(sizes.sum()), self._dtype)
+        sent = np.concatenate([a for arrays in outgoing for a in arrays], dtype=dtype)
+        received = self._pool.array(int(sizes.sum()), dtype)
         dist.all_to_all_single(
             torch.from_numpy(received),
             torch.from_numpy(sent),

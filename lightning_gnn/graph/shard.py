@@ -32,6 +32,10 @@ class LocalReader:
         """`array[start:stop]` of one of the graph's arrays."""
         return np.asarray(array)[start:stop]
 
+    def own_rows(self, array: Any) -> tuple[int, int]:
+        """The range of an array's rows that this machine holds."""
+        return 0, len(array)
+
     def query(
         self, array: Any, places: np.ndarray, queries: np.ndarray, answer: Callable[..., Any]
     ) -> np.ndarray:
@@ -92,6 +96,12 @@ class Shard(LocalReader):
         topic, cuts = self._cuts[np.asarray(array).ctypes.data]
         machines = np.searchsorted(cuts[1:-1], places, "right")
         return self._connected().query(topic, machines, queries, answer)
+
+    def own_rows(self, array: Any) -> tuple[int, int]:
+        if not len(array):
+            return 0, 0
+        _, cuts = self._cuts[np.asarray(array).ctypes.data]
+        return int(cuts[self.machine]), int(cuts[self.machine + 1])
 
     def any_rank(self, flag: bool) -> bool:
         return self._connected().any_rank(flag)

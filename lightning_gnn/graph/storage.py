@@ -22,7 +22,7 @@ from lightning_gnn.graph.csr import CSR
 from lightning_gnn.graph.ids import IdMap
 from lightning_gnn.graph.schema import Relation, Schema, TypeSchema
 from lightning_gnn.graph.shard import LOCAL_READER, Shard
-from lightning_gnn.graph.stores import EdgeStore, GraphStore, NodeStore
+from lightning_gnn.graph.stores import BY_TIME, BY_WEIGHT, EdgeStore, GraphStore, NodeStore
 from lightning_gnn.graph.window import NO_RESERVE
 from lightning_gnn.kernels.buffers import prefer_huge_pages
 
@@ -173,11 +173,19 @@ class Build:
             },
         )
         if schema.direction != "out":
+            store.orders = self._orders(folder, edge.count)
             return store
         sizes = {"indptr": num_src + 1, "out_degree": num_dst}
         sizes |= dict.fromkeys(("indices", "ids", "positions"), edge.count)
         arrays = {name: self._array(f"{folder}/out/{name}", size) for name, size in sizes.items()}
-        return store.with_transposed(arrays, self._own_attributes(folder, edge))
+        orders = {"orders": self._orders(f"{folder}/out", edge.count)}
+        return store.with_transposed(arrays | orders, self._own_attributes(folder, edge))
+
+    def _orders(self, folder: str, count: int) -> dict[str, np.ndarray]:
+        """A build of the first release has none."""
+        files = self.manifest["files"]
+        names = [name for name in (*BY_TIME, *BY_WEIGHT) if f"{folder}/{name}.npy" in files]
+        return {name: self._array(f"{folder}/{name}", count) for name in names}
 
     def _own_attributes(self, folder: str, schema: TypeSchema) -> dict[str, Any]:
         """The edges' attributes as copied to `out/`, in its order. Not every build has them."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +20,17 @@ from lightning_gnn.graph.shard import LOCAL_READER, LocalReader, ShardRows
 from lightning_gnn.kernels.cpu.bits import chunks, members_among
 from lightning_gnn.kernels.cpu.csc import fill_csc, index_dtype
 from lightning_gnn.kernels.cpu.pairs import are_edges, destinations, expand, joined, pair_ranges
+
+
+class OrderFiles(NamedTuple):
+    """The names of the two arrays of an `EdgeOrder`."""
+
+    positions: str
+    keys: str
+
+
+BY_TIME = OrderFiles("time-order", "sorted-time")
+BY_WEIGHT = OrderFiles("weight-order", "weight-sums")
 
 
 @dataclass(kw_only=True)
@@ -107,6 +118,10 @@ class EdgeStore(Store):
     positions: np.ndarray | None = None  # the inverse of `ids`, where it is stored
     transposed: EdgeStore | None = None  # by source, in a graph that samples out-edges
     in_order: bool = False  # whether features, labels, times and weights go by position, not id
+    orders: dict[str, np.ndarray] = field(default_factory=dict)  # by the names in `OrderFiles`
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"orders": {}, **state})  # which the first release did not pickle
 
     def with_transposed(
         self, arrays: Mapping[str, Any], own: Mapping[str, Any] | None = None
@@ -154,6 +169,11 @@ class EdgeStore(Store):
         if self.ids is None or self.in_order:
             return values.numpy()
         return values.numpy()[np.asarray(self.ids)]
+
+    def times_at(self, positions: np.ndarray) -> np.ndarray:
+        """The time of the edge at each position."""
+        assert self.times is not None
+        return self.read_rows(self.times, positions)
 
     def sources(self, positions: np.ndarray) -> np.ndarray:
         """The source of the edge at each position."""
@@ -220,10 +240,11 @@ class EdgeStore(Store):
         return invert(self.ids.numpy()) if self.positions is None else self.positions
 
 
-def invert(order: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+def invert(order: np.ndarray, out: np.ndarray | None = None, first: int = 0) -> np.ndarray:
+    """The inverse of a permutation of the numbers from `first`."""
     out = np.empty_like(order) if out is None else out
     for part in chunks(len(order)):
-        out[order[part]] = part
+        out[order[part] - first] = part
     return out
 
 

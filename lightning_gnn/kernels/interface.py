@@ -8,6 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+# A row draws by its id plus this times its cut-off, modulo 2^64.
+CUTOFF_STRIDE = 0x2545F4914F6CDD1D
+
 
 @dataclass
 class Sized:
@@ -50,27 +53,33 @@ class EdgeMask(NamedTuple):
 NO_MASK = EdgeMask()
 
 
-BY_EDGE, BY_SOURCE, BY_TIME = range(3)
+class Draw(NamedTuple):
+    """How each node's edges are chosen."""
+
+    fanout: int  # -1: all
+    replace: bool  # only with a fan-out above 0
+    key: np.uint64
+    latest: bool = False
+
+
+class EdgeOrder(NamedTuple):
+    """Each node's edges by time or by weight. A place in this order is a slot."""
+
+    positions: np.ndarray  # in the CSC, by slot
+    times: np.ndarray = np.empty(0, np.int64)  # by slot
+    sums: np.ndarray = np.empty(0, np.float64)  # each node's running sums of weights, by slot
+    weights: np.ndarray = np.empty(0, np.float32)  # by position; only with both of the above
 
 
 class PriorityKeys(NamedTuple):
-    """How edges get their keys: a variate for each edge or for each source, or their times."""
+    """How LABOR's edges get their keys, from a variate for each source."""
 
-    by: int
     weights: np.ndarray  # float32, by position; empty for none
     key: np.uint64
-    # By source: those whose 32-bit phase is below `moved` take `next_key`.
+    # The sources whose 32-bit phase is below `moved` take `next_key`.
     next_key: np.uint64 = np.uint64(0)
     phase_key: np.uint64 = np.uint64(0)
     moved: int = 0
-
-
-class Cutoffs(NamedTuple):
-    """Frontier node i may draw only edges with a time below `limits[i]`."""
-
-    limits: np.ndarray
-    times: np.ndarray  # by position; empty for no cut-off
-    of_sources: bool  # whether `times` is by source instead
 
 
 class SampledEdges(NamedTuple):
@@ -98,12 +107,26 @@ class Kernels(ABC):
         indptr: np.ndarray,
         indices: np.ndarray,
         frontier: Ids,
-        fanout: int,
-        replace: bool,
-        key: np.uint64,
+        draw: Draw,
         edge_mask: EdgeMask = NO_MASK,
     ) -> PendingSample:
-        """Draw `fanout` in-edges (-1: all) of each node, as a function of `key` and its id."""
+        """Draw each node's in-edges uniformly, as a function of the key and its id."""
+
+    @abstractmethod
+    def sample_in_order(
+        self,
+        indptr: np.ndarray,
+        indices: np.ndarray,
+        order: EdgeOrder,
+        frontier: Ids,
+        cutoffs: Tensor | None,
+        draw: Draw,
+        edge_mask: EdgeMask = NO_MASK,
+    ) -> PendingSample:
+        """Draw in-edges from before the `cutoffs`, or by weight if the order has sums.
+
+        The mask is of slots. A draw is a function of the key, the node's id and its cut-off.
+        """
 
     @abstractmethod
     def sample_by_priority(
@@ -118,12 +141,22 @@ class Kernels(ABC):
         """Keep the `fanout` in-edges (-1: all) with the lowest keys, and none of weight 0."""
 
     @abstractmethod
-    def compact(self, parts: Sequence[Tensor], num_nodes: int) -> tuple[Ids, list[Tensor]]:
-        """The distinct ids by first appearance, and each part as int32 positions among them."""
+    def extend(
+        self, known: Tensor, parts: Sequence[Tensor], num_nodes: int
+    ) -> tuple[Ids, list[Tensor]]:
+        """The distinct `known` ids, then the new ones ascending; and each part's positions."""
+
+    @abstractmethod
+    def pair_sources(self, edges: SampledEdges, pairs: Tensor, shift: int) -> Tensor:
+        """Each edge's source, above the `shift` lowest bits of its destination's pair."""
+
+    @abstractmethod
+    def split_pairs(self, pairs: Tensor, shift: int, cutoffs: Tensor) -> tuple[Tensor, Tensor]:
+        """The nodes, and the `cutoffs` that the `shift` lowest bits name."""
 
     @abstractmethod
     def bucket(
-        self, ids: Tensor, bounds: np.ndarray, rank: int, size: int
+        self, ids: Tensor, bounds: np.ndarray, rank: int, size: int, shift: int = 0
     ) -> tuple[Tensor, Tensor, np.ndarray]:
         """Sort ids by their owners, as `bucket_by_owner` does."""
 

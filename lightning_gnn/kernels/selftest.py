@@ -13,10 +13,10 @@ from lightning_gnn.kernels.cpu.bits import BitSet
 from lightning_gnn.kernels.cpu.rng import derive_key
 from lightning_gnn.kernels.device import Device
 from lightning_gnn.kernels.interface import (
-    BY_EDGE,
-    BY_SOURCE,
     NO_MASK,
+    Draw,
     EdgeMask,
+    EdgeOrder,
     Ids,
     Kernels,
     PriorityKeys,
@@ -80,25 +80,36 @@ def _run(
     draws = [(5, False, NO_MASK), (3, True, NO_MASK), (2, False, mask), (-1, False, NO_MASK)]
     for hop, (fanout, replace, edge_mask) in enumerate(draws):
         pending = kernels.sample_neighbors(
-            indptr, indices, frontier, fanout, replace, derive_key(hop), edge_mask
+            indptr, indices, frontier, Draw(fanout, replace, derive_key(hop)), edge_mask
         )
         kernels.resolve([frontier, pending])
         edges = pending.finish(len(pending))
         yield from (("sampling", array) for array in edges)
-        frontier, local = kernels.compact([frontier.exact, edges.neighbors], _NODES)
-        yield "deduplication", local[1]
+        frontier, local = kernels.extend(frontier.exact, [edges.neighbors], _NODES)
+        yield "deduplication", local[0]
     kernels.resolve([frontier])
     yield "deduplication", frontier.exact
     for bounds in ([], [0, 90, 200, _NODES]):
         ordered, places, _ = kernels.bucket(frontier.exact, np.array(bounds, np.int64), 1, 3)
         yield from (("bucketing", ordered), ("bucketing", places))
     few = Ids.of(kernels.from_host(np.arange(0, _NODES, 50)))
-    weights = (indices % 4).astype(np.float32)
-    labor = PriorityKeys(BY_SOURCE, weights[:0], derive_key(0), derive_key(1), derive_key(2), 2**31)
-    for priorities in (PriorityKeys(BY_EDGE, weights, derive_key(0)), labor):
-        pending = kernels.sample_by_priority(indptr, indices, few, 3, priorities, mask)
+    labor = PriorityKeys(
+        np.empty(0, np.float32), derive_key(0), derive_key(1), derive_key(2), 2**31
+    )
+    pending = kernels.sample_by_priority(indptr, indices, few, 3, labor, mask)
+    kernels.resolve([pending])
+    yield from (("priority sampling", array) for array in pending.finish(len(pending)))
+
+    # Each edge's time and weight is its number among its node's edges, from 1.
+    positions = np.arange(len(indices), dtype=indptr.dtype)
+    numbers = (1 + positions - np.repeat(indptr[:-1], np.diff(indptr))).astype(np.int64)
+    by_time = (EdgeOrder(positions, times=numbers), kernels.from_host(np.arange(4, 4 + len(few))))
+    by_weight = (EdgeOrder(positions, sums=numbers * (numbers + 1) / 2), None)
+    for order, cutoffs in (by_time, by_weight):
+        draw = Draw(3, False, derive_key(0))
+        pending = kernels.sample_in_order(indptr, indices, order, few, cutoffs, draw, mask)
         kernels.resolve([pending])
-        yield from (("priority sampling", array) for array in pending.finish(len(pending)))
+        yield from (("ordered sampling", array) for array in pending.finish(len(pending)))
     yield "gather", kernels.take(kernels.from_host(x), frontier.exact)
 
 

@@ -173,6 +173,9 @@ class Pipeline:
             counts = {name: node.count for name, node in graph.schema.nodes.items()}
             bounds = owner_bounds(graph, runtime.world.size)
             router = CooperativeRouter(runtime.group, counts, bounds, kernels, pool)
+        # Here, and not on each thread or in each worker. On a spread dataset it may be collective.
+        for relation in graph.flow.edge_stores:
+            self._messages.ordered(relation, *self._plan.sampler.edge_orders())
         if placed.store and placed.kernels:
             placed.store.adopt(self._messages.arrays)
         assembler = Assembler(

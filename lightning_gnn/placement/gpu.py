@@ -10,6 +10,7 @@ from lightning_gnn.distributed.world import World
 from lightning_gnn.errors import InputError
 from lightning_gnn.features.device_store import DeviceStore
 from lightning_gnn.features.tiers import HostTiers
+from lightning_gnn.graph.edge_orders import has_times, has_weights, time_order, weight_order
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.ownership import owned_ids
 from lightning_gnn.placement.host import feature_arrays
@@ -19,11 +20,20 @@ from lightning_gnn.sampling.sampler import Sampler
 def topology_arrays(graph: Graph, samplers: Sequence[Sampler]) -> list[Tensor]:
     """The arrays that the samplers' kernels read."""
     weighted = any(sampler.weighted for sampler in samplers)
+    # A device draws by one order or by the other.
+    by_time = any(sampler.edge_orders() == (True, False) for sampler in samplers)
+    by_weight = any(sampler.edge_orders() == (False, True) for sampler in samplers)
     arrays: list[Tensor | np.ndarray | None] = []
-    for store in graph.flow.edge_stores.values():
+    for relation, store in graph.flow.edge_stores.items():
         arrays += [store.indptr, store.indices, store.out_degree, store.ids]
         if weighted:
             arrays.append(store.weights)
+        if by_time and has_times(graph, relation):
+            order = time_order(graph, relation)
+            arrays += [order.positions, order.times]
+        if by_weight and has_weights(graph, relation):
+            order = weight_order(graph, relation)
+            arrays += [order.positions, order.sums]
     return [torch.as_tensor(array) for array in arrays if array is not None]
 
 

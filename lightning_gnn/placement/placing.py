@@ -61,7 +61,7 @@ def place(
         placed = PlacedGraph(transfer, store, tiers=tiers)
         try:
             arrays: dict[str, list[Any]] = {
-                "topology": topology_arrays(graph, samplers),
+                "topology": topology_arrays(graph, () if problem else samplers),
                 "features": feature_arrays(graph),
             }
             places = _allowed_places(placed, store, config, arrays["features"], problem)

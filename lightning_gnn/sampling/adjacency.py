@@ -69,8 +69,10 @@ class Adjacency:
             The sources' out-degrees and the destinations' in-degrees; None if the edges did not
             come from a sampler.
         """
-        if self.src_degree is None or self.dst_degree is None:
+        if self.dst_degree is None:
             return None
+        if self.src_degree is None:  # in a temporal batch
+            return self.indices.new_ones(self.num_src), self.dst_degree.read()
         out_degree = self.src_degree.read()
         if self.hidden:
             out_degree = out_degree - occurrences(*self.hidden)

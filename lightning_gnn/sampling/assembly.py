@@ -70,14 +70,12 @@ class Assembler:
         self, relation: Relation, sampled: HopEdges, sources: Nodes, hidden: HiddenEnds | None
     ) -> Edges:
         store = self._graph.edge_stores[relation]
-        loops = None
+        out_degree, loops = None, None  # in a temporal batch, they would tell the future
         if sources.times is None:
             out_degree = Column(self._locate(self._messages.out_degree[relation]), sources.ids)
             if relation[0] == relation[2]:
                 hidden_loops = np.empty(0, np.int64) if hidden is None else hidden.self_loops
                 loops = BlockLoops(self._messages.loop_tables[relation], sources.ids, hidden_loops)
-        else:
-            out_degree = Column(torch.ones_like(sources.ids))  # the true one would tell the future
         adjacency = Adjacency(
             sampled.indptr,
             sampled.indices,

@@ -184,7 +184,9 @@ class SamplingContext:
     def neighbors_in_range(
         self, nodes: NodeSet, relation: Relation, start: Tensor, stop: Tensor
     ) -> Neighbors:
-        """Take a range of each node's edges, which are in the order of their sources.
+        """Take a range of each node's edges.
+
+        They are in the order of their sources or, where a cut-off applies, of their times.
 
         Args:
             nodes, relation: As for `neighbors`.

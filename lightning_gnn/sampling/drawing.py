@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 
 from lightning_gnn.errors import InputError
-from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.kernels.cpu.backend import as_pending
-from lightning_gnn.kernels.cpu.neighbors import edges_in_ranges, measure, sample_neighbors
-from lightning_gnn.kernels.cpu.pairs import expand
-from lightning_gnn.kernels.cpu.priority_sampling import NO_CUTOFFS, sample_by_priority
+from lightning_gnn.kernels.cpu.neighbors import Spans, measure, sample_neighbors, take_from_spans
+from lightning_gnn.kernels.cpu.ordered_sampling import sample_in_order, visible_spans, with_sources
 from lightning_gnn.kernels.cpu.rng import derive_key
-from lightning_gnn.kernels.interface import BY_EDGE, BY_SOURCE, BY_TIME, Cutoffs, PriorityKeys
+from lightning_gnn.kernels.interface import Draw, EdgeMask, EdgeOrder, PriorityKeys
 from lightning_gnn.sampling.neighbors import Neighbors
 from lightning_gnn.sampling.node_set import NodeSet, require_host
 from lightning_gnn.sampling.state import BatchState
@@ -38,40 +36,36 @@ def draw_independently(
 ) -> Neighbors:
     store = state.stores[relation]
     csc = (store.indptr, store.indices)
-    mask = state.edge_masks[relation]
+    fanout = options.fanout
     key = state.position.key(options.purpose, *relation)
-    weights = _weights(state, relation, options)
-    cutoffs = cutoffs_of(state, nodes, relation)
-    fanout, replace = options.fanout, options.replace
-    if fanout > MAX_GPU_FANOUT and not replace:
+    draw = Draw(fanout, options.replace and fanout > 0, key, options.latest)
+    if fanout > MAX_GPU_FANOUT and (options.weighted or not options.replace):
         require_host(state.kernels, f"A fan-out above {MAX_GPU_FANOUT}")
 
-    is_uniform = fanout == 0 or (len(weights) == 0 and len(cutoffs.times) == 0)
-    priorities = PriorityKeys(BY_TIME if options.latest else BY_EDGE, weights, key)
-    if is_uniform and nodes.streams is None:
-        pending = state.kernels.sample_neighbors(*csc, nodes.rows, fanout, replace, key, mask)
-    elif is_uniform:
-        ids = nodes.ids.numpy()
-        pending = as_pending(
-            sample_neighbors(*csc, ids, fanout, replace, key, state.pool, mask, nodes.streams)
-        )
-    elif nodes.times is None and nodes.streams is None and not replace:
-        pending = state.kernels.sample_by_priority(*csc, nodes.rows, fanout, priorities, mask)
+    order, cutoffs, mask = _order_of(state, nodes, relation, options.weighted and fanout != 0)
+    if order is not None and len(order.weights):
+        require_host(state.kernels, "Sampling by both time and weight")
+    if nodes.streams is not None:  # walkers, which are always on the host
+        ids, pool, streams = nodes.ids.numpy(), state.pool, nodes.streams
+        if order is None:
+            arrays = sample_neighbors(*csc, ids, draw, pool, mask, streams)
+        else:
+            arrays = sample_in_order(*csc, order, ids, _array(cutoffs), draw, pool, mask, streams)
+        pending = as_pending(arrays)
+    elif order is None:
+        pending = state.kernels.sample_neighbors(*csc, nodes.rows, draw, mask)
     else:
-        require_host(state.kernels, "Sampling by time, or by weight with replacement,")
-        ids = nodes.ids.numpy()
-        pending = as_pending(
-            sample_by_priority(
-                *csc, ids, fanout, priorities, state.pool, mask, cutoffs, replace, nodes.streams
-            )
-        )
+        pending = state.kernels.sample_in_order(*csc, order, nodes.rows, cutoffs, draw, mask)
     return Neighbors(nodes, relation, store, pending)
 
 
 def draw_shared(
     state: BatchState, nodes: NodeSet, relation: Relation, options: DrawOptions, lifetime: int
 ) -> Neighbors:
-    weights = _weights(state, relation, options)
+    store = state.stores[relation]
+    weights = _UNWEIGHTED
+    if options.weighted and store.weights is not None:
+        weights = store.weights
     if options.fanout == 0 or (options.fanout < 0 and len(weights) == 0):
         return draw_independently(state, nodes, relation, options)  # there is nothing to choose
     if options.fanout > MAX_GPU_FANOUT:
@@ -80,19 +74,17 @@ def draw_shared(
     position = state.position
     name = ("labor", options.purpose, relation[0])
     if position.epoch is None:
-        priorities = PriorityKeys(BY_SOURCE, weights, position.key(*name))
+        priorities = PriorityKeys(weights, position.key(*name))
     else:
         # Each node changes its variate at a phase of its own, so few do at each step.
         period, phase = divmod(position.epoch * position.num_steps + position.step, lifetime)
         priorities = PriorityKeys(
-            BY_SOURCE,
             weights,
             key=derive_key(position.seed, *name, period),
             next_key=derive_key(position.seed, *name, period + 1),
             phase_key=derive_key(position.seed, *name, "phase"),
             moved=(phase << 32) // lifetime,
         )
-    store = state.stores[relation]
     mask = state.edge_masks[relation]
     pending = state.kernels.sample_by_priority(
         store.indptr, store.indices, nodes.rows, options.fanout, priorities, mask
@@ -102,18 +94,15 @@ def draw_shared(
 
 def count_edges(state: BatchState, nodes: NodeSet, relation: Relation) -> Tensor:
     require_host(state.kernels, "context.degrees")
-    if len(cutoffs_of(state, nodes, relation).times):
-        return draw_independently(state, nodes, relation, DrawOptions(1, latest=True)).edges.degrees
-    store = state.stores[relation]
-    mask = state.edge_masks[relation]
-    spans = measure(store.indptr, len(store.indices), nodes.ids.numpy(), mask, state.pool)
-    return torch.from_numpy(spans.degrees)
+    return torch.from_numpy(_spans(state, nodes, relation)[0].degrees)
 
 
 def take_ranges(
     state: BatchState, nodes: NodeSet, relation: Relation, start: Tensor, stop: Tensor
 ) -> Neighbors:
-    degrees = count_edges(state, nodes, relation).numpy()
+    require_host(state.kernels, "context.neighbors_in_range")
+    spans, order, mask = _spans(state, nodes, relation)
+    degrees = spans.degrees
     firsts, stops = np.asarray(start), np.asarray(stop)
     are_ranges = (
         firsts.shape == stops.shape == degrees.shape
@@ -125,37 +114,38 @@ def take_ranges(
             f"context.neighbors_in_range takes an integer start and stop for each of the "
             f"{len(degrees)} nodes, with 0 <= start <= stop <= `context.degrees(nodes, relation)`."
         )
-    counts = (stops - firsts).astype(np.int64)
-    if len(cutoffs_of(state, nodes, relation).times):
-        past = draw_independently(state, nodes, relation, DrawOptions(-1))
-        return past.select(expand(np.cumsum(degrees) - degrees + firsts, counts))
     store = state.stores[relation]
-    mask = state.edge_masks[relation]
-    ids = nodes.ids.numpy()
-    arrays = edges_in_ranges(store.indptr, store.indices, ids, firsts, counts, state.pool, mask)
+    ranges = (spans, firsts, (stops - firsts).astype(np.int64), mask, state.pool)
+    if order is None:
+        arrays = take_from_spans(store.indices, store.indptr.dtype, *ranges)
+    else:
+        slots = take_from_spans(order.positions, store.indptr.dtype, *ranges)
+        arrays = with_sources(slots, store.indices, state.pool)
     return Neighbors(nodes, relation, store, as_pending(arrays))
 
 
-def cutoffs_of(state: BatchState, nodes: NodeSet, relation: Relation) -> Cutoffs:
-    if nodes.times is None:
-        return NO_CUTOFFS
-    times, of_sources = times_of(state.graph, relation)
-    if len(times) == 0:
-        return NO_CUTOFFS
-    return Cutoffs(nodes.times.numpy(), times, of_sources)
+def _spans(
+    state: BatchState, nodes: NodeSet, relation: Relation
+) -> tuple[Spans, EdgeOrder | None, EdgeMask]:
+    """Of slots if there is an order, and otherwise of positions."""
+    store, ids = state.stores[relation], nodes.ids.numpy()
+    order, cutoffs, mask = _order_of(state, nodes, relation, weighted=False)
+    if order is None:
+        return measure(store.indptr, len(store.indices), ids, mask, state.pool), None, mask
+    return visible_spans(store.indptr, order, ids, _array(cutoffs), mask, state.pool), order, mask
 
 
-def times_of(graph: Graph, relation: Relation) -> tuple[np.ndarray, bool]:
-    """The edges' times or else their sources', and whether they are the latter. Empty for none."""
-    edge_times = graph.flow.edge_stores[relation].times
-    if edge_times is not None:
-        return edge_times, False
-    source_times = graph.node_stores[relation[0]].time
-    if source_times is not None:
-        return source_times.numpy(), True
-    return NO_CUTOFFS.times, True
+def _order_of(
+    state: BatchState, nodes: NodeSet, relation: Relation, weighted: bool
+) -> tuple[EdgeOrder | None, Tensor | None, EdgeMask]:
+    """The order to draw in, if any; the cut-offs, if they apply; and the mask in that order."""
+    ordered = state.messages.ordered(relation, nodes.times is not None, weighted)
+    if ordered is None:
+        return None, None, state.edge_masks[relation]
+    hidden = state.hidden.get(relation)
+    mask = ordered.mask(None if hidden is None else hidden.positions)
+    return ordered.order, nodes.times if len(ordered.order.times) else None, mask
 
 
-def _weights(state: BatchState, relation: Relation, options: DrawOptions) -> np.ndarray:
-    weights = state.stores[relation].weights if options.weighted else None
-    return _UNWEIGHTED if weights is None else weights
+def _array(cutoffs: Tensor | None) -> np.ndarray | None:
+    return None if cutoffs is None else cutoffs.numpy()

@@ -1,18 +1,18 @@
 """Joining sampled nodes and edges into a `Subgraph`, with local numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_gnn.distributed.routing import RoutedIds
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.kernels.cpu.compact import compact
-from lightning_gnn.kernels.cpu.induced import GroupedNodes, induced_edges
+from lightning_gnn.kernels.cpu.induced import NO_CUTOFFS, Cutoffs, GroupedNodes, induced_edges
 from lightning_gnn.kernels.interface import Ids, Kernels
-from lightning_gnn.sampling.drawing import cutoffs_of
 from lightning_gnn.sampling.neighbors import Neighbors
 from lightning_gnn.sampling.node_set import NodeSet, require_host, rows_of
 from lightning_gnn.sampling.state import BatchState, routing_tag
@@ -27,22 +27,38 @@ def add_hop(state: BatchState, subgraph: Subgraph, found: dict[Relation, Neighbo
     kernels.resolve([*node_counts, *(neighbors.pending for neighbors in found.values())])
     sampled = {relation: neighbors.edges for relation, neighbors in found.items()}
 
-    sources: dict[str, NodeSet] = {}
+    sources: dict[str, Ids] = {}
     indices: dict[Relation, Tensor] = {}
     for node_type, nodes in frontier.items():
         relations = [relation for relation in found if relation[0] == node_type]
         sources[node_type], local = _add_sources(state, nodes, [found[r] for r in relations])
         indices.update(zip(relations, local))
 
-    tag = routing_tag(state.position, len(subgraph.hops))
-    routed = state.router.route({name: nodes.rows for name, nodes in sources.items()}, tag)
+    routed = route_hop(state, subgraph, sources)
     edges = {}
     for relation, each in sampled.items():
         local_sources = reorder(kernels, indices[relation], routed.places.get(relation[0]))
         edges[relation] = HopEdges(each.indptr, local_sources, each.positions, each.degrees)
-    wanted = {name: replace(nodes, rows=routed.wanted[name]) for name, nodes in sources.items()}
-    owned = {name: replace(nodes, rows=routed.owned[name]) for name, nodes in sources.items()}
-    return Subgraph(owned, (*subgraph.hops, SampledHop(frontier, wanted, edges, routed.route)))
+    return with_hop(state, subgraph, routed, edges)
+
+
+def route_hop(state: BatchState, subgraph: Subgraph, sources: dict[str, Ids]) -> RoutedIds:
+    shift = 0 if state.time_index is None else state.time_index.shift
+    return state.router.route(sources, routing_tag(state.position, len(subgraph.hops)), shift)
+
+
+def with_hop(
+    state: BatchState, subgraph: Subgraph, routed: RoutedIds, edges: Mapping[Relation, HopEdges]
+) -> Subgraph:
+    def node_sets(rows: dict[str, Ids]) -> dict[str, NodeSet]:
+        if state.time_index is None:
+            return {name: NodeSet(name, state.kernels, ids) for name, ids in rows.items()}
+        return {name: state.time_index.nodes(name, pairs) for name, pairs in rows.items()}
+
+    wanted = node_sets(routed.wanted)
+    owned = wanted if routed.route is None else node_sets(routed.owned)
+    hop = SampledHop(subgraph.frontier, wanted, edges, routed.route)
+    return Subgraph(owned, (*subgraph.hops, hop))
 
 
 def reorder(kernels: Kernels, positions: Tensor, places: Tensor | None) -> Tensor:
@@ -94,7 +110,7 @@ def induce(state: BatchState, sets: Sequence[NodeSet], per_seed: bool) -> Subgra
             grouped[dst_type],
             _num_groups(state, per_seed),
             state.edge_masks[relation],
-            cutoffs_of(state, members[dst_type], relation),
+            _cutoffs(state, members[dst_type], relation),
             state.pool,
         )
         all_edges[relation] = HopEdges(*map(torch.from_numpy, arrays))
@@ -105,23 +121,33 @@ def induce(state: BatchState, sets: Sequence[NodeSet], per_seed: bool) -> Subgra
 
 def _add_sources(
     state: BatchState, nodes: NodeSet, found: Sequence[Neighbors]
-) -> tuple[NodeSet, list[Tensor]]:
+) -> tuple[Ids, list[Tensor]]:
     """`nodes` followed by the new sources of `found`, and each edge's position among them all."""
     kernels, index = state.kernels, state.time_index
     num_nodes = state.graph.num_nodes(nodes.node_type)
     if index is None:
-        parts = [nodes.rows.exact, *(neighbors.edges.neighbors for neighbors in found)]
-        rows, local = kernels.compact(parts, num_nodes)
-        return NodeSet(nodes.node_type, kernels, rows), local[1:]
+        parts = [neighbors.edges.neighbors for neighbors in found]
+        return kernels.extend(nodes.rows.exact, parts, num_nodes)
 
-    parts = [index.join(nodes.ids, _groups(state, nodes, per_seed=False))]
+    parts = []
     for neighbors in found:
-        counts = np.diff(neighbors.edges.indptr.numpy())
-        ranks = np.repeat(_groups(state, neighbors.nodes, per_seed=False), counts)
-        parts.append(index.join(neighbors.edges.neighbors, ranks))
-    pairs, local = kernels.compact(parts, num_nodes * len(index))
-    ids, times = index.split(pairs.exact)
-    return NodeSet(nodes.node_type, kernels, Ids.of(ids), times=times), local[1:]
+        assert neighbors.nodes.pairs is not None
+        parts.append(kernels.pair_sources(neighbors.edges, neighbors.nodes.pairs, index.shift))
+    assert nodes.pairs is not None
+    return kernels.extend(nodes.pairs, parts, num_nodes << index.shift)
+
+
+def _cutoffs(state: BatchState, nodes: NodeSet, relation: Relation) -> Cutoffs:
+    """By the edges' times, or else by their sources'."""
+    if nodes.times is None:
+        return NO_CUTOFFS
+    edge_times = state.stores[relation].times
+    if edge_times is not None:
+        return Cutoffs(nodes.times.numpy(), edge_times, of_sources=False)
+    source_times = state.graph.node_stores[relation[0]].time
+    if source_times is not None:
+        return Cutoffs(nodes.times.numpy(), source_times.numpy(), of_sources=True)
+    return NO_CUTOFFS
 
 
 def _groups(state: BatchState, nodes: NodeSet, per_seed: bool) -> np.ndarray:
@@ -136,7 +162,7 @@ def _groups(state: BatchState, nodes: NodeSet, per_seed: bool) -> np.ndarray:
         return nodes.seed.numpy()
     if state.time_index is not None:
         assert nodes.times is not None
-        return state.time_index.ranks(nodes.times)
+        return state.time_index.ranks(nodes.times.numpy())
     return np.zeros(len(nodes), np.int64)
 
 

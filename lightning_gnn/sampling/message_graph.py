@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_gnn.graph.edge_orders import has_times, has_weights
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.graph.stores import split_ids
 from lightning_gnn.kernels.cpu.bits import BitSet
 from lightning_gnn.kernels.interface import NO_MASK, EdgeMask
+from lightning_gnn.sampling.ordered_edges import OrderedEdges
 from lightning_gnn.sampling.self_loops import LoopTable
 
 Positions = dict[Relation, np.ndarray]  # of edges in the graph's CSC, by the user's relations
@@ -34,6 +36,7 @@ class HiddenEnds(NamedTuple):
 
     sources: Tensor
     self_loops: np.ndarray
+    positions: np.ndarray  # of the edges themselves, ascending
 
 
 class MessageGraph:
@@ -58,6 +61,7 @@ class MessageGraph:
         self._graph = graph
         self._kept: dict[Relation, BitSet] = {}
         self._kept_flowing: dict[Relation, BitSet] = {}
+        self._ordered: dict[tuple[Relation, bool, bool], OrderedEdges] = {}
         self.out_degree = {r: store.out_degree for r, store in graph.flow.edge_stores.items()}
         for name, edges in (held_out or {}).items():
             relation = graph.schema.relation(name)
@@ -67,11 +71,16 @@ class MessageGraph:
                 edges = BitSet.of([graph.edge_stores[relation].positions_of(ids)], count)
             if len(edges):
                 self._hold_out(relation, edges)
+        self._masks = dict.fromkeys(graph.flow.edge_stores, NO_MASK)
+        for flowing, kept in self._kept_flowing.items():
+            self._masks[flowing] = EdgeMask(kept.table)
 
     @property
     def arrays(self) -> list[Tensor]:
         """What a device that samples must hold, besides the graph."""
         tables = [torch.from_numpy(kept.table) for kept in self._kept_flowing.values()]
+        for ordered in self._ordered.values():
+            tables += map(torch.from_numpy, ordered.arrays)
         return tables + [self.out_degree[relation] for relation in self._kept_flowing]
 
     @cached_property
@@ -83,6 +92,18 @@ class MessageGraph:
                 kept = self._kept_flowing.get(relation)
                 tables[relation] = LoopTable(store, NO_MASK.kept if kept is None else kept.table)
         return tables
+
+    def ordered(self, relation: Relation, by_time: bool, by_weight: bool) -> OrderedEdges | None:
+        """A relation of `graph.flow` in order, or None if it has neither what is asked for."""
+        by_time = by_time and has_times(self._graph, relation)
+        by_weight = by_weight and has_weights(self._graph, relation)
+        if not by_time and not by_weight:
+            return None
+        key = (relation, by_time, by_weight)
+        if key not in self._ordered:
+            kept = self._kept_flowing.get(relation)
+            self._ordered[key] = OrderedEdges(self._graph, relation, kept, by_time, by_weight)
+        return self._ordered[key]
 
     def kept(self, relation: Relation) -> np.ndarray:
         """As `EdgeMask.kept`."""
@@ -99,12 +120,11 @@ class MessageGraph:
     ) -> tuple[dict[Relation, EdgeMask], dict[Relation, HiddenEnds]]:
         """One step's masks, and the ends of the edges that only this step hides."""
         stores = self._graph.flow.edge_stores
-        masks = dict.fromkeys(stores, NO_MASK)
-        for flowing, kept in self._kept_flowing.items():
-            masks[flowing] = EdgeMask(kept.table)
-
+        masks = dict(self._masks)
         hidden_ends = {}
         for relation, positions in hidden.items():
+            if not len(positions) and not self._graph.needs_all_ranks:
+                continue
             flowing = self._graph.schema.flowing(relation)
             positions = np.unique(self._flowing_positions(relation, positions))
             ranks = positions
@@ -114,7 +134,9 @@ class MessageGraph:
                 ranks = kept.ranks(positions)
             masks[flowing] = EdgeMask(masks[flowing].kept, ranks)
             src, dst = stores[flowing].ends(positions)
-            hidden_ends[flowing] = HiddenEnds(torch.from_numpy(np.sort(src)), src[src == dst])
+            hidden_ends[flowing] = HiddenEnds(
+                torch.from_numpy(np.sort(src)), src[src == dst], positions
+            )
         return masks, hidden_ends
 
     def _hold_out(self, relation: Relation, edges: BitSet) -> None:

@@ -34,8 +34,8 @@ class _FanoutSampler(Sampler):
         problem = super().gpu_problem()
         if problem:
             return problem
-        if self.replace:
-            return "Weighted sampling with replacement has no GPU kernel" if self.weighted else None
+        if self.replace and not self.weighted:
+            return None
         largest = 0
         for entry in self.fanouts:
             largest = max([largest, *(entry.values() if isinstance(entry, dict) else [entry])])
@@ -126,6 +126,9 @@ class LaborSampler(_FanoutSampler):
         check_choice("layer_dependency", layer_dependency, (True, False))
         self.layer_dependency = bool(layer_dependency)
         self.batch_dependency = check_int("batch_dependency", batch_dependency, 1)
+
+    def edge_orders(self) -> tuple[bool, bool]:
+        return False, False
 
     def sample_hop(
         self, hop: int, nodes: NodeSet, relation: Relation, context: SamplingContext

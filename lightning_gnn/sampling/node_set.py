@@ -44,6 +44,7 @@ class NodeSet:
     seed: Tensor | None = None
     times: Tensor | None = None
     streams: np.ndarray | None = None  # uint64. A row draws by its stream, or else by its id.
+    pairs: Tensor | None = None  # of a temporal frontier, as its `TemporalIndex` numbers the rows
 
     @property
     def ids(self) -> Tensor:

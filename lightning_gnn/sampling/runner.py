@@ -1,6 +1,6 @@
 """Running any sampler for one batch: from a task's output nodes to blocks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -53,17 +53,22 @@ class SamplerRunner:
 
         `outputs` has every node type, on the host. So have their `times`, in a temporal batch.
         """
-        time_index = None if times is None else TemporalIndex(times.values())
+        time_index, shift = None, 0
+        if times is not None:
+            own_times = np.concatenate(list(times.values()))
+            all_times = self.router.gather(own_times, routing_tag(position, "times"))
+            time_index = TemporalIndex(all_times, self.kernels)
+            shift = time_index.shift
         distinct, output_positions = {}, {}
         for name, ids in outputs.items():
-            size = self.graph.num_nodes(name)
+            keys = ids.numpy()
             if times is not None and time_index is not None:
-                ids = time_index.join(ids, time_index.ranks(torch.from_numpy(times[name])))
-                size *= len(time_index)
-            unique, (output_positions[name],) = compact([ids.numpy()], size, self.pool)
+                keys = time_index.pairs(keys, times[name])
+            size = self.graph.num_nodes(name) << shift
+            unique, (output_positions[name],) = compact([keys], size, self.pool)
             distinct[name] = Ids.of(self.kernels.from_host(unique), unique)
 
-        routed = self.router.route(distinct, routing_tag(position))
+        routed = self.router.route(distinct, routing_tag(position), shift)
         output_rows = {}
         for name, ids in outputs.items():
             if routed.places or len(distinct[name]) < len(ids):
@@ -78,7 +83,9 @@ class SamplerRunner:
             self.router,
             self.pool,
             position,
+            self.messages,
             edge_masks,
+            hidden_ends,
             seeds,
             time_index,
             is_cooperative=routed.route is not None,
@@ -104,8 +111,7 @@ class SamplerRunner:
             if time_index is None:
                 seeds[name] = NodeSet(name, self.kernels, ids, numbers)
             else:
-                nodes, times = time_index.split(ids.exact)
-                seeds[name] = NodeSet(name, self.kernels, Ids.of(nodes), numbers, times)
+                seeds[name] = replace(time_index.nodes(name, ids), seed=numbers)
         return seeds
 
     def _checked(self, subgraph: object, seeds: dict[str, NodeSet]) -> Subgraph:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from lightning_gnn.errors import InputError, check_int
+from lightning_gnn.graph.edge_orders import has_times
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.reverses import reverse_relations
 from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.graph.time_kinds import check_graph_times
 from lightning_gnn.sampling.context import SamplingContext
-from lightning_gnn.sampling.drawing import times_of
 from lightning_gnn.sampling.neighbors import Neighbors
 from lightning_gnn.sampling.node_set import NodeSet
 from lightning_gnn.sampling.subgraph import Subgraph
@@ -226,9 +226,13 @@ class Sampler:
         """Why these settings cannot be sampled on a GPU, or None."""
         if not self.supports_gpu:
             return f"{type(self).__name__} has no GPU kernel"
-        if self.temporal:
-            return "Temporal sampling has no GPU kernel"
+        if self.temporal and self.weighted:
+            return "Sampling by both time and weight has no GPU kernel"
         return None
+
+    def edge_orders(self) -> tuple[bool, bool]:
+        """Whether it draws through the edges' order by time, and by weight."""
+        return bool(self.temporal), self.weighted
 
     def skipped_relations(self, schema: Schema) -> list[set[Relation]]:
         """For each hop, the relations that it never draws from, which `embed` leaves out too."""
@@ -241,7 +245,7 @@ class Sampler:
 
 
 def _check_times(graph: Graph) -> None:
-    if not any(len(times_of(graph, relation)[0]) for relation in graph.flow.edge_stores):
+    if not any(has_times(graph, relation) for relation in graph.flow.edge_stores):
         raise InputError(
             "Temporal sampling needs times on edges or on their sources. Set `time` in the "
             "spec, or give `edge_time=` or `node_time=` to `from_tensors`."

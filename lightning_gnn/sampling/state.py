@@ -12,6 +12,7 @@ from lightning_gnn.graph.stores import EdgeStore
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.rng import derive_key
 from lightning_gnn.kernels.interface import EdgeMask, Kernels
+from lightning_gnn.sampling.message_graph import HiddenEnds, MessageGraph
 from lightning_gnn.sampling.node_set import NodeSet
 from lightning_gnn.sampling.position import Position
 from lightning_gnn.sampling.temporal_index import TemporalIndex
@@ -24,7 +25,9 @@ class BatchState:
     router: Router
     pool: BufferPool
     position: Position
+    messages: MessageGraph
     edge_masks: dict[Relation, EdgeMask]  # as messages flow
+    hidden: dict[Relation, HiddenEnds]  # by this step alone
     seeds: dict[str, NodeSet]  # distinct, with every type; in cooperative mode, the owned ones
     time_index: TemporalIndex | None  # in a temporal batch
     is_cooperative: bool
@@ -45,6 +48,6 @@ class BatchState:
         return torch.cat(times) if times else None
 
 
-def routing_tag(position: Position, *hop: int) -> int:
+def routing_tag(position: Position, *hop: int | str) -> int:
     """Names one routing of one step, alike on all ranks."""
     return int(derive_key("route", *position.parts, *hop)) >> 1

@@ -1,5 +1,6 @@
 """What a sampler returns."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ class SampledHop(NamedTuple):
 
     destinations: dict[str, NodeSet]
     sources: dict[str, NodeSet]
-    edges: dict[Relation, HopEdges]
+    edges: Mapping[Relation, HopEdges]
     exchange_plan: ExchangePlan | None = None  # in cooperative mode
 
 

@@ -17,7 +17,7 @@ from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.negatives import pick_many
 from lightning_gnn.kernels.cpu.neighbors import sample_neighbors
 from lightning_gnn.kernels.cpu.pairs import joined
-from lightning_gnn.kernels.interface import NO_MASK
+from lightning_gnn.kernels.interface import NO_MASK, Draw
 from lightning_gnn.sampling.message_graph import HiddenEdges, MessageGraph
 from lightning_gnn.tasks.anchor_labels import DEFAULT_FRACTION, AnchorLabels, label_edges
 from lightning_gnn.tasks.edge import target_relations
@@ -260,7 +260,7 @@ class AnchorSeeds(SeedSet):
 
 
 def _draw(lists: CSR, anchors: np.ndarray, most: int, key: np.uint64) -> _AnchorTargets:
-    drawn = sample_neighbors(*lists, anchors, most, False, key, BufferPool())
+    drawn = sample_neighbors(*lists, anchors, Draw(most, False, key), BufferPool())
     return _AnchorTargets(
         np.repeat(np.arange(len(anchors)), np.diff(drawn.indptr)), drawn.neighbors
     )

@@ -230,9 +230,7 @@ class EdgeSeeds(SeedSet):
         return Seeds(ids, labels, outputs.ids, fields, self.hidden(step), outputs.times)
 
     def times(self, relation: Relation, positions: np.ndarray) -> np.ndarray:
-        times = self.graph.edge_stores[relation].times
-        assert times is not None  # the excluder has checked it
-        return times[positions]
+        return self.graph.edge_stores[relation].times_at(positions)
 
     def hidden(self, step: Step) -> Positions:
         """For the targets of all ranks."""

@@ -113,7 +113,7 @@ class EdgeExcluder:
         """Of edges, for `hold_out`."""
         store = self._graph.edge_stores[relation]
         if self._temporal and store.times is not None:
-            return (*store.ends(positions), store.times[positions])
+            return (*store.ends(positions), store.times_at(positions))
         return store.ends(positions)
 
     def hold_out(
@@ -172,7 +172,7 @@ class EdgeExcluder:
             positions, counts = store.find(src, dst) if other == relation else store.find(dst, src)
             if times and store.times is not None:
                 when = np.repeat(np.resize(times[0], len(src)), counts)
-                positions = positions[store.times[positions] == when]
+                positions = positions[store.times_at(positions) == when]
             yield other, positions
 
     def _add(self, relation: Relation, value: Any) -> None:

@@ -82,10 +82,10 @@ class NodeSeeds(SeedSet):
             return _rows(self._times, places)
         cutoffs = {}
         for name, rows in ids.items():
-            times = self._graph.node_stores[name].time
-            require_times(f"the {name!r} nodes", times)
-            assert times is not None
-            cutoffs[name] = times[rows]
+            store = self._graph.node_stores[name]
+            require_times(f"the {name!r} nodes", store.time)
+            assert store.time is not None
+            cutoffs[name] = store.take(store.time, rows)
         return cutoffs
 
     def _for_each_seed(self, option: str, values: Any) -> dict[str, Tensor]:

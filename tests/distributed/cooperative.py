@@ -240,6 +240,6 @@ def cooperative_ddp(size, folder):
     results["groups"] = dist.get_pg_count(), len(dist.distributed_c10d._world.pg_map)
     results["faults"] = faults(size)
     if size == scenarios.TASK_RANKS:
-        results["refused"] = tasks.temporal(size, STRATEGY, folder)
+        results["refused"] = tasks.workers(size, STRATEGY, folder)
         results["refused subgraphs"] = tasks.subgraphs(size, STRATEGY, folder)
     return results

@@ -1,5 +1,6 @@
 """Two machines of two ranks, each with a folder of its own that holds half of the shards."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 
 import lightning_gnn as lg
+from lightning_gnn.graph.stores import BY_TIME, BY_WEIGHT
 from tests.distributed import tasks
 from tests.distributed.scenarios import make_trainer
 from tests.helpers import datamodule, write_spec
@@ -32,12 +34,14 @@ def write_tables(folder, direction, shards=range(SHARDS)):
         "similar": {"a": rng.choice(items, 80), "b": rng.choice(items, 80)},
     }
 
+    tables["items"]["t"] = np.arange(50) * 7 % 300
+
     def edges(name, src, **more):
         ends = {"src": {"type": src, "column": "a"}, "dst": {"type": "item", "column": "b"}}
         return {"files": f"{name}*.parquet", **ends, **more}
 
     rules = [{"column": "f", "standardize": True}, {"column": "c", "categorical": True}]
-    item = {"features": "f", "label": "y", "split": {"val": 7, "test": 9}}
+    item = {"features": "f", "label": "y", "time": "t", "split": {"val": 7, "test": 9}}
     buys = {"features": "f", "weight": "f", "label": "y", "time": "t", "reverse": "bought"}
     buys |= {"split": {"val": 0.1, "test": 0.1, "by": "time"}}
     buys |= {"positives": {"files": "liked*.parquet"}}
@@ -79,6 +83,22 @@ def cases():
     yield "self-supervised", ("in", anchor, lg.AnchorPredictor, {"target": "similar"})
     sampler = {"sampler": lg.LaborSampler([3, 2])}
     yield "inductive", ("in", lg.NodeTask(inductive=True), lg.NodePredictor, gcn, sampler)
+    past = {"sampler": lg.NeighborSampler([3, 2], temporal="uniform")}
+    latest = {"sampler": lg.NeighborSampler([3, 2], temporal="latest")}
+    weighted = {"sampler": lg.NeighborSampler([3, 2], weighted=True)}
+    buys = (lg.LinkTask("buys"), lg.LinkPredictor, {"target": "buys"})
+    yield "temporal-link", ("in", *buys, past)
+    yield "temporal-node", ("out", lg.NodeTask(), lg.NodePredictor, {}, latest)
+    yield "weighted-link", ("out", *buys, weighted)
+
+
+def remove_indexes(root):
+    """As the first release built it."""
+    path = lg.Graph.open(root).path / "manifest.json"
+    manifest = json.loads(path.read_text())
+    indexes = BY_TIME + BY_WEIGHT
+    manifest["files"] = {k: v for k, v in manifest["files"].items() if Path(k).stem not in indexes}
+    path.write_text(json.dumps(manifest))
 
 
 def train_all(size, strategy, folder, roots):
@@ -121,7 +141,11 @@ def on_two_machines(size, folder):
         lg.build_dataset(spec, direction, **options)
     lg.build_dataset(spec, folder / "shared", **options)
     lg.build_dataset(spec, "other", **options, partitioner="range")
-    results = train_all(size, "ddp_cooperative", home, {name: name for name in DIRECTIONS})
+    if local == 0:
+        shutil.copytree("out", "old")
+        remove_indexes("old")
+    torch.distributed.barrier()
+    results = train_all(size, "ddp_cooperative", home, {"in": "in", "out": "old"})
     export(size, "ddp_cooperative", "in")
     results["plain"] = refusal("in", "ddp")
     results["stale"] = refusal("other" if machine else "in")

@@ -47,6 +47,10 @@ def cases():
     x = lg.CachedStore(homogeneous().node_features()["x"], 3000)
     yield "caches", (homogeneous(x=x), *node, {"placement": lg.Placement(cpu_cache_bytes=999)})
     yield "sharded", (featureless(), lg.LinkTask("buys"), *SHARDED, {"sampler": labor})
+    times = {r: torch.arange(n.count) % 9 for r, n in featureless().schema.edges.items()}
+    past = {"sampler": lg.NeighborSampler([3, 2], temporal="uniform")}
+    link = (lg.LinkTask("buys"), lg.LinkPredictor, {"target": "buys"})
+    yield "temporal", (featureless(edge_time=times), *link, past)
 
 
 def featureless(**more):
@@ -101,20 +105,13 @@ def resume(size, strategy, folder, path):
     return train(size, strategy, folder, *dict(cases())["sharded"], ckpt_path=path)
 
 
-def temporal(size, strategy, folder):
-    """With workers too. Cooperative mode refuses both."""
-    times = {r: torch.arange(n.count) % 9 for r, n in featureless().schema.edges.items()}
-    case = (featureless(edge_time=times), lg.LinkTask("buys"), lg.LinkPredictor, {"target": "buys"})
-    results = []
-    for loading in (
-        {"sampler": lg.NeighborSampler([3, 2], temporal="uniform")},
-        {"num_workers": 2},
-    ):
-        try:
-            results.append(train(size, strategy, folder, *case, loading))
-        except lg.InputError as error:
-            results.append(str(error))
-    return results
+def workers(size, strategy, folder):
+    """Cooperative mode refuses them."""
+    case = (featureless(), lg.LinkTask("buys"), lg.LinkPredictor, {"target": "buys"})
+    try:
+        return train(size, strategy, folder, *case, {"num_workers": 2})
+    except lg.InputError as error:
+        return str(error)
 
 
 def subgraphs(size, strategy, folder):
@@ -139,6 +136,6 @@ def run_all(size, strategy, folder):
     results["checkpoint"] = folder / "tables/step=4.ckpt"
     results["resumed"] = resume(size, strategy, folder, results["checkpoint"])
     if "cooperative" not in strategy:
-        results["temporal"] = temporal(size, strategy, folder)
+        results["workers"] = workers(size, strategy, folder)
         results["subgraphs"] = subgraphs(size, strategy, folder)
     return results

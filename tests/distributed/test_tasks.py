@@ -54,13 +54,10 @@ def test_a_tables_checkpoint_resumes_at_any_world_size(alone, launch, function, 
         assert_close(result["weights"], alone["sharded"]["weights"], **scenarios.TIGHT)
 
 
-def test_times_and_workers_work_in_plain_ddp_and_are_refused_in_cooperative_mode(alone, launch):
+def test_workers_work_in_plain_ddp_and_are_refused_in_cooperative_mode(alone, launch):
     plain, together = (launch(function, scenarios.TASK_RANKS) for function in FUNCTIONS)
-    for i, option in enumerate(("temporal sampling", "num_workers")):
-        scenarios.assert_equal_to_one_process(
-            [r["tasks"]["temporal"][i] for r in plain], alone["temporal"][i]
-        )
-        assert all(f"does not support {option}" in rank["refused"][i] for rank in together)
+    scenarios.assert_equal_to_one_process([r["tasks"]["workers"] for r in plain], alone["workers"])
+    assert all("does not support num_workers" in rank["refused"] for rank in together)
 
 
 @pytest.mark.parametrize("name", ["shadow", "ppr", "walks"])

@@ -10,12 +10,14 @@ import torch
 from torch.testing import assert_close
 
 import lightning_gnn as lg
+from lightning_gnn.graph.edge_orders import OwnEdges, order_in_parts
+from lightning_gnn.graph.stores import BY_TIME, BY_WEIGHT
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu import aggregate
 from lightning_gnn.kernels.cpu.backend import CpuKernels
 from lightning_gnn.kernels.cpu.bits import BitSet
 from lightning_gnn.kernels.cpu.rng import derive_key
-from lightning_gnn.kernels.interface import BY_EDGE, BY_SOURCE, NO_MASK, EdgeMask, Ids, PriorityKeys
+from lightning_gnn.kernels.interface import NO_MASK, Draw, EdgeMask, EdgeOrder, Ids, PriorityKeys
 from lightning_gnn.kernels.selftest import AGGREGATION_TOLERANCE
 from tests.helpers import batch_tensors, datamodule, predictor, trainer, typed
 from tests.versions import triton_lack
@@ -68,9 +70,8 @@ def check_sampling(gpu, degrees, width):
         nodes, results = rng.permutation(len(degrees))[:count], []
         for kernels in (triton_kernels(gpu), CPU):
             frontier, key = Ids.of(kernels.from_host(nodes)), derive_key(fanout)
-            counted = kernels.sample_neighbors(
-                indptr, indices, frontier, fanout, replace, key, edge_mask
-            )
+            draw = Draw(fanout, replace and fanout > 0, key)
+            counted = kernels.sample_neighbors(indptr, indices, frontier, draw, edge_mask)
             kernels.resolve([counted])
             results.append(counted.finish(len(counted)))
         assert_same(*results)
@@ -87,10 +88,9 @@ def check_races(gpu, degrees):
         [derive_key(i) for i in range(3)],
     )
     for fanout, priorities, passing in (
-        (5, PriorityKeys(BY_SOURCE, weights[:0], *keys, 2**30), NO_MASK),
-        (3, PriorityKeys(BY_SOURCE, weights, keys[0]), edge_mask),
-        (4, PriorityKeys(BY_EDGE, weights, keys[0]), edge_mask),
-        (-1, PriorityKeys(BY_EDGE, weights, keys[0]), NO_MASK),
+        (5, PriorityKeys(weights[:0], *keys, 2**30), NO_MASK),
+        (3, PriorityKeys(weights, keys[0]), edge_mask),
+        (-1, PriorityKeys(weights, keys[0]), NO_MASK),
     ):
         results = []
         for kernels in (triton_kernels(gpu), CPU):
@@ -103,11 +103,44 @@ def check_races(gpu, degrees):
         assert_same(*results)
 
 
+def check_orders(gpu, degrees, draws=((-1, False), (5, False), (3, True))):
+    rng, indptr = np.random.default_rng(0), np.cumsum([0, *degrees])
+    indices = rng.integers(40, size=indptr[-1], dtype=np.int32)
+    times = rng.integers(-9, 9, len(indices))
+    weights = (rng.lognormal(0, 3, len(indices)) * (indices % 5 > 0)).astype(np.float32)
+    (by_time,) = order_in_parts(BY_TIME, OwnEdges(indptr, 0, indices, times), 2**30, np.zeros)
+    (by_weight,) = order_in_parts(BY_WEIGHT, OwnEdges(indptr, 0, indices, weights), 2**30, np.zeros)
+    is_kept = rng.random(len(indices)) < 0.8
+    kept = BitSet.of([np.flatnonzero(is_kept)], len(indices))
+    hidden = np.flatnonzero(rng.random(len(kept)) < 5 / len(kept))
+    positions, sums = by_weight.values()
+    kept_weights = np.split(weights[positions].astype(float) * is_kept, indptr[1:-1])
+    kept_sums = np.concatenate([each.cumsum() for each in kept_weights])
+    cutoffs, edge_mask = rng.integers(0, 11, len(degrees)), EdgeMask(kept.table, hidden)
+    ways = [
+        (EdgeOrder(*by_time.values()), cutoffs, False, edge_mask),
+        (EdgeOrder(*by_time.values()), cutoffs, True, edge_mask),
+        (EdgeOrder(positions, sums=sums), None, False, NO_MASK),
+        (EdgeOrder(positions, sums=kept_sums), None, False, edge_mask),
+    ]
+    for (fanout, replace), (order, limits, latest, passing) in itertools.product(draws, ways):
+        draw, results = Draw(fanout, replace and not latest, derive_key(0), latest), []
+        for kernels in (triton_kernels(gpu), CPU):
+            frontier = Ids.of(kernels.from_host(np.arange(len(degrees))))
+            ends = None if limits is None else kernels.from_host(limits)
+            counted = kernels.sample_in_order(indptr, indices, order, frontier, ends, draw, passing)
+            kernels.resolve([counted])
+            results.append(counted.finish(len(counted)))
+        assert_same(*results)
+
+
 def check_compact(gpu, sizes, num_nodes):
     rng, results = np.random.default_rng(0), []
     parts = [rng.integers(num_nodes, size=n, dtype=t) for n, t in zip(sizes, ("i8", "i4", "i8"))]
+    parts[0] = rng.permutation(np.unique(parts[0]))
     for kernels in (triton_kernels(gpu), CPU):
-        unique, local = kernels.compact([kernels.from_host(part) for part in parts], num_nodes)
+        known, *others = map(kernels.from_host, parts)
+        unique, local = kernels.extend(known, others, num_nodes)
         kernels.resolve([unique])
         results.append([unique.exact, *local])
     assert_same(*results)
@@ -175,7 +208,7 @@ def every_tensor(batch):
     """Also those that are read lazily."""
     tensors = batch_tensors(batch)
     for adjacency in (a for block in batch.blocks for a in typed(block.adjacency, "_").values()):
-        tensors += [adjacency.src_degree.read(), adjacency.dst_degree.read()]
+        tensors += adjacency.degrees()
     return tensors
 
 

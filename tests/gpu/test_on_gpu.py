@@ -198,6 +198,11 @@ def test_races(gpu, case):
     checks.check_races(gpu, checks.DEGREES[case])
 
 
+@pytest.mark.parametrize("case", ["isolated nodes", "a hub", "several programs"])
+def test_time_and_weight(gpu, case):
+    checks.check_orders(gpu, checks.DEGREES[case])
+
+
 def test_a_frame_is_pinned_and_unpinned():
     frame = lg.Frame({"x": (x := torch.randn(9, 3))}).select([4, 2])
     frame.pin()

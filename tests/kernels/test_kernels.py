@@ -14,13 +14,13 @@ from scipy.stats import chi2, chisquare
 
 from lightning_gnn.errors import InputError
 from lightning_gnn.kernels.buffers import BufferPool
-from lightning_gnn.kernels.cpu import compact as compact_module
 from lightning_gnn.kernels.cpu.bits import BitSet
 from lightning_gnn.kernels.cpu.compact import compact
+from lightning_gnn.kernels.cpu.frontier import extend_frontier
 from lightning_gnn.kernels.cpu.gather import gather_rows
 from lightning_gnn.kernels.cpu.neighbors import sample_neighbors
 from lightning_gnn.kernels.cpu.rng import derive_key, shuffled_range
-from lightning_gnn.kernels.interface import EdgeMask
+from lightning_gnn.kernels.interface import Draw, EdgeMask
 from tests.processes import REPO, environment, run
 
 POOL = BufferPool()
@@ -56,7 +56,9 @@ def test_sampling_equals_the_naive_rule(degrees, fanout, replace, key, dtype):
     indptr = np.cumsum([0, *degrees]).astype(dtype)
     indices = np.arange(indptr[-1], dtype=dtype)[::-1].copy()
     frontier = np.random.default_rng(0).permutation(len(degrees))
-    drawn = sample_neighbors(indptr, indices, frontier, fanout, replace, np.uint64(key), POOL)
+    drawn = sample_neighbors(
+        indptr, indices, frontier, Draw(fanout, replace and fanout > 0, np.uint64(key)), POOL
+    )
     for node, (start, stop) in zip(frontier.tolist(), pairwise(drawn.indptr)):
         expected = naive_draw(key, node, degrees[node], fanout, replace)
         assert (drawn.positions[start:stop] - indptr[node]).tolist() == expected
@@ -67,7 +69,7 @@ def test_sampling_equals_the_naive_rule(degrees, fanout, replace, key, dtype):
 def draw_many(degree, fanout, replace, nodes=20_000):
     indptr, indices = np.arange(nodes + 1) * degree, np.tile(np.arange(degree), nodes)
     drawn = sample_neighbors(
-        indptr, indices, np.arange(nodes), fanout, replace, derive_key(1), POOL
+        indptr, indices, np.arange(nodes), Draw(fanout, replace, derive_key(1)), POOL
     )
     return drawn.neighbors.reshape(nodes, fanout)
 
@@ -93,30 +95,34 @@ def test_offsets_past_2_to_the_31(tmp_path):
     indices = np.memmap(tmp_path / "indices", np.int32, "w+", shape=size)
     indices[-3:] = [7, 8, 9]
     indptr, pick = np.array([0, size - 3, size]), np.array([1])
-    drawn = sample_neighbors(indptr, np.asarray(indices), pick, -1, False, derive_key(0), POOL)
+    drawn = sample_neighbors(
+        indptr, np.asarray(indices), pick, Draw(-1, False, derive_key(0)), POOL
+    )
     assert drawn.neighbors.tolist() == [7, 8, 9]
     assert drawn.positions.tolist() == [size - 3, size - 2, size - 1]
     rows, out = torch.from_numpy(np.asarray(indices)).view(-1, 4), torch.empty(1, 4).int()
     gather_rows(rows, torch.tensor([len(rows) - 1], dtype=torch.int32), out)
     assert out.tolist() == [[0, 7, 8, 9]]
     with pytest.raises(InputError, match="Lower the batch size"):
-        sample_neighbors(indptr, np.asarray(indices), np.arange(2), -1, False, derive_key(0), POOL)
+        sample_neighbors(
+            indptr, np.asarray(indices), np.arange(2), Draw(-1, False, derive_key(0)), POOL
+        )
 
 
 @pytest.mark.parametrize("bad", [-1, 3, 2**40])
-def test_no_id_crashes_a_kernel(bad, monkeypatch):
+def test_no_id_crashes_a_kernel(bad):
     ids, key = np.array([0, bad]), derive_key(0)
     with pytest.raises(IndexError):
-        sample_neighbors(np.arange(4), np.arange(3), ids, 1, False, key, POOL)
+        sample_neighbors(np.arange(4), np.arange(3), ids, Draw(1, False, key), POOL)
     with pytest.raises(IndexError):
-        sample_neighbors(np.array([2, bad * 2]), np.arange(3), ids[:1], 1, False, key, POOL)
+        sample_neighbors(np.array([2, bad * 2]), np.arange(3), ids[:1], Draw(1, False, key), POOL)
     with pytest.raises(IndexError):
         gather_rows(torch.zeros(3, 2), torch.from_numpy(ids), torch.zeros(2, 2))
-    for limit in (10, 0):
-        monkeypatch.setattr(compact_module, "DENSE_LIMIT", limit)
+    with pytest.raises(IndexError):
+        compact([ids], 3, POOL)
+    for num_nodes, outside in ((3, bad), (10**6, bad * 10**6)):
         with pytest.raises(IndexError):
-            compact([ids], 3, POOL)
-        assert compact([np.array([2, 0, 2])], 3, POOL)[0].tolist() == [2, 0]
+            extend_frontier(ids[:1], [np.array([outside])], num_nodes, POOL)
 
 
 @given(
@@ -128,11 +134,17 @@ def test_compact_keeps_first_appearances(parts, num_nodes):
     assert [unique[positions].tolist() for positions in local] == parts
 
 
-def test_the_dense_table_survives_wrapping():
-    compact([np.arange(9)], 9, POOL)
-    compact_module._table.base = 2**31 - 12
-    for _ in range(4):
-        assert compact([np.array([5, 3, 5, 8, 1])], 9, POOL)[0].tolist() == [5, 3, 8, 1]
+@given(
+    st.lists(st.integers(0, 199), unique=True),
+    st.lists(st.lists(st.integers(0, 199), max_size=99), max_size=3),
+    st.sampled_from([1, 9, 5001, 2**55]),
+)
+def test_a_frontier_keeps_its_nodes_and_adds_the_others_in_order(known, parts, spacing):
+    known, *parts = (np.array(ids, np.int64) * spacing for ids in (known, *parts))
+    ids, positions = extend_frontier(known, parts, 199 * spacing + 1, POOL)
+    new = {node for part in parts for node in part} - set(known)
+    assert ids.tolist() == [*known, *sorted(new)]
+    assert [ids[each].tolist() for each in positions] == [part.tolist() for part in parts]
 
 
 @given(
@@ -226,7 +238,7 @@ def test_a_screened_draw_equals_one_on_a_graph_without_those_edges(degrees, shar
     assert (~kept).members().tolist() == np.setdiff1d(indices, members).tolist()
     left, draw = (
         np.delete(members, hidden),
-        (np.arange(len(degrees)), fanout, replace, derive_key(0), POOL),
+        (np.arange(len(degrees)), Draw(fanout, replace and fanout > 0, derive_key(0)), POOL),
     )
     found = sample_neighbors(indptr, indices, *draw, EdgeMask(kept.table, hidden))
     expected = sample_neighbors(np.searchsorted(left, indptr), left, *draw)

@@ -48,14 +48,14 @@ def test_gather(gpu, dtype, shape):
 
 def test_offsets_past_2_to_the_31(gpu, tmp_path):
     from lightning_gnn.kernels.cuda.backend import TritonKernels
-    from lightning_gnn.kernels.interface import Ids
+    from lightning_gnn.kernels.interface import Draw, Ids
 
     size = 2**31 + 100
     indices = np.asarray(np.memmap(tmp_path / "indices", np.int32, "w+", shape=size))
     indices[-3:] = [7, 8, 9]
     kernels, frontier = TritonKernels(gpu, torch.from_numpy), Ids.of(torch.tensor([1]))
     indptr, key = np.array([0, size - 3, size]), np.uint64(5)
-    drawn = kernels.sample_neighbors(indptr, indices, frontier, 2, False, key).finish(2)
+    drawn = kernels.sample_neighbors(indptr, indices, frontier, Draw(2, False, key)).finish(2)
     assert (drawn.positions - size + 10).tolist() == drawn.neighbors.tolist()
     rows = torch.from_numpy(indices).view(-1, 4)
     assert kernels.take(rows, torch.tensor([len(rows) - 1]).int()).tolist() == [[0, 7, 8, 9]]
@@ -119,6 +119,7 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90(gpu, launches, tmp_path):
     for width in (np.int32, np.int64):
         checks.check_sampling(gpu, checks.DEGREES["isolated nodes"], width)
     checks.check_races(gpu, [9])
+    checks.check_orders(gpu, [9], draws=[(3, False)])
     checks.check_compact(gpu, (3, 4), 5)
     checks.check_buckets(gpu, 5, 3)
     for dtype, shape in checks.ROWS[:5:2]:

@@ -16,15 +16,7 @@ from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.bits import BitSet
 from lightning_gnn.kernels.cpu.priority_sampling import sample_by_priority
 from lightning_gnn.kernels.cpu.rng import GOLDEN, derive_key, mix
-from lightning_gnn.kernels.interface import (
-    BY_EDGE,
-    BY_SOURCE,
-    BY_TIME,
-    NO_MASK,
-    Cutoffs,
-    EdgeMask,
-    PriorityKeys,
-)
+from lightning_gnn.kernels.interface import NO_MASK, EdgeMask, PriorityKeys
 from tests.gpu import checks
 from tests.helpers import batch_tensors, datamodule, homogeneous, predictor, trainer, typed
 from tests.tasks.graphs import BOUGHT, BUYS, linked, tensors
@@ -37,18 +29,17 @@ E = ("n", "e", "n")
 @given(
     st.lists(st.integers(0, 300), min_size=1, max_size=5),
     st.sampled_from([-1, 1, 4, 70]),
-    st.sampled_from([BY_EDGE, BY_SOURCE, BY_TIME]),
     st.booleans(),
     st.booleans(),
 )
-def test_a_race_equals_a_sort(degrees, fanout, by, weighted, screened):
+def test_a_race_equals_a_sort(degrees, fanout, weighted, screened):
     rng, indptr, key = np.random.default_rng(0), np.cumsum([0, *degrees]), derive_key(1)
     indices, times = rng.integers(50, size=(2, indptr[-1] + 1))
     copies = np.zeros_like(indices)
     for start, stop in itertools.pairwise(indptr):
         indices[start:stop] = column = np.sort(indices[start:stop])
         copies[start:stop] = np.arange(len(column)) - np.searchsorted(column, column)
-    weighted, nodes = weighted and by != BY_TIME, np.arange(len(degrees))
+    nodes = np.arange(len(degrees))
     weights = (
         (rng.lognormal(0, 2, len(indices)) * (times % 4 > 0)).astype("f4") if weighted else NONE
     )
@@ -57,24 +48,16 @@ def test_a_race_equals_a_sort(degrees, fanout, by, weighted, screened):
         kept = BitSet.of([left[left % 3 > 0]], len(left))
         edge_mask = EdgeMask(kept.table, np.arange(0, len(kept), 5))
         left = np.delete(kept.members(), edge_mask.hidden)
-    cutoffs = [Cutoffs(nodes * 0 + 40, times, False)] * (by == BY_TIME)
-    found = sample_by_priority(
-        indptr, indices, nodes, fanout, PriorityKeys(by, weights, key), POOL, edge_mask, *cutoffs
-    )
+    priorities = PriorityKeys(weights, key)
+    found = sample_by_priority(indptr, indices, nodes, fanout, priorities, POOL, edge_mask)
     for node in nodes:
         edges = left[(left >= indptr[node]) & (left < indptr[node + 1])]
         edges = edges[weights[edges] > 0] if weighted else edges
-        edges = edges[times[edges] < 40] if by == BY_TIME else edges
-        keys = -times[edges]
-        if by != BY_TIME:
-            own = mix(key + GOLDEN * np.array([node], np.uint64))
-            items = np.arange(len(edges)) + 1 if by == BY_EDGE else indices[edges]
-            bits = mix((own if by == BY_EDGE else key) + GOLDEN * items.astype(np.uint64))
-            if by == BY_SOURCE:
-                noise = mix(own + GOLDEN * copies[edges].astype(np.uint64)) >> 54 << 32
-                bits ^= noise * (copies[edges] > 0)
-            keys = (bits >> 32) / 2.0**32
-            keys = -np.log1p(-keys) / weights[edges] if weighted else keys
+        own = mix(key + GOLDEN * np.array([node], np.uint64))
+        bits = mix(key + GOLDEN * indices[edges].astype(np.uint64))
+        noise = mix(own + GOLDEN * copies[edges].astype(np.uint64)) >> 54 << 32
+        keys = ((bits ^ noise * (copies[edges] > 0)) >> 32) / 2.0**32
+        keys = -np.log1p(-keys) / weights[edges] if weighted else keys
         winners = edges[np.argsort(keys, kind="stable")[: None if fanout < 0 else fanout]]
         assert found.positions[found.indptr[node] : found.indptr[node + 1]].tolist() == sorted(
             winners

@@ -21,6 +21,7 @@ from lightning_gnn.builder.tables.csc import (
 )
 from lightning_gnn.builder.tables.nodes import NodeBuilder
 from lightning_gnn.builder.tables.opposites import OppositeMatcher, Tally
+from lightning_gnn.builder.tables.orders import write_orders
 from lightning_gnn.builder.tables.table import Table, known_rows
 from lightning_gnn.graph.csr import check_inside_graphs
 from lightning_gnn.graph.schema import LABEL_EDGES, Relation, TypeSchema
@@ -73,11 +74,15 @@ class EdgeBuilder:
         table = self.table
         forward = self.relations[0]
         written = self._write_relations(folders)
-        for relation, csc, source in zip(self.relations, written, (self.src, self.dst)):
+        ends = ((self.src, self.dst), (self.dst, self.src))
+        for relation, csc, (source, destination) in zip(self.relations, written, ends):
             for file, scale in table.scales.items():
                 folders[relation].save(file, scale)
             if outward:
-                self._write_transposed(folders[relation] / "out", csc, source)
+                folder = folders[relation] / "out"
+                write_orders(folder, self._write_transposed(folder, csc, source), destination)
+            else:
+                write_orders(folders[relation], csc, source)
         label_counts = {}
         for kind, labels in self.label_edges.items():
             folder = folders[forward] / kind
@@ -270,7 +275,7 @@ class EdgeBuilder:
         self._finish_join()
         return count
 
-    def _write_transposed(self, folder: Folder, csc: WrittenCSC, source: NodeBuilder) -> None:
+    def _write_transposed(self, folder: Folder, csc: WrittenCSC, source: NodeBuilder) -> WrittenCSC:
         """Write the edges by source, for samplers that follow out-edges.
 
         They get their own copy of the attributes, so that those lie with the source's owner.
@@ -303,6 +308,7 @@ class EdgeBuilder:
         sorter.fill(records, context.slices(len(ids), 4 * sorter.row_bytes))
         parts = (run.fields for run in sorter.placed({}))
         folder.write({"positions": position_type}, parts, csc.bounds)
+        return transposed
 
 
 def _select(fields: Fields, keep: np.ndarray) -> Fields:

@@ -44,6 +44,7 @@ class NodeBuilder:
         self._context = context
         others = [column for column in (spec.graph, spec.partition) if column]
         self.table = Table(key, spec, [(spec.id, self.ids)], context, others)
+        self._own_times: np.ndarray | None = None
         self.graph_of: np.ndarray | None = None
 
     @property
@@ -169,8 +170,19 @@ class NodeBuilder:
         if table.field_types:
             sorter.fill(records, table.chunks("Encoding", table.columns, 2 * sorter.row_bytes))
             parts = (run.fields for run in sorter.placed(table.fill_values))
-            _, splits = folder.write(table.field_types, parts, self.bounds)
+            rows, splits = folder.write(table.field_types, parts, self.bounds)
+            self._own_times = rows.get("time")
         return table.schema(self.ids.count, splits)
+
+    def all_times(self) -> np.ndarray:
+        """Every node's time, once they are written. This is collective."""
+        hosts = self._context.hosts
+        assert self._own_times is not None
+        if hosts.size == 1:
+            return self._own_times
+        times = self._context.scratch.zeros(self.ids.count, np.int64)
+        times[self.bounds[hosts.rank] : self.bounds[hosts.rank + 1]] = self._own_times
+        return hosts.sum(times)
 
     def write_members(self, folder: Folder, graphs: "NodeBuilder") -> None:
         """Write the nodes of each small graph, and set `graph_of`. This needs a single machine."""

@@ -14,7 +14,7 @@ from lightning_gnn.kernels.cpu.jit import inlined, kernel, prefetch_far
 from lightning_gnn.kernels.cpu.neighbors import Spans, check_block_edges, measure
 from lightning_gnn.kernels.cpu.pairs import count_below
 from lightning_gnn.kernels.cpu.rng import GOLDEN
-from lightning_gnn.kernels.interface import Cutoffs, EdgeMask
+from lightning_gnn.kernels.interface import EdgeMask
 
 _SEARCH_COST = 48  # about as many edges can be read in the time of one binary search
 _FILTER_SLOTS = 64  # for each member, so that few other nodes pass the filter
@@ -27,6 +27,17 @@ class GroupedNodes(NamedTuple):
 
     ids: np.ndarray
     groups: np.ndarray
+
+
+class Cutoffs(NamedTuple):
+    """Destination row i has only the edges with a time below `limits[i]`."""
+
+    limits: np.ndarray
+    times: np.ndarray  # by position; empty for no cut-off
+    of_sources: bool  # whether `times` is by source instead
+
+
+NO_CUTOFFS = Cutoffs(np.empty(0, np.int64), np.empty(0, np.int64), False)
 
 
 class InducedEdges(NamedTuple):

@@ -1,5 +1,6 @@
 """Uniform neighbour sampling over one relation's CSC arrays."""
 
+import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -7,14 +8,16 @@ import numpy as np
 from lightning_gnn.errors import InputError
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.bits import last_not_above, rank, select
+from lightning_gnn.kernels.cpu.edge_order import read_ahead
 from lightning_gnn.kernels.cpu.jit import kernel, prefetch, prefetch_far
-from lightning_gnn.kernels.cpu.pairs import count_below, expand
+from lightning_gnn.kernels.cpu.pairs import count_below
 from lightning_gnn.kernels.cpu.rng import GOLDEN, below, mix
-from lightning_gnn.kernels.interface import NO_MASK, EdgeMask
+from lightning_gnn.kernels.interface import NO_MASK, Draw, EdgeMask
 
 _MAX_EDGES = 2**31 - 1
 _NODES_AHEAD = 48
 _EDGES_AHEAD = 512
+_NONE = np.empty(0, np.int64)
 
 
 class SampledArrays(NamedTuple):
@@ -35,94 +38,136 @@ class Spans(NamedTuple):
     degrees: np.ndarray
 
 
+class _Marks(threading.local):
+    """A boolean for each edge of a node, all false between draws, so that no hub's are cleared."""
+
+    taken = np.zeros(0, np.bool_)
+
+    def reserve(self, degree: int) -> np.ndarray:
+        if len(self.taken) < degree:
+            self.taken = np.zeros(2 * degree, np.bool_)
+        return self.taken
+
+
+_marks = _Marks()
+
+
 def sample_neighbors(
     indptr: np.ndarray,
     indices: np.ndarray,
     frontier: np.ndarray,
-    fanout: int,
-    replace: bool,
-    key: np.uint64,
+    draw: Draw,
     pool: BufferPool,
     edge_mask: EdgeMask = NO_MASK,
     streams: np.ndarray | None = None,
 ) -> SampledArrays:
-    """Draw `fanout` in-edges (-1: all) of each frontier node, as a function of `key` and its id.
+    """Draw each frontier node's in-edges, as a function of the key and its id.
 
     With `streams`, each row draws by its entry there in place of its id.
     """
     spans = measure(indptr, len(indices), frontier, edge_mask, pool)
-    offsets, total = lay_out(spans.degrees, fanout, replace, pool)
-    positions, neighbors = pool.array(total, indptr.dtype), pool.array(total, indices.dtype)
+    draw_ids = frontier if streams is None else streams.view(np.int64)
+    return draw_uniformly(indices, indptr.dtype, spans, draw_ids, draw, edge_mask, pool)
+
+
+def draw_uniformly(
+    indices: np.ndarray,
+    position_dtype: np.dtype,
+    spans: Spans,
+    streams: np.ndarray,
+    draw: Draw,
+    edge_mask: EdgeMask,
+    pool: BufferPool,
+    fanouts: np.ndarray | None = None,
+) -> SampledArrays:
+    """`fanouts` has one for each row, in place of the draw's."""
+    offsets, total = lay_out(spans.degrees, draw.fanout, draw.replace, pool, fanouts)
+    positions, neighbors = pool.array(total, position_dtype), pool.array(total, indices.dtype)
     if total:
-        taken = np.zeros(spans.degrees.max(), np.bool_)
-        draw_ids = frontier if streams is None else streams.view(np.int64)
-        nodes = (draw_ids, spans.ranks, spans.degrees, offsets)
-        _draw(
-            indices,
-            *nodes,
-            replace and fanout > 0,
-            key,
-            taken,
-            positions,
-            neighbors,
-            edge_mask.allows_all,
-        )
-        if not edge_mask.allows_all:
-            gaps = edge_mask.hidden - np.arange(len(edge_mask.hidden))
-            _locate(indices, spans, offsets, edge_mask.kept, gaps, positions, neighbors)
+        taken = _marks.reserve(spans.degrees.max())
+        rows = (streams, spans.ranks, spans.degrees, offsets)
+        direct = edge_mask.allows_all
+        _draw(indices, *rows, draw.replace, draw.key, taken, positions, neighbors, direct)
+        if not direct:
+            _locate(indices, spans, offsets, edge_mask.kept, _gaps(edge_mask), positions, neighbors)
     return SampledArrays(offsets, positions, neighbors, spans.degrees)
 
 
-def edges_in_ranges(
-    indptr: np.ndarray,
+def take_from_spans(
     indices: np.ndarray,
-    frontier: np.ndarray,
+    position_dtype: np.dtype,
+    spans: Spans,
     firsts: np.ndarray,
     counts: np.ndarray,
-    pool: BufferPool,
     edge_mask: EdgeMask,
+    pool: BufferPool,
 ) -> SampledArrays:
-    """Of the in-edges that the mask allows, `counts[i]` from node i's `firsts[i]`-th, unchecked."""
-    spans = measure(indptr, len(indices), frontier, edge_mask, pool)
+    """Of the edges that the mask allows, `counts[i]` from row i's `firsts[i]`-th, unchecked."""
     offsets, total = lay_out(counts, -1, False, pool)
-    positions = expand(spans.ranks + firsts, counts).astype(indptr.dtype)
+    ranks = pool.array(total, position_dtype)
+    _count_up(spans.ranks + firsts, offsets, ranks)
+    return read_ranks(indices, spans, offsets, ranks, edge_mask, pool)
+
+
+def read_ranks(
+    indices: np.ndarray,
+    spans: Spans,
+    offsets: np.ndarray,
+    ranks: np.ndarray,
+    edge_mask: EdgeMask,
+    pool: BufferPool,
+) -> SampledArrays:
+    """The edges at some ranks among those that the mask allows. `ranks` becomes their positions."""
+    neighbors = pool.array(len(ranks), indices.dtype)
     if edge_mask.allows_all:
-        return SampledArrays(offsets, positions, indices[positions], spans.degrees)
-    neighbors = pool.array(total, indices.dtype)
-    gaps = edge_mask.hidden - np.arange(len(edge_mask.hidden))
-    _locate(indices, spans, offsets, edge_mask.kept, gaps, positions, neighbors)
-    return SampledArrays(offsets, positions, neighbors, spans.degrees)
+        read_ahead(indices, ranks, neighbors)
+    else:
+        _locate(indices, spans, offsets, edge_mask.kept, _gaps(edge_mask), ranks, neighbors)
+    return SampledArrays(offsets, ranks, neighbors, spans.degrees)
+
+
+def _gaps(edge_mask: EdgeMask) -> np.ndarray:
+    return edge_mask.hidden - np.arange(len(edge_mask.hidden))
 
 
 def measure(
     indptr: np.ndarray, num_edges: int, frontier: np.ndarray, edge_mask: EdgeMask, pool: BufferPool
 ) -> Spans:
-    starts, degrees = (pool.array(len(frontier), np.int64) for _ in range(2))
-    _measure(indptr, num_edges, frontier, starts, degrees)
+    starts, sizes = pool.array(len(frontier), np.int64), pool.array(len(frontier), np.int64)
+    _measure(indptr, num_edges, frontier, starts, sizes)
+    return apply_mask(starts, sizes, edge_mask, pool)
+
+
+def apply_mask(
+    starts: np.ndarray, sizes: np.ndarray, edge_mask: EdgeMask, pool: BufferPool
+) -> Spans:
     if edge_mask.allows_all:
-        return Spans(starts, degrees, starts, degrees)
-    spans = Spans(starts, degrees, *(pool.array(len(frontier), np.int64) for _ in range(2)))
+        return Spans(starts, sizes, starts, sizes)
+    ranks, degrees = pool.array(len(starts), np.int64), pool.array(len(starts), np.int64)
+    spans = Spans(starts, sizes, ranks, degrees)
     _narrow(spans, *edge_mask)
     return spans
 
 
 def lay_out(
-    degrees: np.ndarray, fanout: int, replace: bool, pool: BufferPool
+    degrees: np.ndarray,
+    fanout: int,
+    replace: bool,
+    pool: BufferPool,
+    fanouts: np.ndarray | None = None,
 ) -> tuple[np.ndarray, int]:
     """Where each node's drawn edges start, and their total."""
     offsets = pool.array(len(degrees) + 1, np.int32)
-    total = _lay_out(degrees, fanout, replace, offsets)
+    total = _lay_out(degrees, fanout, _NONE if fanouts is None else fanouts, replace, offsets)
     check_block_edges(total, fanout)
     return offsets, total
 
 
-def count_drawn(
-    indptr: np.ndarray, frontier: np.ndarray, fanout: int, replace: bool, edge_mask: EdgeMask
-) -> int:
+def count_drawn(indptr: np.ndarray, frontier: np.ndarray, draw: Draw, edge_mask: EdgeMask) -> int:
     """The number of edges that `sample_neighbors` would draw."""
     pool = BufferPool()
     spans = measure(indptr, int(indptr[-1]), frontier, edge_mask, pool)
-    return lay_out(spans.degrees, fanout, replace, pool)[1]
+    return lay_out(spans.degrees, draw.fanout, draw.replace, pool)[1]
 
 
 def check_block_edges(total: int, fanout: int) -> None:
@@ -173,9 +218,20 @@ def _narrow(spans: Spans, kept: np.ndarray, hidden: np.ndarray) -> None:
 
 
 @kernel
-def _lay_out(degrees: np.ndarray, fanout: int, replace: bool, offsets: np.ndarray) -> int:
+def _count_up(firsts: np.ndarray, offsets: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(firsts)):
+        for edge in range(offsets[i], offsets[i + 1]):
+            out[np.uint64(edge)] = firsts[i] + edge - offsets[i]
+
+
+@kernel
+def _lay_out(
+    degrees: np.ndarray, fanout: int, fanouts: np.ndarray, replace: bool, offsets: np.ndarray
+) -> int:
     total = offsets[0] = 0
     for i in range(len(degrees)):
+        if len(fanouts):
+            fanout = fanouts[i]
         if fanout < 0:
             total += degrees[i]
         elif replace:

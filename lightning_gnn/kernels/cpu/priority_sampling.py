@@ -1,4 +1,4 @@
-"""Samplers that look at all of a node's edges: each edge gets a key, and the lowest keys win."""
+"""LABOR, which looks at all of a node's edges: each gets a key, and the lowest keys win."""
 
 import numpy as np
 
@@ -8,20 +8,11 @@ from lightning_gnn.kernels.cpu.jit import inlined, kernel, pasted, prefetch_far
 from lightning_gnn.kernels.cpu.neighbors import SampledArrays, Spans, lay_out, measure
 from lightning_gnn.kernels.cpu.pairs import count_below
 from lightning_gnn.kernels.cpu.rng import GOLDEN, mix
-from lightning_gnn.kernels.cpu.topk import MAX_KEY, highest_of_lowest, keep_lowest, shortlist
-from lightning_gnn.kernels.interface import (
-    BY_EDGE,
-    BY_SOURCE,
-    BY_TIME,
-    Cutoffs,
-    EdgeMask,
-    PriorityKeys,
-)
+from lightning_gnn.kernels.cpu.topk import MAX_KEY, keep_lowest, shortlist
+from lightning_gnn.kernels.interface import EdgeMask, PriorityKeys
 
 # log2 from 1 to 2, times 2^40. Integers, so that every device computes the same keys.
 LOGS = np.round(np.log2(1 + np.arange(1025) / 1024) * 2.0**40).astype(np.int64)
-_NONE = np.empty(0, np.int64)
-NO_CUTOFFS = Cutoffs(_NONE, _NONE, False)
 
 
 def sample_by_priority(
@@ -32,22 +23,17 @@ def sample_by_priority(
     priorities: PriorityKeys,
     pool: BufferPool,
     edge_mask: EdgeMask,
-    cutoffs: Cutoffs = NO_CUTOFFS,
-    replace: bool = False,
-    streams: np.ndarray | None = None,
 ) -> SampledArrays:
     """Each node's edges with the lowest keys, by position. `degrees` counts the eligible ones."""
     spans = measure(indptr, len(indices), frontier, edge_mask, pool)
-    replace = replace and fanout > 0
-    offsets, most = lay_out(spans.degrees, fanout, replace, pool)
+    offsets, most = lay_out(spans.degrees, fanout, False, pool)
     out = SampledArrays(
         offsets,
         pool.array(most, indptr.dtype),
         pool.array(most, indices.dtype),
         pool.array(len(frontier), np.int64),
     )
-    draw_ids = frontier if streams is None else streams.view(np.int64)
-    _run(indices, draw_ids, spans, edge_mask, priorities, cutoffs, fanout, replace, out)
+    _run(indices, frontier, spans, edge_mask, priorities, fanout, out)
     total = offsets[-1]
     return out._replace(positions=out.positions[:total], neighbors=out.neighbors[:total])
 
@@ -59,63 +45,46 @@ def _run(
     spans: Spans,
     edge_mask: EdgeMask,
     priorities: PriorityKeys,
-    cutoffs: Cutoffs,
     fanout: int,
-    replace: bool,
     out: SampledArrays,
 ) -> None:
     u, last, done = np.uint64, len(frontier) - 1, 0
     widest = 64 + (spans.stored.max() if last >= 0 else 0)
     candidates, keys, spare = np.zeros((3, widest), np.int64)
-    places = np.empty(max(widest, fanout if replace else 0), np.int64)
+    places = np.empty(widest, np.int64)
     weights = np.ones(widest)
     weighted = len(priorities.weights) > 0
-    masked = len(edge_mask.kept) + len(edge_mask.hidden) + len(cutoffs.times) > 0
+    masked = len(edge_mask.kept) + len(edge_mask.hidden) > 0
     for i in range(len(frontier)):
-        _look_ahead(indices, priorities.weights, cutoffs, spans, min(i + 3, last))
+        _look_ahead(indices, priorities.weights, spans, min(i + 3, last))
         start, count = spans.starts[i], spans.stored[i]
         # Unless some are ineligible, the candidates are the positions from `start`: no list.
         listed = masked or (weighted and _count_zeros(priorities.weights, start, count) > 0)
         if listed:
-            count = _list_candidates(
-                indices, spans, edge_mask, priorities.weights, cutoffs, i, candidates
-            )
+            count = _list_candidates(indices, spans, edge_mask, priorities.weights, i, candidates)
         if weighted:
             _collect(priorities.weights, listed, candidates, start, count, weights)
         state = mix(priorities.key + GOLDEN * u(frontier[i]))
-        if len(cutoffs.limits):
-            state = mix(state + GOLDEN * u(cutoffs.limits[i]))
-        won = count if fanout < 0 else fanout * (count > 0) if replace else min(count, fanout)
-        if replace:
-            _with_replacement(state, weights, weighted, count, places, won)
-        elif won == count or not won:
+        won = count if fanout < 0 else min(count, fanout)
+        if won == count or not won:
             for j in range(u(won)):
                 places[j] = j
         else:
-            if priorities.by == BY_SOURCE:
-                _collect(indices, listed, candidates, start, count, keys)
-                _by_source(priorities, count, keys)
-                for j in range(count if weighted else 0):
-                    position = candidates[u(j)] if listed else start + j
-                    keys[u(j)] ^= _shuffle_copy(indices, start, position, state)
-            elif priorities.by == BY_EDGE:
-                for j in range(_padded(count)):
-                    keys[j] = mix(state + GOLDEN * (j + u(1))) >> u(1)
-            else:
-                for j in range(u(count)):
-                    keys[j] = ~_time(indices, cutoffs, candidates[j])
+            _collect(indices, listed, candidates, start, count, keys)
+            _by_source(priorities, count, keys)
+            for j in range(count if weighted else 0):
+                position = candidates[u(j)] if listed else start + j
+                keys[u(j)] ^= _shuffle_copy(indices, start, position, state)
             # A guess at a limit that a few more than enough keys are below.
             wanted, limit = won + 2 * np.sqrt(won) + 2, np.int64(MAX_KEY)
             if weighted:
                 share = wanted / _weigh(keys, weights, count)
                 limit = np.float64(share / np.log(2) * 2.0**40).view(np.int64)
-            elif priorities.by == BY_TIME:
-                limit = highest_of_lowest(keys, count, won, spare)
             elif wanted < count:
                 limit = np.int64(wanted / count * 2.0**62) * 2 | (1 << 41) - 1
             found = shortlist(keys, count, limit, won, places)
             # Only now, for speed: no change of these bits takes a key across the limit.
-            for j in range(u(found if priorities.by == BY_SOURCE and not weighted else 0)):
+            for j in range(u(0 if weighted else found)):
                 position = candidates[u(places[j])] if listed else start + places[j]
                 keys[j] ^= _shuffle_copy(indices, start, position, state)
             keep_lowest(keys, found, won, spare, places)
@@ -133,23 +102,12 @@ def _padded(count: int) -> np.uint64:
 
 
 @inlined
-def _look_ahead(
-    indices: np.ndarray, weights: np.ndarray, cutoffs: Cutoffs, spans: Spans, i: int
-) -> None:
+def _look_ahead(indices: np.ndarray, weights: np.ndarray, spans: Spans, i: int) -> None:
     # The hardware's own prefetcher takes over in longer lists.
     for at in range(spans.starts[i], spans.starts[i] + min(spans.stored[i], 512) + 15, 16):
         prefetch_far(indices, at)
         if len(weights):
             prefetch_far(weights, at)
-        if len(cutoffs.times) and not cutoffs.of_sources:
-            prefetch_far(cutoffs.times, at)
-            prefetch_far(cutoffs.times, at + 8)
-
-
-@inlined
-def _time(indices: np.ndarray, cutoffs: Cutoffs, position: int) -> int:
-    at = np.int64(indices[np.uint64(position)]) if cutoffs.of_sources else position
-    return cutoffs.times[np.uint64(at)]
 
 
 @inlined
@@ -158,7 +116,6 @@ def _list_candidates(
     spans: Spans,
     edge_mask: EdgeMask,
     weights: np.ndarray,
-    cutoffs: Cutoffs,
     i: int,
     candidates: np.ndarray,
 ) -> int:
@@ -186,11 +143,6 @@ def _list_candidates(
         for j in range(u(entered)):
             candidates[u(count)] = position = candidates[j]
             count += weights[u(position)] > 0
-    if len(cutoffs.times):
-        entered, count, limit = count, 0, cutoffs.limits[i]
-        for j in range(u(entered)):
-            candidates[u(count)] = position = candidates[j]
-            count += _time(indices, cutoffs, position) < limit
     return count
 
 
@@ -263,24 +215,3 @@ def _weigh(keys: np.ndarray, weights: np.ndarray, count: int) -> float:
         a, b = a + weights[at], b + weights[at + np.uint64(1)]
         c, d = c + weights[at + np.uint64(2)], d + weights[at + np.uint64(3)]
     return a + b + c + d + (count % 4) * weights[count - 1]
-
-
-@inlined
-def _with_replacement(
-    state: np.uint64,
-    weights: np.ndarray,
-    weighted: bool,
-    count: int,
-    places: np.ndarray,
-    wanted: int,
-) -> None:
-    for j in range(1, count if weighted else 0):
-        weights[j] += weights[j - 1]
-    for j in range(wanted):
-        share = (mix(state + GOLDEN * np.uint64(j + 1)) >> np.uint64(11)) / 2.0**53
-        low, span = (0, count) if weighted else (int(share * count), 1)
-        while span > 1:
-            half = span >> 1
-            low += half * (weights[low + half - 1] <= share * weights[count - 1])
-            span -= half
-        places[j] = low

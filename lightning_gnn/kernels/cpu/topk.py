@@ -51,21 +51,6 @@ def keep_lowest(
 
 
 @pasted
-def highest_of_lowest(keys: np.ndarray, count: int, groups: int, lowest: np.ndarray) -> np.int64:
-    """Of interleaved groups of keys, so that at least one of each is not above it."""
-    u = np.uint64
-    for j in range(u(groups)):
-        lowest[j] = keys[j]
-    for start in range(groups, count, groups):
-        for j in range(u(min(groups, count - start))):
-            lowest[j] = min(lowest[j], keys[u(start) + j])
-    highest = lowest[0]
-    for j in range(u(groups)):
-        highest = max(highest, lowest[j])
-    return highest
-
-
-@pasted
 def _by_counting(keys: np.ndarray, count: int, wanted: int) -> tuple[int, int]:
     """The highest key that wins, and how many equal ones win."""
     bar, most = np.int64(0), np.int64(-1)
@@ -82,7 +67,7 @@ def _by_counting(keys: np.ndarray, count: int, wanted: int) -> tuple[int, int]:
 def _by_heap(keys: np.ndarray, count: int, wanted: int, heap: np.ndarray) -> tuple[int, int]:
     for j in range(wanted):
         heap[j] = MAX_KEY
-    for j in range(count - 1, -1, -1):  # later edges tend to have later times, and so lower keys
+    for j in range(count):
         key, at = keys[np.uint64(j)], 0
         if key >= heap[0]:
             continue

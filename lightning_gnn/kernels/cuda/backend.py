@@ -10,14 +10,17 @@ from triton import cdiv, next_power_of_2
 from lightning_gnn.kernels.cpu.compact import check_batch_nodes
 from lightning_gnn.kernels.cpu.neighbors import check_block_edges, count_drawn
 from lightning_gnn.kernels.cpu.priority_sampling import LOGS
-from lightning_gnn.kernels.cuda import buckets, compact, neighbors, priority_sampling
+from lightning_gnn.kernels.cuda import buckets, neighbors, priority_sampling, weighted
+from lightning_gnn.kernels.cuda import frontier as frontiers
 from lightning_gnn.kernels.cuda.gather import gather_rows
 from lightning_gnn.kernels.cuda.jit import BLOCK
 from lightning_gnn.kernels.device import Device
 from lightning_gnn.kernels.interface import (
-    BY_SOURCE,
+    CUTOFF_STRIDE,
     NO_MASK,
+    Draw,
     EdgeMask,
+    EdgeOrder,
     Ids,
     Kernels,
     PendingSample,
@@ -39,29 +42,69 @@ class TritonKernels(Kernels):
         indptr: np.ndarray,
         indices: np.ndarray,
         frontier: Ids,
-        fanout: int,
-        replace: bool,
-        key: np.uint64,
+        draw: Draw,
         edge_mask: EdgeMask = NO_MASK,
+    ) -> PendingSample:
+        pending = self._sample(indptr, indices, None, frontier, None, draw, edge_mask)
+        if frontier.on_host is not None:
+            # The host has the seeds and the offsets, so the first hop need not wait for the device.
+            pending.size = count_drawn(indptr, frontier.on_host, draw, edge_mask)
+        return pending
+
+    def sample_in_order(
+        self,
+        indptr: np.ndarray,
+        indices: np.ndarray,
+        order: EdgeOrder,
+        frontier: Ids,
+        cutoffs: Tensor | None,
+        draw: Draw,
+        edge_mask: EdgeMask = NO_MASK,
+    ) -> PendingSample:
+        assert cutoffs is None or not len(order.sums), "only the CPU draws by time and weight"
+        return self._sample(indptr, indices, order, frontier, cutoffs, draw, edge_mask)
+
+    def _sample(
+        self,
+        indptr: np.ndarray,
+        indices: np.ndarray,
+        order: EdgeOrder | None,
+        frontier: Ids,
+        cutoffs: Tensor | None,
+        draw: Draw,
+        edge_mask: EdgeMask,
     ) -> PendingSample:
         device = self._device
         nodes = frontier.padded
-        replace = replace and fanout > 0
+        fanout, key = draw.fanout, int(draw.key.view(np.int64))
         bounds, sources = self._locate(indptr), self._locate(indices)
-        signed_key = int(key.view(np.int64))
         starts, degrees = (device.empty((len(nodes),), torch.int64) for _ in range(2))
         counts = device.empty((len(nodes) + 1,), torch.int64)
-        size = self._size(frontier)
-        # Where the mask lacks a part, `counts` stands in for it, and is never read.
+        # Where an array is lacking, `counts` stands in for it, and is never read.
         kept = self._locate(edge_mask.kept) if len(edge_mask.kept) else counts
-        hidden = gaps = counts
+        hidden = gaps = slots = keys = counts
         num_hidden = len(edge_mask.hidden)
         if num_hidden:
             both = np.stack([edge_mask.hidden, edge_mask.hidden - np.arange(num_hidden)])
             hidden, gaps = self.from_host(both)
-        mode = {"REPLACE": replace, "MASKED": bool(len(edge_mask.kept))}
-        arrays = (bounds, nodes, size, starts, degrees, counts, kept, hidden, num_hidden)
-        self._each(neighbors.count_edges, len(nodes), *arrays, len(nodes), fanout, **mode)
+        is_weighted = order is not None and len(order.sums) > 0
+        if order is not None:
+            slots = self._locate(order.positions)
+            keys = self._locate(order.sums if is_weighted else order.times).view(torch.int64)
+        is_latest = draw.latest and cutoffs is not None and fanout >= 0
+        masked = bool(len(edge_mask.kept))
+
+        self._each(
+            neighbors.count_edges,
+            len(nodes),
+            *(bounds, nodes, self._size(frontier), starts, degrees, counts, kept, hidden),
+            *(keys, counts if cutoffs is None else cutoffs),
+            *(num_hidden, len(nodes), fanout, int(is_latest)),
+            REPLACE=draw.replace,
+            MASKED=masked,
+            TIMED=cutoffs is not None,
+            WEIGHTED=is_weighted,
+        )
         ends = counts.cumsum(0) if len(nodes) else counts.zero_()
 
         def finish(total: int) -> SampledEdges:
@@ -70,26 +113,42 @@ class TritonKernels(Kernels):
             offsets = ends[: size + 1].int()
             positions = device.empty((total,), bounds.dtype)
             found = device.empty((total,), sources.dtype)
-            arrays = (nodes, starts, degrees, offsets, positions)
+            streams = nodes if cutoffs is None else nodes + cutoffs * CUTOFF_STRIDE
+            rows = (streams, starts, degrees, offsets, positions)
             # Where the total is below one fan-out, no node has edges to leave out.
-            if not replace and 0 < fanout <= total:
-                slots = next_power_of_2(fanout)
-                tile = {"NODES": max(min(2048 // slots, 128), 1), "SLOTS": slots}
-                grid = (cdiv(size, tile["NODES"]),)
+            has_choices = 0 < fanout <= total and not is_latest
+            most = 2**62  # edges that a node may have, and still take them from its start
+            if has_choices and is_weighted:
+                most = 0 if draw.replace else fanout
                 device.launch(
-                    neighbors.choose_edges, grid, *arrays, size, fanout, signed_key, **tile
+                    weighted.choose_by_weight,
+                    (size,),
+                    *(bounds, keys, kept, hidden, nodes, degrees, offsets, positions),
+                    *(num_hidden, fanout, key),
+                    REPLACE=draw.replace,
+                    MASKED=masked,
+                    SLOTS=next_power_of_2(fanout),
+                    num_warps=1,
+                    enable_fp_fusion=False,
                 )
-            sizes = (num_hidden, size, 1 << size.bit_length() >> 1, total, signed_key)
-            everything = (bounds, sources, *arrays, found, kept, gaps, *sizes)
-            self._each(neighbors.read_edges, total, *everything, **mode)
+            elif has_choices and not draw.replace:
+                most = fanout
+                width = next_power_of_2(fanout)
+                tile = {"NODES": max(min(2048 // width, 128), 1), "SLOTS": width}
+                grid = (cdiv(size, tile["NODES"]),)
+                device.launch(neighbors.choose_edges, grid, *rows, size, fanout, key, **tile)
+            self._each(
+                neighbors.read_edges,
+                total,
+                *(bounds, sources, slots, nodes, *rows, found, kept, gaps),
+                *(num_hidden, size, 1 << size.bit_length() >> 1, total, key, most),
+                REPLACE=draw.replace and not is_weighted,
+                MASKED=masked,
+                ORDERED=order is not None,
+            )
             return SampledEdges(offsets, positions, found, degrees[:size])
 
-        if frontier.on_host is None:
-            return PendingSample(ends[-1:], finish)
-        # The host has the seeds and the offsets, so the first hop need not wait for the device.
-        return PendingSample(
-            count_drawn(indptr, frontier.on_host, fanout, replace, edge_mask), finish
-        )
+        return PendingSample(ends[-1:], finish)
 
     def sample_by_priority(
         self,
@@ -128,7 +187,7 @@ class TritonKernels(Kernels):
             for key in (priorities.key, priorities.next_key, priorities.phase_key)
         )
         numbers = (len(edge_mask.hidden), fanout, *keys, priorities.moved)
-        mode = {"BY_SOURCE": priorities.by == BY_SOURCE, "WEIGHTED": bool(len(priorities.weights))}
+        mode = {"WEIGHTED": bool(len(priorities.weights))}
         tile = {"SLOTS": next_power_of_2(max(fanout, 1)), "TILE": 128, "num_warps": 1}
 
         def run(size: int, *outputs: Tensor, listing: bool) -> None:
@@ -150,25 +209,38 @@ class TritonKernels(Kernels):
 
         return PendingSample(ends[-1:], finish)
 
-    def compact(self, parts: Sequence[Tensor], num_nodes: int) -> tuple[Ids, list[Tensor]]:
+    def extend(
+        self, known: Tensor, parts: Sequence[Tensor], num_nodes: int
+    ) -> tuple[Ids, list[Tensor]]:
         device = self._device
-        sizes = [len(part) for part in parts]
+        sizes = [len(known), *(len(part) for part in parts)]
         size = check_batch_nodes(sum(sizes))
-        unique = device.empty((min(size, num_nodes),), torch.int64)
-        local = device.empty((size,), torch.int32)
-        if not size:
-            return Ids.of(unique), list(local.split(sizes))
-        ids = torch.cat(list(parts)).long()
-        table, marks = device.empty((num_nodes,), torch.int32), device.empty((size,), torch.int32)
-        self._each(compact.reset_slots, size, ids, table, size)
-        self._each(compact.claim_slots, size, ids, table, size)
-        self._each(compact.mark_firsts, size, ids, table, marks, size)
-        ranks = marks.cumsum(0, dtype=torch.int32)
-        self._each(compact.relabel, size, ids, table, ranks, unique, local, size)
-        return Ids(ranks[-1:], unique), list(local.split(sizes))
+        positions = device.empty((size,), torch.int32)
+        by_part = list(positions.split(sizes))[1:]
+        if size == len(known):
+            return Ids.of(known), by_part
+        narrowest = torch.int32 if num_nodes < 2**31 else torch.int64
+        ids, origins = torch.cat([known, *parts]).to(narrowest).sort(stable=True)
+        marks = device.empty((size,), torch.int64)
+        self._each(frontiers.mark_firsts, size, ids, origins, marks, len(known), size)
+        sums = marks.cumsum(0)
+        extended = device.empty((min(size, num_nodes),), torch.int64)
+        labels = device.empty((len(extended),), torch.int32)
+        arrays = (ids, origins, sums, labels, extended)
+        self._each(frontiers.label_firsts, size, *arrays, len(known), size)
+        self._each(frontiers.relabel, size, origins, sums, labels, positions, size)
+        return Ids((sums[-1:] >> 32).int(), extended), by_part
+
+    def pair_sources(self, edges: SampledEdges, pairs: Tensor, shift: int) -> Tensor:
+        low_bits = pairs & ((1 << shift) - 1)
+        by_edge = low_bits.repeat_interleave(edges.indptr.diff(), output_size=len(edges.neighbors))
+        return edges.neighbors.long() << shift | by_edge
+
+    def split_pairs(self, pairs: Tensor, shift: int, cutoffs: Tensor) -> tuple[Tensor, Tensor]:
+        return pairs >> shift, cutoffs[pairs & ((1 << shift) - 1)]
 
     def bucket(
-        self, ids: Tensor, bounds: np.ndarray, rank: int, size: int
+        self, ids: Tensor, bounds: np.ndarray, rank: int, size: int, shift: int = 0
     ) -> tuple[Tensor, Tensor, np.ndarray]:
         device = self._device
         count = len(ids)
@@ -181,7 +253,7 @@ class TritonKernels(Kernels):
         grid = (cdiv(count, tile["BLOCK"]),)
         counts = device.empty((size * grid[0],), torch.int32)
         limits = self.from_host(bounds) if len(bounds) else ids
-        arguments = (ids, limits, turns, counts, count, rank, size)
+        arguments = (ids, limits, turns, counts, count, rank, size, shift)
         device.launch(buckets.count_owners, grid, *arguments, BY_HASH=not len(bounds), **tile)
         ends = counts.cumsum(0, dtype=torch.int32)
         device.launch(buckets.place_ids, grid, ids, turns, ends, ordered, places, count, **tile)

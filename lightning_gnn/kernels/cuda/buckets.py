@@ -14,13 +14,14 @@ def count_owners(
     size: tl.int64,
     rank: tl.int64,
     ranks: tl.int64,
+    shift: tl.int64,
     BY_HASH: tl.constexpr,
     BLOCK: tl.constexpr,
     RANKS: tl.constexpr,
 ) -> None:
     """An id's turn is its bucket's place: this rank first, then the others in order."""
     i, bucket = span(BLOCK), tl.arange(0, RANKS)
-    node = tl.load(ids + i, i < size, 0)
+    node = tl.load(ids + i, i < size, 0) >> shift
     if BY_HASH:
         owner = below(mix(unsigned(node) * GOLDEN), ranks)
     else:

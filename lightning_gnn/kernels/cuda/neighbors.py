@@ -1,4 +1,7 @@
-"""Uniform neighbour sampling: count by node, choose by node, then read by edge."""
+"""Neighbour sampling: count by node, choose by node, then read by edge.
+
+Through an `EdgeOrder`, they count and choose slots.
+"""
 
 import triton
 import triton.language as tl
@@ -23,22 +26,32 @@ def count_edges(
     counts: tl.tensor,
     kept: tl.tensor,
     hidden: tl.tensor,
+    keys: tl.tensor,
+    cutoffs: tl.tensor,
     num_hidden: tl.int64,
     capacity: tl.int64,
     fanout: tl.int64,
+    latest: tl.int64,
     REPLACE: tl.constexpr,
     MASKED: tl.constexpr,
+    TIMED: tl.constexpr,
+    WEIGHTED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """`counts[i + 1]` is what node i will draw; 0 beyond the `size` nodes that are real.
 
     `starts`, and the positions that are drawn from them, are ranks among the edges that pass.
+    `keys` has the order's times, or the bits of its running sums.
     """
     i = span(BLOCK)
     real = i < tl.load(size)
     node = tl.load(frontier + i, real, 0)
     start = tl.load(indptr + node, real, 0).to(tl.int64)
     stop = tl.load(indptr + node + 1, real, 0).to(tl.int64)
+    if TIMED:
+        stop = start + count_below(keys + start, 1, stop - start, tl.load(cutoffs + i, real, 0))
+    if WEIGHTED:
+        start += count_below(keys + start, 1, stop - start, start * 0 + 1)
     if MASKED:
         start, stop = rank(kept, start, real), rank(kept, stop, real)
     start -= count_below(hidden, 1, num_hidden, start)
@@ -46,7 +59,7 @@ def count_edges(
     count = tl.minimum(degree, fanout)
     if REPLACE:
         count = tl.minimum(degree, 1) * fanout
-    tl.store(starts + i, start, real)
+    tl.store(starts + i, tl.where(latest != 0, start + degree - count, start), real)
     tl.store(degrees + i, degree, real)
     tl.store(counts + i + 1, tl.where(fanout < 0, degree, count), i < capacity)
     tl.store(counts + i, 0, i == 0)
@@ -54,7 +67,7 @@ def count_edges(
 
 @kernel()
 def choose_edges(
-    frontier: tl.tensor,
+    streams: tl.tensor,
     starts: tl.tensor,
     degrees: tl.tensor,
     offsets: tl.tensor,
@@ -69,13 +82,13 @@ def choose_edges(
     i = span(NODES)
     degree = tl.load(degrees + i, i < size, 0)
     live = degree > fanout
-    node = tl.load(frontier + i, live, 0)
+    stream = tl.load(streams + i, live, 0)
     slot = tl.arange(0, SLOTS)[None, :]
     chosen = tl.full((NODES, SLOTS), -1, tl.int64)
     j = fanout * 0
     while j < fanout:
         top = degree - fanout + j
-        choice = _draw(key, node, j, top + 1)
+        choice = _draw(key, stream, j, top + 1)
         taken = tl.max((chosen == choice[:, None]).to(tl.int32), 1) > 0
         chosen = tl.where(slot == j, tl.where(taken, top, choice)[:, None], chosen)
         j += 1
@@ -88,7 +101,9 @@ def choose_edges(
 def read_edges(
     indptr: tl.tensor,
     indices: tl.tensor,
+    order: tl.tensor,
     frontier: tl.tensor,
+    streams: tl.tensor,
     starts: tl.tensor,
     degrees: tl.tensor,
     offsets: tl.tensor,
@@ -101,11 +116,17 @@ def read_edges(
     top_bit: tl.int64,
     total: tl.int64,
     key: tl.int64,
+    most: tl.int64,
     REPLACE: tl.constexpr,
     MASKED: tl.constexpr,
+    ORDERED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A lane for each edge, so that a hub is spread over many programs."""
+    """A lane for each edge, so that a hub is spread over many programs.
+
+    It draws them itself with `REPLACE`. Otherwise a node with more than `most` edges has had its
+    ranks chosen, and another takes them from its start.
+    """
     edge = span(BLOCK)
     real = edge < total
     # The edge's node is the last whose offset is not above it.
@@ -117,9 +138,9 @@ def read_edges(
     first = tl.load(offsets + i, real, 0)
     start, degree = tl.load(starts + i, real, 0), tl.load(degrees + i, real, 0)
     if REPLACE:
-        position = start + _draw(key, tl.load(frontier + i, real, 0), edge - first, degree)
+        position = start + _draw(key, tl.load(streams + i, real, 0), edge - first, degree)
     else:
-        chosen = real & (tl.load(offsets + i + 1, real, 0) - first < degree)
+        chosen = real & (degree > most)
         earlier = tl.load(positions + edge, chosen, 0).to(tl.int64)
         position = tl.where(chosen, earlier, start + edge - first)
     position += count_below(gaps, 1, num_hidden, position + 1)
@@ -127,5 +148,7 @@ def read_edges(
         at = indptr + tl.load(frontier + i, real, 0)
         low, high = tl.load(at, real, 0).to(tl.int64), tl.load(at + 1, real, 0).to(tl.int64)
         position = select(kept, position, low, high, real)
+    if ORDERED:
+        position = tl.load(order + position, real, 0).to(tl.int64)
     tl.store(positions + edge, position, real)
     tl.store(neighbors + edge, tl.load(indices + position, real, 0), real)

@@ -16,12 +16,10 @@ def _keys(
     node: tl.tensor,
     position: tl.tensor,
     stop: tl.tensor,
-    entered: tl.tensor,
-    BY_SOURCE: tl.constexpr,
     WEIGHTED: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tensor:
-    """The keys of a tile of a node's edges, after `entered` eligible ones; -1 if ineligible."""
+    """The keys of a tile of a node's edges; -1 if ineligible."""
     indices, weights, logs, kept, hidden, num_hidden, begin = graph
     key, next_key, phase_key, moved = priorities
     live, number = position < stop, position
@@ -34,17 +32,14 @@ def _keys(
         weight = tl.load(weights + position, live, 0)
         live &= weight > 0
     state = mix(unsigned(key) + unsigned(node) * GOLDEN)
-    if BY_SOURCE:
-        source = tl.load(indices + position, live, 0).to(tl.int64)
-        copy = live & (tl.load(indices + position - 1, live & (position > begin), -1) == source)
-        earlier = tl.where(copy, position - begin, 0)
-        earlier -= count_below(indices + begin, 1, earlier, source)
-        source = unsigned(source) * GOLDEN
-        phase = (mix(unsigned(phase_key) + source) >> 32).to(tl.int64)
-        bits = mix(unsigned(tl.where(phase < moved, next_key, key)) + source)
-        bits ^= tl.where(copy, mix(state + unsigned(earlier) * GOLDEN) >> 54 << 32, 0)
-    else:
-        bits = mix(state + unsigned(entered + tl.cumsum(live.to(tl.int64), 0)) * GOLDEN)
+    source = tl.load(indices + position, live, 0).to(tl.int64)
+    copy = live & (tl.load(indices + position - 1, live & (position > begin), -1) == source)
+    earlier = tl.where(copy, position - begin, 0)
+    earlier -= count_below(indices + begin, 1, earlier, source)
+    source = unsigned(source) * GOLDEN
+    phase = (mix(unsigned(phase_key) + source) >> 32).to(tl.int64)
+    bits = mix(unsigned(tl.where(phase < moved, next_key, key)) + source)
+    bits ^= tl.where(copy, mix(state + unsigned(earlier) * GOLDEN) >> 54 << 32, 0)
     keys = (bits >> 1).to(tl.int64)
     if WEIGHTED:
         form = (4294967296 - (keys >> 31)).to(tl.float64).to(tl.int64, bitcast=True)
@@ -77,7 +72,6 @@ def select_edges(
     phase_key: tl.int64,
     moved: tl.int64,
     LIST: tl.constexpr,
-    BY_SOURCE: tl.constexpr,
     WEIGHTED: tl.constexpr,
     MASKED: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -104,7 +98,7 @@ def select_edges(
         places = -1 - slot.to(tl.int64)
     while start < stop:
         position = start + tl.arange(0, TILE)
-        keys = _keys(graph, priorities, node, position, stop, entered, BY_SOURCE, WEIGHTED, MASKED)
+        keys = _keys(graph, priorities, node, position, stop, WEIGHTED, MASKED)
         entered += tl.sum((keys >= 0).to(tl.int64))
         if LIST:
             won = (keys >= 0) & ((keys < bar) | ((keys == bar) & (position <= last)))

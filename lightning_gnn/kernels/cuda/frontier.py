@@ -1,0 +1,59 @@
+"""As `kernels.cpu.frontier`, from a stable sort of the known ids and then the sampled ones.
+
+`origins` has each sorted id's place before the sort. A known id leads its equals.
+"""
+
+import triton.language as tl
+
+from lightning_gnn.kernels.cuda.jit import kernel, span
+
+
+@kernel()
+def mark_firsts(
+    ids: tl.tensor,
+    origins: tl.tensor,
+    marks: tl.tensor,
+    num_known: tl.int64,
+    size: tl.int64,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The high word counts a distinct id, and the low word a new one, so one sum gives both."""
+    i = span(BLOCK)
+    is_first = tl.load(ids + i, i < size, 0) != tl.load(ids + i - 1, (i > 0) & (i < size), -1)
+    is_new = is_first & (tl.load(origins + i, i < size, 0) >= num_known)
+    tl.store(marks + i, (is_first.to(tl.int64) << 32) + is_new.to(tl.int64), i < size)
+
+
+@kernel()
+def label_firsts(
+    ids: tl.tensor,
+    origins: tl.tensor,
+    sums: tl.tensor,
+    labels: tl.tensor,
+    frontier: tl.tensor,
+    num_known: tl.int64,
+    size: tl.int64,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Put each distinct id into the `frontier`, and its position there into `labels`, by rank."""
+    i = span(BLOCK)
+    total = tl.load(sums + i, i < size, 0)
+    is_first = (i < size) & (total != tl.load(sums + i - 1, (i > 0) & (i < size), 0))
+    origin = tl.load(origins + i, is_first, 0)
+    label = tl.where(origin < num_known, origin, num_known + (total & 0xFFFFFFFF) - 1)
+    tl.store(labels + (total >> 32) - 1, label, is_first)
+    tl.store(frontier + label, tl.load(ids + i, is_first, 0), is_first)
+
+
+@kernel()
+def relabel(
+    origins: tl.tensor,
+    sums: tl.tensor,
+    labels: tl.tensor,
+    positions: tl.tensor,
+    size: tl.int64,
+    BLOCK: tl.constexpr,
+) -> None:
+    i = span(BLOCK)
+    label = tl.load(labels + (tl.load(sums + i, i < size, 0) >> 32) - 1, i < size, 0)
+    tl.store(positions + tl.load(origins + i, i < size, 0), label, i < size)
