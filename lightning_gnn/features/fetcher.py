@@ -16,7 +16,8 @@ class Fetcher(Generic[K]):
     """Reads the same features from every batch's frames, which are keyed by type or relation."""
 
     def __init__(self, names: Mapping[K, Iterable[str]]) -> None:
-        self.names = {key: list(values) for key, values in names.items()}
+        listed = {key: list(values) for key, values in names.items()}
+        self.names = {key: values for key, values in listed.items() if values}
 
     @classmethod
     def select(

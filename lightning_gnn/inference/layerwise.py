@@ -243,11 +243,13 @@ class _EmbedModule(ExportModule):
 
 def _carry_over(block: Block, chunk: NodeChunk, carried: dict[Relation, dict[str, Tensor]]) -> None:
     """Give the layers what they have summed over the earlier pieces of a hub's edges."""
+    carrying = {}
     for relation, edges in block.edges.items():
         if chunk.piece == 0:
             carried[relation] = {}
         adjacency = replace(edges.adjacency, carry=carried[relation])
-        block.edges[relation] = replace(edges, adjacency=adjacency)
+        carrying[relation] = replace(edges, adjacency=adjacency)
+    block.edges = carrying
 
 
 @contextmanager

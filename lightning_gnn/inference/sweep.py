@@ -1,6 +1,6 @@
 """One layer's pass over whole neighbourhoods, in chunks of bounded size."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -73,14 +73,20 @@ class ChunkSampler(Sampler):
         self._chunks = chunks
         self._relations = relations
 
+    def sample_relations(
+        self, hop: int, frontier: dict[str, NodeSet], context: SamplingContext
+    ) -> Iterable[Neighbors]:
+        if self._chunks[context.step].pieces > 1:
+            return super().sample_relations(hop, frontier, context)
+        fanouts = dict.fromkeys(context.relations, 0) | dict.fromkeys(self._relations, -1)
+        return context.all_neighbors(frontier, fanouts)
+
     def sample_hop(
         self, hop: int, nodes: NodeSet, relation: Relation, context: SamplingContext
     ) -> Neighbors:
         if relation not in self._relations:
             return context.neighbors(nodes, relation, fanout=0)
         chunk = self._chunks[context.step]
-        if chunk.pieces == 1:
-            return context.neighbors(nodes, relation)
         degrees = context.degrees(nodes, relation)
         start = degrees * chunk.piece // chunk.pieces
         stop = degrees * (chunk.piece + 1) // chunk.pieces

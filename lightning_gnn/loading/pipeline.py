@@ -110,7 +110,7 @@ class Pipeline:
             inputs = {name: nodes.features for name, nodes in batch.sources.items()}
             columns = runtime.node_fetcher.columns(inputs, runtime.lazy)
             for block in batch.structure.blocks:
-                edges = {relation: each.features for relation, each in block.edges.items()}
+                edges = {r: block.edges[r].features for r in runtime.edge_fetcher.names}
                 columns += runtime.edge_fetcher.columns(edges)
             allocate = None if placed.store else runtime.pool.tensor
             fetch_with_placeholders(batch, columns, runtime.float_dtype, placed.locate, allocate)

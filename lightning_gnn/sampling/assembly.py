@@ -1,5 +1,7 @@
 """From a sampled subgraph to `Block`s, whose features are lazy."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,8 +14,9 @@ from lightning_gnn.sampling.adjacency import Adjacency
 from lightning_gnn.sampling.block import Block, Edges, Nodes
 from lightning_gnn.sampling.message_graph import HiddenEnds, MessageGraph
 from lightning_gnn.sampling.node_set import NodeSet
+from lightning_gnn.sampling.on_demand import OnDemand
 from lightning_gnn.sampling.self_loops import BlockLoops
-from lightning_gnn.sampling.subgraph import HopEdges, Subgraph
+from lightning_gnn.sampling.subgraph import HopEdges, SampledHop, Subgraph
 
 
 class Assembler:
@@ -49,15 +52,20 @@ class Assembler:
             # A block that reads the inputs shares them, so that their features are fetched once.
             is_first = not blocks and hop.exchange_plan is None
             sources = inputs if is_first or subgraph.is_induced else self._nodes(hop.sources)
-            edges = {
-                relation: self._edges(
-                    relation, sampled, sources[relation[0]], hidden_ends.get(relation)
-                )
-                for relation, sampled in hop.edges.items()
-            }
-            dst_counts = {name: len(nodes.rows) for name, nodes in hop.destinations.items()}
-            blocks.append(Block(self._graph.schema, sources, dst_counts, edges, hop.exchange_plan))
+            blocks.append(self._block(hop, sources, hidden_ends))
         return blocks, inputs
+
+    def _block(
+        self, hop: SampledHop, sources: dict[str, Nodes], hidden_ends: dict[Relation, HiddenEnds]
+    ) -> Block:
+        def edges_of(relation: Relation) -> Edges:
+            hidden = hidden_ends.get(relation)
+            return self._edges(relation, hop.edges[relation], sources[relation[0]], hidden)
+
+        dst_counts = {name: len(nodes.rows) for name, nodes in hop.destinations.items()}
+        runs = None if hop.runs is None else replace(hop.runs, triton=self._triton)
+        edges = OnDemand(hop.edges, edges_of)
+        return Block(self._graph.schema, sources, dst_counts, edges, hop.exchange_plan, runs)
 
     def _nodes(self, sets: dict[str, NodeSet]) -> dict[str, Nodes]:
         nodes = {}

@@ -14,6 +14,7 @@ from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.kernels.eager import eager_members
 from lightning_gnn.sampling.adjacency import Adjacency
+from lightning_gnn.sampling.runs import Runs
 from lightning_gnn.sampling.typed_rows import ByRelation, ByType, H, T, head, like, take_rows
 
 
@@ -73,8 +74,9 @@ class Block:
         schema: Schema,
         sources: dict[str, Nodes],
         dst_counts: dict[str, int],
-        edges: dict[Relation, Edges],
+        edges: Mapping[Relation, Edges],
         exchange_plan: ExchangePlan | None,
+        runs: Runs | None = None,
     ) -> None:
         self.schema = schema
         # The typed form, whatever the graph. Users see it through the properties.
@@ -82,6 +84,15 @@ class Block:
         self.dst_counts = dst_counts
         self.edges = edges
         self.exchange_plan = exchange_plan
+        self._runs = runs
+
+    @property
+    def runs(self) -> Runs:
+        """The edges of all relations at once."""
+        if self._runs is None:
+            adjacencies = {relation: edges.adjacency for relation, edges in self.edges.items()}
+            self._runs = Runs.of(adjacencies, self.dst_counts)
+        return self._runs
 
     def inputs(self, h: H) -> tuple[H, H]:
         """Split a layer's input into the rows of its sources and of its destinations.
@@ -163,7 +174,8 @@ class Block:
             sources = {name: nodes.moved(move) for name, nodes in self.sources.items()}
         edges = {r: edges.moved(move, sources[r[0]].ids) for r, edges in self.edges.items()}
         plan = None if self.exchange_plan is None else self.exchange_plan.moved(move)
-        return Block(self.schema, sources, self.dst_counts, edges, plan)
+        runs = None if self._runs is None else self._runs.moved(move)
+        return Block(self.schema, sources, self.dst_counts, edges, plan, runs)
 
     @cached_property
     def _edge_index(self) -> dict[Relation, Tensor]:

@@ -1,6 +1,6 @@
 """What a sampler can do while it makes one batch."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from lightning_gnn.graph.stores import as_ids
 from lightning_gnn.kernels.cpu.rng import GOLDEN, derive_key, mix_all
 from lightning_gnn.kernels.interface import Ids
 from lightning_gnn.sampling import drawing, joining
+from lightning_gnn.sampling.merged import MergedNeighbors, add_merged_hop, draw_merged, merged_for
 from lightning_gnn.sampling.neighbors import Neighbors
 from lightning_gnn.sampling.node_set import NodeSet, require_host, rows_of
 from lightning_gnn.sampling.state import BatchState
@@ -153,6 +154,42 @@ class SamplingContext:
         options = drawing.DrawOptions(fanout, purpose, replace, weighted, latest)
         return drawing.draw_independently(self._state, nodes, relation, options)
 
+    def all_neighbors(
+        self,
+        frontier: Mapping[str, NodeSet],
+        fanout: int | Mapping[Relation, int] = -1,
+        *,
+        purpose: int | str = 0,
+        replace: bool = False,
+        weighted: bool = False,
+        latest: bool = False,
+    ) -> Iterable[Neighbors]:
+        """Draw as `neighbors` does, in every relation. With many relations this is far faster.
+
+        Args:
+            frontier: A set for each node type, such as `subgraph.frontier`.
+            fanout: One for all relations, or one for each of `relations`.
+            purpose, replace, weighted, latest: As for `neighbors`.
+
+        Returns:
+            The edges of each relation. Give them to `expand` as they are.
+        """
+        state = self._state
+        if isinstance(fanout, Mapping):
+            fanouts = {r: check_int(f"The fanout of {r}", fanout.get(r), -1) for r in state.stores}
+        else:
+            fanouts = dict.fromkeys(state.stores, check_int("fanout", fanout, -1))
+        merged = None if weighted or latest else merged_for(state, frontier)
+        if merged is not None:
+            by_number = np.fromiter(map(fanouts.__getitem__, merged.numbers), np.int64)
+            if not replace or by_number.min() >= 0:
+                return draw_merged(state, merged, frontier, by_number, purpose, replace)
+        options = {"replace": replace, "weighted": weighted, "latest": latest}
+        return [
+            self.neighbors(frontier[relation[2]], relation, count, purpose=purpose, **options)
+            for relation, count in fanouts.items()
+        ]
+
     def shared_neighbors(
         self,
         nodes: NodeSet,
@@ -267,6 +304,8 @@ class SamplingContext:
         """
         if subgraph.is_induced:
             raise InputError("An induced subgraph is finished. Expand one from `context.start()`.")
+        if isinstance(edges, MergedNeighbors) and edges.frontier is subgraph.frontier:
+            return add_merged_hop(self._state, subgraph, edges)
         by_relation: dict[Relation, Neighbors] = {}
         for found in edges:
             is_fitting = (

@@ -60,6 +60,13 @@ def fanout_of(entry: HopFanouts, relation: Relation, schema: Schema) -> int:
     return named[relation] if relation in named else entry[_OTHERS]
 
 
+def by_relation(entry: HopFanouts, schema: Schema) -> int | dict[Relation, int]:
+    """One hop's fan-outs, as `context.all_neighbors` takes them."""
+    if isinstance(entry, int):
+        return entry
+    return dict.fromkeys(schema.relations, entry.get(_OTHERS, 0)) | _named(entry, schema)
+
+
 def _named(entry: dict[Any, int], schema: Schema) -> dict[Relation, int]:
     return {
         schema.flowing(schema.relation(key)): fanout

@@ -15,6 +15,7 @@ from lightning_gnn.kernels.cpu.induced import NO_CUTOFFS, Cutoffs, GroupedNodes,
 from lightning_gnn.kernels.interface import Ids, Kernels
 from lightning_gnn.sampling.neighbors import Neighbors
 from lightning_gnn.sampling.node_set import NodeSet, require_host, rows_of
+from lightning_gnn.sampling.runs import Runs
 from lightning_gnn.sampling.state import BatchState, routing_tag
 from lightning_gnn.sampling.subgraph import HopEdges, SampledHop, Subgraph
 
@@ -29,8 +30,11 @@ def add_hop(state: BatchState, subgraph: Subgraph, found: dict[Relation, Neighbo
 
     sources: dict[str, Ids] = {}
     indices: dict[Relation, Tensor] = {}
-    for node_type, nodes in frontier.items():
-        relations = [relation for relation in found if relation[0] == node_type]
+    by_source: dict[str, list[Relation]] = {node_type: [] for node_type in frontier}
+    for relation in found:
+        by_source[relation[0]].append(relation)
+    for node_type, relations in by_source.items():
+        nodes = frontier[node_type]
         sources[node_type], local = _add_sources(state, nodes, [found[r] for r in relations])
         indices.update(zip(relations, local))
 
@@ -48,7 +52,11 @@ def route_hop(state: BatchState, subgraph: Subgraph, sources: dict[str, Ids]) ->
 
 
 def with_hop(
-    state: BatchState, subgraph: Subgraph, routed: RoutedIds, edges: Mapping[Relation, HopEdges]
+    state: BatchState,
+    subgraph: Subgraph,
+    routed: RoutedIds,
+    edges: Mapping[Relation, HopEdges],
+    runs: Runs | None = None,
 ) -> Subgraph:
     def node_sets(rows: dict[str, Ids]) -> dict[str, NodeSet]:
         if state.time_index is None:
@@ -57,7 +65,7 @@ def with_hop(
 
     wanted = node_sets(routed.wanted)
     owned = wanted if routed.route is None else node_sets(routed.owned)
-    hop = SampledHop(subgraph.frontier, wanted, edges, routed.route)
+    hop = SampledHop(subgraph.frontier, wanted, edges, routed.route, runs)
     return Subgraph(owned, (*subgraph.hops, hop))
 
 

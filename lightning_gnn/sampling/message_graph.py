@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_gnn.graph.edge_orders import has_times, has_weights
 from lightning_gnn.graph.graph import Graph
+from lightning_gnn.graph.merged import MergedRelations
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.graph.stores import split_ids
 from lightning_gnn.kernels.cpu.bits import BitSet
@@ -61,6 +62,7 @@ class MessageGraph:
         self._graph = graph
         self._kept: dict[Relation, BitSet] = {}
         self._kept_flowing: dict[Relation, BitSet] = {}
+        self._kept_merged: BitSet | None = None
         self._ordered: dict[tuple[Relation, bool, bool], OrderedEdges] = {}
         self.out_degree = {r: store.out_degree for r, store in graph.flow.edge_stores.items()}
         for name, edges in (held_out or {}).items():
@@ -104,6 +106,22 @@ class MessageGraph:
             kept = self._kept_flowing.get(relation)
             self._ordered[key] = OrderedEdges(self._graph, relation, kept, by_time, by_weight)
         return self._ordered[key]
+
+    def merged_mask(self, merged: MergedRelations, hidden: dict[Relation, HiddenEnds]) -> EdgeMask:
+        """One step's mask over the edges of all relations."""
+        first_edges = merged.first_edges
+        if self._kept_flowing and self._kept_merged is None:
+            held_out = (
+                first_edges[merged.numbers[relation]] + positions
+                for relation, kept in self._kept_flowing.items()
+                for positions in (~kept).parts()
+            )
+            self._kept_merged = ~BitSet.of(held_out, int(first_edges[-1]))
+        parts = [first_edges[merged.numbers[r]] + ends.positions for r, ends in hidden.items()]
+        positions = np.sort(np.concatenate(parts)) if parts else NO_MASK.hidden
+        if self._kept_merged is None:
+            return EdgeMask(hidden=positions)
+        return EdgeMask(self._kept_merged.table, self._kept_merged.ranks(positions))
 
     def kept(self, relation: Relation) -> np.ndarray:
         """As `EdgeMask.kept`."""

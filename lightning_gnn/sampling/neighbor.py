@@ -1,5 +1,7 @@
 """The samplers that draw up to a fan-out of each node's edges, hop by hop."""
 
+from collections.abc import Iterable
+
 from lightning_gnn.errors import check_choice, check_int
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation, Schema
@@ -7,6 +9,7 @@ from lightning_gnn.sampling.context import SamplingContext
 from lightning_gnn.sampling.drawing import MAX_GPU_FANOUT
 from lightning_gnn.sampling.fanouts import (
     Fanouts,
+    by_relation,
     check_draw_options,
     check_fanouts,
     fanout_of,
@@ -83,6 +86,20 @@ class NeighborSampler(_FanoutSampler):
         check_draw_options(replace, weighted, temporal)
         self.replace = bool(replace)
         self.temporal = temporal
+
+    def sample_relations(
+        self, hop: int, frontier: dict[str, NodeSet], context: SamplingContext
+    ) -> Iterable[Neighbors]:
+        if type(self).sample_hop is not NeighborSampler.sample_hop:
+            return super().sample_relations(hop, frontier, context)
+        return context.all_neighbors(
+            frontier,
+            by_relation(self.fanouts[hop], context.graph.schema),
+            purpose=hop,
+            replace=self.replace,
+            weighted=self.weighted,
+            latest=self.temporal == "latest",
+        )
 
     def sample_hop(
         self, hop: int, nodes: NodeSet, relation: Relation, context: SamplingContext

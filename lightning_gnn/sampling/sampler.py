@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -19,6 +20,8 @@ from lightning_gnn.sampling.subgraph import Subgraph
 
 if TYPE_CHECKING:
     from lightning_gnn.loading.batch import Batch
+
+_DRAWING_METHODS = ("sample", "sample_relations", "sample_hop")
 
 
 class Hop:
@@ -75,19 +78,20 @@ class Hop:
 
 
 class Sampler:
-    """The base of all samplers. Define one of three methods, each more general than the next.
+    """The base of all samplers. Define one of four methods, each more general than the next.
 
     `sample` makes the whole structure of a batch. By default it goes hop by hop, and asks
-    `sample_hop` for each relation's edges. That, by default, shows all edges to `choose`.
-    They are called from several threads, so they must not change the sampler.
+    `sample_relations` for a hop's edges. That asks `sample_hop` for each relation's, which shows
+    all of them to `choose`. They are called from several threads, so they must not change the
+    sampler.
 
     Args:
         num_hops: The number of `batch.blocks`. An induced subgraph serves other depths too.
 
     Attributes:
         supports_gpu: Whether it can run on a GPU: it calls only the context's `neighbors`,
-            `shared_neighbors`, `start` and `expand`, and does not look at their results.
-            If false, the default, it is placed on the CPU.
+            `all_neighbors`, `shared_neighbors`, `start` and `expand`, and does not look at their
+            results. If false, the default, it is placed on the CPU.
         supports_cooperation: Whether it can run in cooperative mode: it draws only for the nodes
             of a frontier, and every rank calls `expand` equally often. By default this is true
             unless you define `sample`. If false, cooperative mode is refused.
@@ -117,7 +121,7 @@ class Sampler:
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         # New sampling code may not keep what its base has declared, so it must say so itself.
-        if _is_newer(cls, "sample", "supports_gpu") or _is_newer(cls, "sample_hop", "supports_gpu"):
+        if any(_is_newer(cls, method, "supports_gpu") for method in _DRAWING_METHODS):
             cls.supports_gpu = False
         if _is_newer(cls, "sample", "supports_cooperation"):
             cls.supports_cooperation = False
@@ -140,12 +144,27 @@ class Sampler:
         """
         subgraph = context.start()
         for hop in range(self.num_hops):
-            edges = [
-                self.sample_hop(hop, subgraph.frontier[relation[2]], relation, context)
-                for relation in context.relations
-            ]
+            edges = self.sample_relations(hop, subgraph.frontier, context)
             subgraph = context.expand(subgraph, edges)
         return subgraph
+
+    def sample_relations(
+        self, hop: int, frontier: dict[str, NodeSet], context: SamplingContext
+    ) -> Iterable[Neighbors]:
+        """Draw every relation's edges for one hop.
+
+        Args:
+            hop: Its number, which is 0 next to the seeds.
+            frontier: By type, the nodes to expand.
+            context: The graph as this batch may see it.
+
+        Returns:
+            What `context.expand` takes, such as `context.all_neighbors(frontier, 10, purpose=hop)`.
+        """
+        return [
+            self.sample_hop(hop, frontier[relation[2]], relation, context)
+            for relation in context.relations
+        ]
 
     def sample_hop(
         self, hop: int, nodes: NodeSet, relation: Relation, context: SamplingContext
@@ -198,14 +217,14 @@ class Sampler:
         Args:
             graph: The graph that will be sampled.
         """
-        methods = ("sample", "sample_hop", "choose")
+        methods = (*_DRAWING_METHODS, "choose")
         is_undefined = all(
             getattr(getattr(self, name), "__func__", None) is getattr(Sampler, name)
             for name in methods
         )
         if is_undefined and self.num_hops > 0:
             raise InputError(f"{type(self).__name__} must define one of the methods {methods}.")
-        drawers = [_definer(type(self), name) for name in ("sample", "sample_hop")]
+        drawers = [_definer(type(self), name) for name in _DRAWING_METHODS]
         is_shipped = any(d is not Sampler and d.__module__.startswith(__package__) for d in drawers)
         if is_shipped and _definer(type(self), "choose") is not Sampler:
             raise InputError(f"{type(self).__name__}.choose would never run. Subclass `Sampler`.")

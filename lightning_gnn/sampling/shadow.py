@@ -5,9 +5,9 @@ from lightning_gnn.graph.graph import Graph
 from lightning_gnn.sampling.context import SamplingContext
 from lightning_gnn.sampling.fanouts import (
     Fanouts,
+    by_relation,
     check_draw_options,
     check_fanouts,
-    fanout_of,
     parse_fanouts,
 )
 from lightning_gnn.sampling.node_set import NodeSet
@@ -75,16 +75,12 @@ class ShadowSampler(Sampler):
     def _neighbors(
         self, hop: int, frontier: dict[str, NodeSet], context: SamplingContext
     ) -> list[NodeSet]:
-        found = []
-        for relation in context.relations:
-            edges = context.neighbors(
-                frontier[relation[2]],
-                relation,
-                fanout_of(self.fanouts[hop], relation, context.graph.schema),
-                purpose=hop,
-                replace=self.replace,
-                weighted=self.weighted,
-                latest=self.temporal == "latest",
-            )
-            found.append(edges.sources)
-        return found
+        edges = context.all_neighbors(
+            frontier,
+            by_relation(self.fanouts[hop], context.graph.schema),
+            purpose=hop,
+            replace=self.replace,
+            weighted=self.weighted,
+            latest=self.temporal == "latest",
+        )
+        return [each.sources for each in edges]

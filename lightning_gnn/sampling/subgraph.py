@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_gnn.distributed.routing import ExchangePlan
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.sampling.node_set import NodeSet
+from lightning_gnn.sampling.runs import Runs
 
 
 class HopEdges(NamedTuple):
@@ -27,6 +28,7 @@ class SampledHop(NamedTuple):
     sources: dict[str, NodeSet]
     edges: Mapping[Relation, HopEdges]
     exchange_plan: ExchangePlan | None = None  # in cooperative mode
+    runs: Runs | None = None  # if all relations were drawn at once
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,137 @@
+"""GraphSAGE on many relations at once, with their weights stacked."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_gnn.graph.merged import relations_by_source
+from lightning_gnn.graph.schema import Relation
+from lightning_gnn.kernels.eager import eager
+from lightning_gnn.lightning_glue.stacking import StackedParameters, stack_weights
+from lightning_gnn.nn.aggregation import Rows, aggregate, dense
+from lightning_gnn.nn.layers import SAGEConv
+from lightning_gnn.sampling.adjacency import Adjacency
+from lightning_gnn.sampling.runs import Runs
+
+_TILES_PER_RELATION = 4  # on average. Fewer would pad more, and more would copy more weights.
+
+
+class _Tiles(NamedTuple):
+    """Some relations' runs, padded with empty ones so that each tile has only one relation's."""
+
+    size: int
+    relations: np.ndarray  # of each tile, from the first of these relations
+    runs: np.ndarray  # [tiles * size + 1]: padded run i has the edges from that of `runs[i]`
+    shifts: np.ndarray  # by relation: from a run's number to its padded one
+
+
+class StackedSAGEConv(nn.Module, StackedParameters):
+    """The sum of a `SAGEConv` on each relation, in a few kernel calls for each node type.
+
+    A relation's map of the neighbours' mean is applied only where it has edges. The maps of the
+    nodes' own rows are added up first, and applied once.
+    """
+
+    def __init__(self, convs: Mapping[Relation, SAGEConv], in_sizes: Mapping[str, int]) -> None:
+        super().__init__()
+        self.relations = sorted(convs)
+        self.in_sizes = dict(in_sizes)
+        self.out_size = next(iter(convs.values())).linear.out_features
+        self._by_source = relations_by_source(self.relations)
+        self._into = Counter(relation[2] for relation in self.relations)
+        # Each has its relations' maps one below the other.
+        self.neighbors = nn.ModuleList(
+            self._blank(name, len(numbers), bias=False) for name, numbers in self._by_source.items()
+        )
+        self.roots = nn.ModuleList(self._blank(t, n, bias=True) for t, n in self._into.items())
+        self.register_load_state_dict_pre_hook(stack_weights)
+        apart = nn.ModuleList(convs[relation] for relation in self.relations)
+        self.load_state_dict(apart.state_dict(prefix="layers."), assign=True)
+
+    @eager
+    def forward(
+        self, src: Mapping[str, Rows], dst: Mapping[str, Rows], runs: Runs
+    ) -> dict[str, Tensor]:
+        """`dst` has every type, in the schema's order. The result has those that edges lead to."""
+        messages, shifts, done = [], [], 0
+        for (name, numbers), linear in zip(self._by_source.items(), self.neighbors):
+            tiles = _tiles(runs.bounds[numbers.start : numbers.stop + 1])
+            edges = slice(runs.edge_bounds[numbers.start], runs.edge_bounds[numbers.stop])
+            messages.append(self._messages(src[name], runs, edges, tiles, linear))
+            shifts.append(tiles.shifts + done)
+            done += len(messages[-1])
+
+        device = runs.indices.device
+        padded = np.arange(runs.bounds[-1]) + np.concatenate(shifts).repeat(np.diff(runs.bounds))
+        by_row = torch.from_numpy(padded).to(device, torch.int32).index_select(0, runs.by_row)
+        gathering = Adjacency(runs.row_bounds, by_row, done, triton=runs.triton, carry=runs.carry)
+        totals = aggregate(messages[0] if len(messages) == 1 else torch.cat(messages), gathering)
+        by_type = dict(zip(dst, totals.split([len(rows) for rows in dst.values()])))
+        return self.add_roots(by_type, dst)
+
+    def add_roots(self, totals: Mapping[str, Tensor], dst: Mapping[str, Rows]) -> dict[str, Tensor]:
+        out = {}
+        for (name, count), root in zip(self._into.items(), self.roots):
+            weight = root.weight.unflatten(0, (count, -1)).sum(0)
+            bias = root.bias.unflatten(0, (count, -1)).sum(0)
+            out[name] = nn.functional.linear(dense(dst[name]), weight, bias) + totals[name]
+        return out
+
+    def _messages(self, src: Rows, runs: Runs, edges: slice, tiles: _Tiles, linear: Any) -> Tensor:
+        """For each padded run, its relation's map of its sources' mean."""
+        device = runs.indices.device
+        numbers = torch.from_numpy(tiles.runs).to(device)
+        indptr = runs.indptr.index_select(0, numbers) - edges.start
+        counts = indptr.diff()
+        if runs.carry is not None and len(counts):  # a piece of a hub's edges
+            counts = runs.degrees[numbers[:-1].clamp(max=len(runs.degrees) - 1)]
+        scale = 1 / counts.clamp(min=1).to(torch.promote_types(src.dtype, torch.float32))
+        adjacency = Adjacency(indptr, runs.indices[edges], len(src), triton=runs.triton)
+        means = aggregate(src, adjacency, scale).unflatten(0, (len(tiles.relations), tiles.size))
+        weights = linear.weight.unflatten(0, (-1, self.out_size))
+        weights = weights.index_select(0, torch.from_numpy(tiles.relations).to(device))
+        return torch.bmm(means, weights.transpose(1, 2)).flatten(0, 1)
+
+    def _blank(self, node_type: str, count: int, bias: bool) -> nn.Linear:
+        return nn.Linear(self.in_sizes[node_type], count * self.out_size, bias, device="meta")
+
+    # The parameters as a `HeteroConv` of the same layers has them.
+
+    def separate_parameters(self) -> list[tuple[str, Tensor]]:
+        roots = dict(zip(self._into, cast(list[nn.Linear], self.roots)))
+        return [
+            (f"layers.{number}.linear.{kind}", getattr(roots[relation[2]], kind))
+            for number, relation in enumerate(self.relations)
+            for kind in ("weight", "bias")
+        ]
+
+    def stack(self, separate: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        sources, destinations = list(self._by_source), list(self._into)
+        parts: dict[str, list[Tensor]] = {}
+        for number, (source, _, destination) in enumerate(self.relations):
+            root = f"roots.{destinations.index(destination)}"
+            weight = separate.get(f"layers.{number}.linear.weight")
+            if weight is not None:
+                width = self.in_sizes[source]
+                neighbors = f"neighbors.{sources.index(source)}"
+                parts.setdefault(f"{neighbors}.weight", []).append(weight[:, :width])
+                parts.setdefault(f"{root}.weight", []).append(weight[:, width:])
+            bias = separate.get(f"layers.{number}.linear.bias")
+            if bias is not None:
+                parts.setdefault(f"{root}.bias", []).append(bias)
+        return {name: torch.cat(tensors) for name, tensors in parts.items()}
+
+
+def _tiles(bounds: np.ndarray) -> _Tiles:
+    counts = np.diff(bounds)
+    size = int(counts.sum()) // (_TILES_PER_RELATION * len(counts)) + 1
+    num_tiles = (counts + size - 1) // size
+    padded_counts = num_tiles * size
+    shifts = np.cumsum(padded_counts) - padded_counts - bounds[:-1]
+    runs = np.arange(padded_counts.sum()) - shifts.repeat(padded_counts)
+    runs = np.append(np.minimum(runs, bounds[1:].repeat(padded_counts)), bounds[-1])
+    return _Tiles(size, np.arange(len(counts)).repeat(num_tiles), runs, shifts)
