@@ -5,6 +5,7 @@ import inspect
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NoReturn
 
 import lightning as L
@@ -19,9 +20,11 @@ from lightning_gnn.containers import plain
 from lightning_gnn.distributed.group import CooperativeGroup
 from lightning_gnn.errors import InputError, check_choice, check_int, check_keys
 from lightning_gnn.features.fetcher import Fetcher, Selection
+from lightning_gnn.graph.aggregates import Aggregates
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import SPLITS, Schema
 from lightning_gnn.kernels.buffers import BufferPool
+from lightning_gnn.lightning_glue.aggregates import aggregates_of_run
 from lightning_gnn.lightning_glue.attachment import OLD_IMPORTS, check_trainer
 from lightning_gnn.lightning_glue.binding import ModuleBinder
 from lightning_gnn.lightning_glue.datasets import disconnect, meet
@@ -37,6 +40,7 @@ from lightning_gnn.placement.manager import PlacementManager
 from lightning_gnn.placement.placed import PlacedGraph
 from lightning_gnn.placement.placement import Placement
 from lightning_gnn.sampling.neighbor import NeighborSampler
+from lightning_gnn.sampling.precompute_rules import check_messages, is_precomputed
 from lightning_gnn.sampling.sampler import Sampler
 from lightning_gnn.tasks.node import NodeTask
 from lightning_gnn.tasks.seed_set import SeedSet
@@ -241,6 +245,7 @@ class GraphDataModule(L.LightningDataModule):
             self._split(split)
         if not trainer:
             return
+        self._aggregates.wanted = frozenset()  # an earlier model's
         self._place()
         if trainer.precision == "64-true":
             # Lightning widens the model only after loading a checkpoint, which would round it.
@@ -333,6 +338,7 @@ class GraphDataModule(L.LightningDataModule):
         other = copy.copy(self)
         other.task = task
         other._splits = splits
+        other._aggregates = self._aggregates
         other._cursor = Cursor()
         return other
 
@@ -369,7 +375,14 @@ class GraphDataModule(L.LightningDataModule):
 
     def _split(self, split: str) -> SeedSet:
         self.prepare_data()
-        return self._splits.required(split)
+        seeds = self._splits.required(split)
+        if is_precomputed(self.sampler if split == "train" else self.eval_sampler):
+            check_messages(seeds.messages, self.schema)
+        return seeds
+
+    @cached_property
+    def _aggregates(self) -> Aggregates:
+        return Aggregates(self.graph)
 
     def _select_features(self, schema: Schema) -> tuple[Fetcher[Any], Fetcher[Any]]:
         nodes = {name: node.features for name, node in schema.nodes.items()}
@@ -407,6 +420,7 @@ class GraphDataModule(L.LightningDataModule):
             threads=max(threads, self.num_workers),
             workers=self.num_workers,
             placed=self._place,
+            aggregates=self._aggregates,
             float_dtype=view.float_dtype,
             steps_done=view.steps_done,
             running=view.running is not None,
@@ -420,11 +434,13 @@ class GraphDataModule(L.LightningDataModule):
         view, samplers = TrainerView(self.trainer), (self.sampler, self.eval_sampler)
         device = view.device or self.device
         on_host = bool(self.num_workers or any(map(self.transforms.before_with, samplers)))
+        self._aggregates.wanted |= aggregates_of_run(view, self.schema, *samplers)
         return self._placement_manager.place(
             self.graph,
             self.placement,
             samplers,
             device,
+            aggregates=self._aggregates.wanted_arrays(),
             num_streams=self.prefetch,
             processes=view.local_processes,
             owner=view.world if view.group else None,

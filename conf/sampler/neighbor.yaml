@@ -4,3 +4,4 @@ eval_fanouts: null  # null: the same
 replace: false
 weighted: false
 temporal: null  # uniform or latest: only edges before each seed's time
+precompute: false  # true: the last fan-out becomes an exact aggregate, computed once

@@ -14,6 +14,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning_gnn.cli import factory, plots
 from lightning_gnn.cli.config import Config
 from lightning_gnn.cli.own_parts import TARGET
+from lightning_gnn.cli.precompute_advice import precompute_advice
 from lightning_gnn.cli.preparing import prepare
 from lightning_gnn.distributed.world import World
 from lightning_gnn.errors import InputError, check_int
@@ -34,12 +35,14 @@ class Timing:
     rows: float  # a step, on this rank
     placement: str
     epoch: int  # its steps
+    precompute: str | None  # the advice to use it, where it pays
 
 
 class _Watch(L.Callback):
     def __init__(self) -> None:
         self.ends: list[float] = []
         self.sizes: list[tuple[int, int]] = []
+        self.precompute: str | None = None
         self._stage = ExitStack()
 
     def on_train_batch_start(self, *_: Any) -> None:
@@ -52,6 +55,9 @@ class _Watch(L.Callback):
         self.ends.append(time.perf_counter())
         rows = sum(len(nodes.ids) for nodes in args[1].sources.values())
         self.sizes.append((args[1].global_batch_size, rows))
+        if len(self.ends) == 1:  # in the warm-up, which is not timed
+            data = trainer.datamodule  # type: ignore[attr-defined]
+            self.precompute = precompute_advice(data, model, args[1])
 
 
 def bench(config: Config) -> None:
@@ -112,7 +118,7 @@ def _measure(config: Config, strategy: str, steps: int, **loading: Any) -> Timin
     step = (stop - start) / count
     epoch = int(trainer.num_training_batches)
     stages["other"] = max(step - stages["wait"] - stages["model"] - stages["exchange"], 0)
-    return Timing(spans, step, stages, seeds, rows, data.placement_summary, epoch)
+    return Timing(spans, step, stages, seeds, rows, data.placement_summary, epoch, watch.precompute)
 
 
 def _report(runs: dict[str, Timing], best: str, alone: Timing) -> Iterator[str]:
@@ -153,6 +159,8 @@ def _advice(values: Any, runs: dict[str, Timing], best: str, alone: Timing) -> I
         yield f"- {fewer}, to read fewer rows"
         yield "- `dtype: float16` or `int8` in the spec, for smaller ones"
         yield "- a cache: data.placement.cache_bytes on a GPU, or cpu_cache_bytes over a disk"
+    if run.precompute and run.epoch >= _SHORT_EPOCH:
+        yield run.precompute
     if run.step < 0.02 and run.epoch >= 4 * _SHORT_EPOCH:
         size = 4 * values["data"]["batch_size"]
         yield f"- data.batch_size={size}: steps this short are mostly overhead"

@@ -17,6 +17,7 @@ class ExchangeTracker:
     blocks: list[ExchangePlan]  # outermost hop first
     outputs: ExchangePlan
     rows_fetched: int
+    first_block: int = 0  # 1 after a precomputed block, which has no plan
 
     @property
     def plans(self) -> list[ExchangePlan]:
@@ -29,7 +30,7 @@ class ExchangeTracker:
 
     def skipped(self) -> str | None:
         """The first exchange that was left out though its rows or edges were used, with the fix."""
-        for i, plan in enumerate(self.plans):
+        for i, plan in enumerate(self.plans, self.first_block):
             if plan.usage.needed and not plan.usage.exchanged:
                 call = "batch.outputs" if plan is self.outputs else f"batch.blocks[{i}].inputs"
                 return f"The model did not call `{call}(h)`. {FIX}"

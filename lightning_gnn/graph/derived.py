@@ -9,6 +9,7 @@ import math
 import mmap
 import os
 import shutil
+import tempfile
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,6 +20,7 @@ from typing import Any, Protocol
 import numpy as np
 from filelock import FileLock
 
+from lightning_gnn.errors import InputError
 from lightning_gnn.graph.storage import BUILDS, MANIFEST, Build, map_file, read_array
 from lightning_gnn.kernels.buffers import HUGE_PAGE
 
@@ -63,6 +65,31 @@ def derived_arrays(
         advice = f"Remove {folder}, which is then made again."
         arrays[path.stem] = read_array(map_file(path), path, advice)
         build.files[arrays[path.stem].ctypes.data] = path
+    return arrays
+
+
+def scratch_arrays(fill: Callable[[Create], None], in_memory: bool) -> dict[str, np.ndarray]:
+    """The arrays that `fill` creates, for this process alone.
+
+    Unless `in_memory`, they are mapped from files that have no name left, and so go when they do.
+    """
+    if in_memory:
+        return _in_memory(fill)
+    arrays: dict[str, np.ndarray] = {}
+
+    def create(name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        try:
+            user_cache().mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=user_cache()) as folder:
+                arrays[name] = _create_file(Path(folder), [], name, shape, dtype)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {user_cache()} ({error}). Make room there, or set "
+                "XDG_CACHE_HOME to a writable folder."
+            ) from None
+        return arrays[name]
+
+    fill(create)
     return arrays
 
 

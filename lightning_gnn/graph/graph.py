@@ -221,6 +221,14 @@ class Graph:
         """The file that one of the graph's arrays is mapped from. The array ends where it does."""
         return self._build.files.get(array.data_ptr()) if self._build else None
 
+    def has_built_feature(self, node_type: str, name: str) -> bool:
+        """Whether a node feature is the build's own of that name, and not from `with_features`."""
+        if not self._additions:
+            return self._build is not None
+        base, added, added_to, relation = self._additions
+        is_added = relation is None and self.schema.node_type(added_to) == node_type
+        return not (is_added and name in added) and base.has_built_feature(node_type, name)
+
     def num_nodes(self, node_type: str | None = None) -> int:
         """Count the nodes of a type.
 

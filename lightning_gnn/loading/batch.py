@@ -104,7 +104,8 @@ class Batch(TaskFields, TrackedBatch):
         if structure.output_plan:
             rows = sum(len(nodes.ids) for nodes in structure.inputs.values() if nodes.features)
             plans = [block.exchange_plan for block in structure.blocks if block.exchange_plan]
-            self._tracker = ExchangeTracker(plans, structure.output_plan, rows)
+            first = len(structure.blocks) - len(plans)
+            self._tracker = ExchangeTracker(plans, structure.output_plan, rows, first)
 
     @property
     def blocks(self) -> list[Block]:

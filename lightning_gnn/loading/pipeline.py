@@ -17,6 +17,7 @@ from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.backend import CpuKernels
 from lightning_gnn.kernels.cpu.rng import derive_key, shuffled_range
 from lightning_gnn.loading.batch import Batch
+from lightning_gnn.loading.precomputed_hop import PrecomputedHop
 from lightning_gnn.loading.prefetch import Job, Prefetcher
 from lightning_gnn.loading.settings import LoaderPlan, Runtime
 from lightning_gnn.loading.stages import apply_transforms, fetch_with_placeholders
@@ -25,6 +26,7 @@ from lightning_gnn.placement.host import feature_arrays
 from lightning_gnn.sampling.assembly import Assembler
 from lightning_gnn.sampling.message_graph import MessageGraph
 from lightning_gnn.sampling.position import Position
+from lightning_gnn.sampling.precompute_rules import is_precomputed
 from lightning_gnn.sampling.runner import SamplerRunner
 from lightning_gnn.tasks.seed_set import Step
 from lightning_gnn.tasks.seeds import Seeds, completed
@@ -59,6 +61,11 @@ class Pipeline:
         self._on_host = bool(self._before_fetch or runtime.workers)
         self._feature_ids = {id(array) for array in feature_arrays(plan.graph)}
         self._sampler = self._make_sampler()
+        self._precomputed: PrecomputedHop | None = None
+        if is_precomputed(plan.sampler):
+            self._precomputed = PrecomputedHop(
+                plan, runtime.aggregates, self._messages, self._placed
+            )
         self._workers = self._fork_workers() if runtime.workers else None
         self._prefetcher: Prefetcher[InFlight[Batch]] = Prefetcher(
             runtime.prefetch, runtime.threads
@@ -93,6 +100,8 @@ class Pipeline:
         with stage("sample"), stream:
             times = dict(seeds.times) if step.temporal else None
             structure = self._sampler.sample(seeds.outputs, times, seeds.hidden, step.position)
+            if self._precomputed:
+                structure = self._precomputed.add_block(structure, seeds)
             key = int(step.key("batch", step.number, step.share.start)) >> 1
             ranks = self._runtime.world.size
             batch = Batch(self._plan.graph, seeds, structure, len(step.positions), ranks, key)
@@ -108,8 +117,14 @@ class Pipeline:
             if self._on_host:
                 batch = batch.moved(Move(batch.device, lambda t: t, locate=self._locate_feature))
             inputs = {name: nodes.features for name, nodes in batch.sources.items()}
-            columns = runtime.node_fetcher.columns(inputs, runtime.lazy)
-            for block in batch.structure.blocks:
+            blocks = batch.structure.blocks
+            if self._precomputed:  # no layer then sums rows straight from the store
+                columns = runtime.node_fetcher.columns(inputs)
+                columns += self._precomputed.columns(batch.structure)
+                blocks = blocks[1:]
+            else:
+                columns = runtime.node_fetcher.columns(inputs, runtime.lazy)
+            for block in blocks:
                 edges = {relation: each.features for relation, each in block.edges.items()}
                 columns += runtime.edge_fetcher.columns(edges)
             allocate = None if placed.store else runtime.pool.tensor
@@ -198,6 +213,7 @@ class Pipeline:
         shared: list[Any] = [graph, graph.flow.schema, self._placed.triton, *feature_arrays(graph)]
         shared += self._messages.out_degree.values()
         shared += self._messages.loop_tables.values()
+        shared += self._precomputed.shared if self._precomputed else []
         for store in graph.flow.edge_stores.values():
             shared += [store.ids, store.label, store.time, store.weight]
 

@@ -8,6 +8,7 @@ import torch
 from lightning_gnn.distributed.group import CooperativeGroup
 from lightning_gnn.distributed.world import World
 from lightning_gnn.features.fetcher import Fetcher
+from lightning_gnn.graph.aggregates import Aggregates
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.kernels.buffers import BufferPool
@@ -51,6 +52,7 @@ class Runtime:
     threads: int
     workers: int
     placed: Callable[[], PlacedGraph]  # places the graph at the first call
+    aggregates: Aggregates  # for a sampler with `precompute=True`
     float_dtype: torch.dtype | None = None  # None: as stored
     steps_done: int | None = None  # in this epoch, by the Trainer's count
     running: bool = False  # whether a Trainer is

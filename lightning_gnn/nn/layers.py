@@ -6,16 +6,26 @@ import torch
 from torch import Tensor, nn
 
 from lightning_gnn.errors import InputError, check_choice, check_int
+from lightning_gnn.graph.aggregates import Kind
 from lightning_gnn.kernels.eager import eager
 from lightning_gnn.nn import attention
 from lightning_gnn.nn.aggregation import Rows, aggregate, dense
-from lightning_gnn.nn.dense import Linear, is_native, linear, project, project_heads
+from lightning_gnn.nn.dense import (
+    Linear,
+    activations,
+    can_fuse,
+    is_native,
+    project,
+    project_heads,
+    relu_,
+)
+from lightning_gnn.nn.ordering import attends_first, project_both, projects_first, times_weight
 from lightning_gnn.private_apis import has_hooks
 from lightning_gnn.sampling.adjacency import Adjacency
+from lightning_gnn.sampling.precomputed import refuse_edges
 
 Size = int | tuple[int, int]
 Pair = tuple[Rows, Rows]
-_SUM_COST = 8  # of a multiply-add in a sum over edges, against one in a matrix product
 
 
 class SAGEConv(nn.Module):
@@ -33,6 +43,8 @@ class SAGEConv(nn.Module):
         >>> conv(block.inputs(batch.x), block.edge_index).shape[1]
         16
     """
+
+    aggregate_kind: Kind = "mean"  # what it reads of a precomputed hop
 
     def __init__(self, in_size: Size, out_size: int, aggregation: str = "mean") -> None:
         super().__init__()
@@ -55,9 +67,12 @@ class SAGEConv(nn.Module):
             A row for each destination.
         """
         src, dst, adjacency = _unpack(h, edges)
-        scale = 1 / _counts(adjacency, src).clamp(min=1) if self.aggregation == "mean" else None
-        joined = aggregate(src, adjacency, scale, root_features=dst)
-        return project(self.linear, joined, activation)
+        is_mean = self.aggregation == "mean"
+        if adjacency.precomputed:
+            rows = adjacency.precomputed.read("mean", src) if is_mean else _sum(src, adjacency)
+            return project(self.linear, _join(rows, dense(dst)), activation)
+        scale = 1 / _counts(adjacency, src).clamp(min=1) if is_mean else None
+        return _project_joined(self.linear, src, dst, adjacency, scale, None, activation)
 
 
 class GCNConv(nn.Module):
@@ -87,6 +102,11 @@ class GCNConv(nn.Module):
         nn.init.xavier_uniform_(self.linear.weight)
         nn.init.zeros_(self.linear.bias)
 
+    @property
+    def aggregate_kind(self) -> Kind:
+        """What it reads of a precomputed hop."""
+        return "symmetric" if self.bipartite else "renormalized"
+
     @eager
     def forward(
         self, h: Pair, edges: Tensor | Adjacency, activation: nn.Module | None = None
@@ -110,14 +130,16 @@ class GCNConv(nn.Module):
             )
         if not adjacency.same_type and not self.bipartite:
             raise InputError("Between two node types, give GCNConv in_size=(source, destination).")
+        if adjacency.precomputed and self.bipartite:
+            rows = adjacency.precomputed.read(self.aggregate_kind, src)
+            return project(self.linear, _join(rows, dense(dst)), activation)
         counts = _counts(adjacency, src)
         out_degree, in_degree = (degree.to(counts.dtype) for degree in degrees)
         upscale = in_degree / counts.clamp(min=1)
         if self.bipartite:
             scale = in_degree.clamp(min=1).rsqrt() * upscale
             weights = out_degree.rsqrt()[adjacency.indices]
-            joined = aggregate(src, adjacency, scale, weights, root_features=dst)
-            return project(self.linear, joined, activation)
+            return _project_joined(self.linear, src, dst, adjacency, scale, weights, activation)
 
         loops = _self_loops(adjacency)
         if loops is not None:  # the graph's own give way to the one that is added below
@@ -125,12 +147,19 @@ class GCNConv(nn.Module):
             in_degree = in_degree - loops[: adjacency.num_dst]
         src_norm = (out_degree + 1).rsqrt()
         dst_norm = (in_degree + 1).rsqrt()
-        weights = src_norm[adjacency.indices]
+        own_weight = (dst_norm * src_norm[: len(dst)]).to(dst.dtype)[:, None]
+        if adjacency.precomputed:
+            rows = adjacency.precomputed.read(self.aggregate_kind, src)
+            return project(self.linear, rows.addcmul(dense(dst), own_weight), activation)
+
+        scale, weights = dst_norm * upscale, src_norm[adjacency.indices]
         if loops is not None:
             weights = weights.masked_fill(adjacency.indices == adjacency.destinations(), 0)
-        own = dense(dst)
-        own_weight = (dst_norm * src_norm[: len(own)]).to(own.dtype)
-        total = aggregate(src, adjacency, dst_norm * upscale, weights) + own * own_weight[:, None]
+        if projects_first(self.linear, src, adjacency, own=dst):
+            z_src, z_dst = project_both(src, dst, self.linear.weight)
+            total = aggregate(z_src, adjacency, scale, weights) + z_dst * own_weight
+            return _finish(total, self.linear.bias, activation)
+        total = aggregate(src, adjacency, scale, weights) + dense(dst) * own_weight
         return project(self.linear, total, activation)
 
 
@@ -150,6 +179,8 @@ class GINConv(nn.Module):
         >>> conv(block.inputs(batch.x), block.edge_index).shape[1]
         16
     """
+
+    aggregate_kind: Kind = "mean"  # what it reads of a precomputed hop
 
     def __init__(self, in_size: Size, out_size: int) -> None:
         super().__init__()
@@ -177,7 +208,13 @@ class GINConv(nn.Module):
             A row for each destination.
         """
         src, dst, adjacency = _unpack(h, edges)
-        total = aggregate(src, adjacency) + (1 + self.eps) * self.own(dense(dst))
+        is_unchanged = type(self.own) is nn.Identity and not has_hooks(self.own)
+        own = dst if is_unchanged else self.own(dense(dst))
+        if projects_first(self.first, src, adjacency, own):
+            z_src, z_own = project_both(src, own, self.first.weight)
+            total = aggregate(z_src, adjacency) + (1 + self.eps) * z_own
+            return self.second(_finish(total, self.first.bias, self.activation))
+        total = _sum(src, adjacency) + (1 + self.eps) * dense(own)
         return self.second(project(self.first, total, self.activation))
 
 
@@ -223,6 +260,8 @@ class GATConv(nn.Module):
             A row for each destination.
         """
         src, dst, adjacency = _unpack(h, edges)
+        if adjacency.precomputed:
+            refuse_edges()
         src, dst = dense(src), dense(dst)
         if self._attends_first(src, adjacency):
             return self._attend_then_project(src, dst, adjacency)
@@ -241,33 +280,81 @@ class GATConv(nn.Module):
         return attention.attend(inputs, adjacency, skips_loops).flatten(1) + self.bias
 
     def _attends_first(self, src: Tensor, adjacency: Adjacency) -> bool:
-        """Whether to sum the raw rows and project the destinations alone, as that is cheaper.
-
-        The pieces of a hub must all take one order, and a hook must see the projection.
-        """
-        if self.dst is not None or type(self.src) is not Linear or has_hooks(self.src):
-            return False
-        if adjacency.carry is not None or not is_native(src) or torch.is_autocast_enabled("cpu"):
-            return False
-        out_size, in_size = self.src.weight.shape
         heads = len(self.src_attention)
-        projecting = adjacency.num_src * in_size * out_size
-        summing = len(adjacency.indices) * (heads * in_size - out_size)
-        return _SUM_COST * summing < projecting
+        return attends_first(self.src, src, adjacency, heads, shares_weights=self.dst is None)
 
     def _attend_then_project(self, src: Tensor, dst: Tensor, adjacency: Adjacency) -> Tensor:
         weight = self.src.weight.unflatten(0, self.src_attention.shape)  # [heads, width, in_size]
         source_terms = (weight * self.src_attention[:, :, None]).sum(1)
-        target_terms = (weight * self.dst_attention[:, :, None]).sum(1)
-        inputs = attention.Inputs(
-            src[:, None],
-            dst[:, None],
-            as_source=linear(src, source_terms),
-            as_own=linear(dst, source_terms),
-            as_target=linear(dst, target_terms),
+        as_source = times_weight(src, source_terms)
+        if self.dst is None:
+            target_terms = (weight * self.dst_attention[:, :, None]).sum(1)
+            as_own, as_target = times_weight(dst, source_terms), times_weight(dst, target_terms)
+            inputs = attention.Inputs(src[:, None], dst[:, None], as_source, as_own, as_target)
+            sums = attention.attend(inputs, adjacency, adjacency.same_type)
+            return _project_heads(sums, weight, self.bias)
+
+        # The own rows have other weights, so they cannot join the sums of raw rows. They take part
+        # as zeros, and attending over an indicator of them then gives their share of the softmax.
+        z_dst = self.dst(dst).unflatten(1, self.src_attention.shape)
+        as_own, as_target = (z_dst * self.src_attention).sum(2), (z_dst * self.dst_attention).sum(2)
+        zeros = src.new_zeros(len(dst), 1, src.shape[1])
+        inputs = attention.Inputs(src[:, None], zeros, as_source, as_own, as_target)
+        sums = attention.attend(inputs, adjacency, False)
+        indicator = inputs._replace(
+            rows=src.new_zeros(len(src), 1, 1), own_rows=src.new_ones(len(dst), 1, 1)
         )
-        sums = attention.attend(inputs, adjacency, adjacency.same_type)
-        return project_heads(sums, weight, self.bias)
+        own_share = attention.attend(indicator, adjacency, False)
+        return _project_heads(sums, weight, self.bias) + (own_share * z_dst).flatten(1)
+
+
+def _project_heads(sums: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if sums.is_cpu:
+        return project_heads(sums, weight, bias)
+    return torch.einsum("nhi,hoi->nho", sums, weight).flatten(1) + bias
+
+
+def _project_joined(
+    linear: nn.Linear,
+    src: Rows,
+    dst: Rows,
+    adjacency: Adjacency,
+    scale: Tensor | None,
+    weights: Tensor | None,
+    activation: nn.Module | None,
+) -> Tensor:
+    """`activation(linear(the aggregate joined to the own row))`, in the cheaper order."""
+    if not projects_first(linear, src, adjacency):
+        joined = aggregate(src, adjacency, scale, weights, root_features=dst)
+        return project(linear, joined, activation)
+    rows = dense(src)
+    for_src, for_dst = linear.weight.tensor_split([rows.shape[1]], dim=1)
+    total = aggregate(times_weight(rows, for_src), adjacency, scale, weights)
+    return _finish(total + times_weight(dst, for_dst), linear.bias, activation)
+
+
+def _finish(total: Tensor, bias: Tensor | None, activation: nn.Module | None) -> Tensor:
+    """`activation(total + bias)`, in the memory of `total` where nobody could tell."""
+    if bias is not None:
+        total = total.add_(bias)
+    if activation is None:
+        return total
+    return relu_(total) if can_fuse(activation) else activation(total)
+
+
+def _sum(src: Rows, adjacency: Adjacency) -> Tensor:
+    if adjacency.precomputed is None:
+        return aggregate(src, adjacency)
+    mean = adjacency.precomputed.read("mean", src)
+    return (mean * _counts(adjacency, src)[:, None]).to(mean.dtype)
+
+
+def _join(left: Tensor, right: Tensor) -> Tensor:
+    """Side by side, in reused memory where autograd has nothing to record."""
+    if not is_native(left) or left.dtype != right.dtype or right.requires_grad:
+        return torch.cat([left, right], 1)
+    out = activations.tensor((len(left), left.shape[1] + right.shape[1]), left.dtype)
+    return torch.cat([left, right], 1, out=out)
 
 
 def _sizes(in_size: Size) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, cast
 
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_gnn.errors import InputError, check_choice, check_int, listing
+from lightning_gnn.graph.aggregates import AggregateKey
 from lightning_gnn.graph.compatibility import SchemaBound, check_compatible
 from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.kernels.eager import eager
@@ -22,6 +23,7 @@ from lightning_gnn.nn.embedding import NodeEmbedding
 from lightning_gnn.nn.hetero import HeteroConv
 from lightning_gnn.nn.layers import GATConv, GCNConv, GINConv, SAGEConv, Size
 from lightning_gnn.nn.layerwise import Layerwise
+from lightning_gnn.nn.precomputed import first_layer_aggregates
 from lightning_gnn.nn.sparse import SparseEmbedding
 from lightning_gnn.private_apis import has_hooks
 from lightning_gnn.sampling.block import Block, Nodes
@@ -166,6 +168,12 @@ class GNN(SchemaBound):
         layers = [partial(self._layer, number) for number in range(max(self.num_layers, 1))]
         streaming = all(layer.is_built_in for layer in self._stack())
         return Layerwise(layers, self._input_rows, streaming=streaming)
+
+    def aggregates_read(
+        self, relations: Collection[Relation], training: bool
+    ) -> list[AggregateKey]:
+        """Tells the DataModule what to precompute for these relations, or raises if it cannot."""
+        return first_layer_aggregates(self, relations, training)
 
     def _stack(self) -> list["_Layer"]:
         return cast(list[_Layer], list(self.layers))

@@ -12,7 +12,7 @@ from lightning_gnn.features.device_store import DeviceStore
 from lightning_gnn.features.tiers import HostTiers
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.ownership import owned_ids
-from lightning_gnn.placement.host import feature_arrays
+from lightning_gnn.placement.host import NodeArrays, flatten
 from lightning_gnn.sampling.sampler import Sampler
 
 
@@ -38,23 +38,27 @@ def check_topology(graph: Graph) -> None:
 
 
 def fill_cache(
-    store: DeviceStore, tiers: HostTiers, graph: Graph, budget: int, owner: World | None
+    store: DeviceStore,
+    tiers: HostTiers,
+    graph: Graph,
+    arrays: NodeArrays,
+    budget: int,
+    owner: World | None,
 ) -> int:
     """Cache the features of the nodes with the most out-edges. Returns the bytes taken.
 
     Uniform sampling reads a node about in proportion to its out-degree.
     """
-    total = sum(array.nbytes for array in feature_arrays(graph, edges=False))
+    total = sum(array.nbytes for array in flatten(arrays))
     taken = 0
-    for name, nodes in graph.node_stores.items():
+    for name, of_type in arrays.items():
         out_degree = np.zeros(graph.num_nodes(name), np.int64)
         for relation, edges in graph.flow.edge_stores.items():
             if relation[0] == name:
                 out_degree += edges.out_degree.numpy()
         mine = owned_ids(graph, name, owner).numpy() if owner else np.arange(len(out_degree))
         hottest = mine[np.argsort(-out_degree[mine], kind="stable")]
-        for column in nodes.features.columns.values():
-            array = column.storage
+        for array in of_type:
             if array.nbytes:
                 taken += store.cache(tiers.locate(array), hottest, budget * array.nbytes // total)
     return taken

@@ -1,5 +1,7 @@
 """Choosing the host's tiers: whether features are mapped or stay on disk, and their cache."""
 
+from collections.abc import Mapping, Sequence
+
 from torch import Tensor
 
 from lightning_gnn.errors import InputError, size_text
@@ -9,20 +11,33 @@ from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.stores import Store
 from lightning_gnn.kernels.device import host_bytes
 
+NodeArrays = Mapping[str, Sequence[Storage]]  # by node type, arrays with a row for each node
 
-def feature_arrays(graph: Graph, edges: bool = True) -> list[Storage]:
-    stores: list[Store] = list(graph.node_stores.values())
-    if edges:
-        stores.extend(graph.edge_stores.values())
+
+def feature_arrays(graph: Graph) -> list[Storage]:
+    return _arrays_of([*graph.node_stores.values(), *graph.edge_stores.values()])
+
+
+def node_arrays(graph: Graph, aggregates: NodeArrays) -> NodeArrays:
+    """The nodes' features and their precomputed aggregates, which are placed alike."""
+    stores = graph.node_stores.items()
+    return {name: [*_arrays_of([store]), *aggregates.get(name, ())] for name, store in stores}
+
+
+def flatten(arrays: NodeArrays) -> list[Storage]:
+    return [array for of_type in arrays.values() for array in of_type]
+
+
+def _arrays_of(stores: Sequence[Store]) -> list[Storage]:
     return [column.storage for store in stores for column in store.features.columns.values()]
 
 
 def place_on_host(
-    graph: Graph, where: str, budget: int | None, processes: int
+    graph: Graph, aggregates: NodeArrays, where: str, budget: int | None, processes: int
 ) -> tuple[HostTiers, list[str]]:
     """Set up the host's tiers. Also returns phrases about them, for the placement's summary."""
     tiers = HostTiers()
-    arrays = feature_arrays(graph)
+    arrays = feature_arrays(graph) + flatten(aggregates)
     notes = []
     if where in ("device", "pinned") and not all(isinstance(a, Tensor) for a in arrays):
         raise InputError(
@@ -42,7 +57,7 @@ def place_on_host(
         if budget is None and where == "auto":
             budget = host_bytes() // 4 // processes
     if budget:
-        tiers.cache(feature_arrays(graph, edges=False), budget)
+        tiers.cache(flatten(node_arrays(graph, aggregates)), budget)
         if not tiers.caches:
             raise InputError(
                 "cpu_cache_bytes is for node features on disk or in a FeatureStore, and these are "

@@ -7,6 +7,7 @@ import torch
 
 from lightning_gnn.distributed.world import World
 from lightning_gnn.graph.graph import Graph
+from lightning_gnn.placement.host import NodeArrays, flatten
 from lightning_gnn.placement.placed import PlacedGraph
 from lightning_gnn.placement.placement import Placement
 from lightning_gnn.placement.placing import log, place
@@ -19,7 +20,7 @@ class PlacementManager:
     def __init__(self, pause_passes: Callable[[], None]) -> None:
         self.summary: str | None = None
         self._pause_passes = pause_passes
-        self._current: tuple[torch.device, PlacedGraph] | None = None
+        self._current: tuple[object, PlacedGraph] | None = None
         self._hit_rate: float | None = None
         self._cpu_hit_rate: float | None = None
 
@@ -42,24 +43,27 @@ class PlacementManager:
         samplers: Sequence[Sampler],
         device: torch.device,
         *,
+        aggregates: NodeArrays,
         num_streams: int,
         processes: int,
         owner: World | None,
         host_stages: bool,
     ) -> PlacedGraph:
-        if self._current is None or self._current[0] != device:
+        request = (device, [id(array) for array in flatten(aggregates)])
+        if self._current is None or self._current[0] != request:
             self.release()
             placed = place(
                 graph,
                 config,
                 samplers,
                 device,
+                aggregates=aggregates,
                 num_streams=num_streams,
                 processes=processes,
                 owner=owner,
                 host_stages=host_stages,
             )
-            self._current = (device, placed)
+            self._current = (request, placed)
             self.summary = placed.summary
         return self._current[1]
 

@@ -16,7 +16,13 @@ from lightning_gnn.graph.graph import Graph
 from lightning_gnn.kernels.device import host_bytes, open_device
 from lightning_gnn.kernels.selftest import triton_problem
 from lightning_gnn.placement.gpu import check_topology, fill_cache, topology_arrays
-from lightning_gnn.placement.host import feature_arrays, place_on_host
+from lightning_gnn.placement.host import (
+    NodeArrays,
+    feature_arrays,
+    flatten,
+    node_arrays,
+    place_on_host,
+)
 from lightning_gnn.placement.placed import PlacedGraph
 from lightning_gnn.placement.placement import Placement
 from lightning_gnn.sampling.sampler import Sampler
@@ -31,6 +37,7 @@ def place(
     samplers: Sequence[Sampler],
     target: torch.device,
     *,
+    aggregates: NodeArrays,
     num_streams: int,
     processes: int = 1,
     owner: World | None = None,
@@ -41,7 +48,9 @@ def place(
     `processes` share this machine's memory. An `owner` caches only its own nodes. `host_stages`
     says that the user's code takes batches on the host, before fetching.
     """
-    tiers, notes = place_on_host(graph, config.features, config.cpu_cache_bytes, processes)
+    tiers, notes = place_on_host(
+        graph, aggregates, config.features, config.cpu_cache_bytes, processes
+    )
     device = open_device(target) if target.type == "cuda" or config.needs_triton else None
     if device is None:
         if config.needs_triton:
@@ -62,10 +71,11 @@ def place(
         try:
             arrays: dict[str, list[Any]] = {
                 "topology": topology_arrays(graph, samplers),
-                "features": feature_arrays(graph),
+                "features": feature_arrays(graph) + flatten(aggregates),
             }
             places = _allowed_places(placed, store, config, arrays["features"], problem)
-            _fill(placed, store, graph, config, arrays, places, processes, owner)
+            cached = node_arrays(graph, aggregates)
+            _fill(placed, store, graph, config, arrays, cached, places, processes, owner)
         except BaseException:
             store.close()
             raise
@@ -120,6 +130,7 @@ def _fill(
     graph: Graph,
     config: Placement,
     arrays: dict[str, list[Any]],
+    cached: NodeArrays,
     places: dict[str, str],
     processes: int,
     owner: World | None,
@@ -129,7 +140,7 @@ def _fill(
     budget = config.cache_bytes
     if budget:
         # More than every node's features and their index can never be used.
-        cacheable = sum(a.nbytes + 4 * len(a) for a in feature_arrays(graph, edges=False))
+        cacheable = sum(a.nbytes + 4 * len(a) for a in flatten(cached))
         budget = min(budget, cacheable)
     # The model needs the other half of the device, and the system the other half of the host.
     room = {"device": free // 2 - (budget or 0), "pinned": host_bytes() // 2 // processes}
@@ -168,7 +179,7 @@ def _fill(
         budget = max(room["device"], 0) // 2
     if budget and places["features"] != "device":
         _check_fits(free, budget, "cache_bytes")
-        taken = fill_cache(store, placed.tiers, graph, budget, owner)
+        taken = fill_cache(store, placed.tiers, graph, cached, budget, owner)
         notes.append(f"cache of {size_text(taken)}")
     if store.private_bytes and graph.path:
         notes.append(f"{size_text(store.private_bytes)} pinned as this process's own copy")

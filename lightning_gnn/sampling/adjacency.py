@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,6 +12,9 @@ from lightning_gnn.features.column import Column, Move
 from lightning_gnn.kernels.device import Device
 from lightning_gnn.private_apis import edit_count
 from lightning_gnn.sampling.self_loops import BlockLoops, occurrences
+
+if TYPE_CHECKING:
+    from lightning_gnn.sampling.precomputed import Aggregate
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class Adjacency:
     carry: dict[str, Tensor] | None = None
     # None between two types, and in temporal sampling, where the count would tell the future.
     loops: BlockLoops | None = None
+    # In place of the edges, in the outermost block of a sampler with `precompute=True`.
+    precomputed: Aggregate | None = None
 
     @property
     def num_dst(self) -> int:

@@ -3,6 +3,7 @@
 from lightning_gnn.errors import check_choice, check_int
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation, Schema
+from lightning_gnn.sampling import precompute_rules
 from lightning_gnn.sampling.context import SamplingContext
 from lightning_gnn.sampling.drawing import MAX_GPU_FANOUT
 from lightning_gnn.sampling.fanouts import (
@@ -19,6 +20,7 @@ from lightning_gnn.sampling.sampler import Sampler
 
 class _FanoutSampler(Sampler):
     replace = False
+    precompute = False
 
     def __init__(self, fanouts: Fanouts, weighted: bool) -> None:
         self.fanouts = parse_fanouts(fanouts)
@@ -29,6 +31,19 @@ class _FanoutSampler(Sampler):
     def bind(self, graph: Graph) -> None:
         super().bind(graph)
         check_fanouts(self.fanouts, self.weighted, graph)
+        if self.precompute is True:
+            precompute_rules.check_settings(self)
+            precompute_rules.check_graph(self, graph)
+
+    @property
+    def num_sampled_hops(self) -> int:
+        return self.num_hops - 1 if self.precompute is True else self.num_hops
+
+    def _set_precompute(self, precompute: bool) -> None:
+        check_choice("precompute", precompute, (True, False))
+        if precompute:  # and otherwise not set, so that the repr is as it was before this option
+            self.precompute = True
+            precompute_rules.check_settings(self)
 
     def gpu_problem(self) -> str | None:
         problem = super().gpu_problem()
@@ -37,7 +52,7 @@ class _FanoutSampler(Sampler):
         if self.replace:
             return "Weighted sampling with replacement has no GPU kernel" if self.weighted else None
         largest = 0
-        for entry in self.fanouts:
+        for entry in self.fanouts[: self.num_sampled_hops]:
             largest = max([largest, *(entry.values() if isinstance(entry, dict) else [entry])])
         if largest > MAX_GPU_FANOUT:
             return f"The GPU samples fan-outs of -1 or up to {MAX_GPU_FANOUT}, not {largest}"
@@ -61,6 +76,8 @@ class NeighborSampler(_FanoutSampler):
         weighted: Draw in proportion to the edges' weights, in the relations that have them.
         temporal: Keep only edges before each seed's time, and draw among them ("uniform") or take
             the newest ("latest").
+        precompute: Replace the last fan-out by the exact aggregate of the stored feature "x",
+            which is computed once. For a first layer of GraphSAGE, GCN or GIN.
 
     Example:
         >>> data = lg.GraphDataModule(graph, sampler=lg.NeighborSampler([15, 10]))
@@ -78,11 +95,13 @@ class NeighborSampler(_FanoutSampler):
         replace: bool = False,
         weighted: bool = False,
         temporal: str | None = None,
+        precompute: bool = False,
     ) -> None:
         super().__init__(fanouts, weighted)
         check_draw_options(replace, weighted, temporal)
         self.replace = bool(replace)
         self.temporal = temporal
+        self._set_precompute(precompute)
 
     def sample_hop(
         self, hop: int, nodes: NodeSet, relation: Relation, context: SamplingContext
@@ -104,7 +123,7 @@ class LaborSampler(_FanoutSampler):
     A node's own sample is as `NeighborSampler`'s, but the samples overlap, so fewer rows are read.
 
     Args:
-        fanouts, weighted: As for `NeighborSampler`.
+        fanouts, weighted, precompute: As for `NeighborSampler`.
         layer_dependency: Use the same variates at every hop, which reads fewer rows still.
         batch_dependency: κ. A node keeps its variate for κ training steps, which helps a cache.
 
@@ -121,11 +140,13 @@ class LaborSampler(_FanoutSampler):
         weighted: bool = False,
         layer_dependency: bool = False,
         batch_dependency: int = 1,
+        precompute: bool = False,
     ) -> None:
         super().__init__(fanouts, weighted)
         check_choice("layer_dependency", layer_dependency, (True, False))
         self.layer_dependency = bool(layer_dependency)
         self.batch_dependency = check_int("batch_dependency", batch_dependency, 1)
+        self._set_precompute(precompute)
 
     def sample_hop(
         self, hop: int, nodes: NodeSet, relation: Relation, context: SamplingContext

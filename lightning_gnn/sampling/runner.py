@@ -118,7 +118,7 @@ class SamplerRunner:
         start = subgraph.hops[0].destinations if subgraph.hops else subgraph.frontier
         if start is not seeds:
             raise InputError(f"{name}.sample gave another batch's subgraph. Make a new one.")
-        if not subgraph.is_induced and len(subgraph.hops) != self.sampler.num_hops:
+        if not subgraph.is_induced and len(subgraph.hops) != self.sampler.num_sampled_hops:
             raise InputError(
                 f"{name}.sample gave {len(subgraph.hops)} hop(s), but its num_hops is "
                 f"{self.sampler.num_hops}. Call `super().__init__({len(subgraph.hops)})`."

@@ -139,7 +139,7 @@ class Sampler:
             The result of `context.induced_subgraph`, or of `num_hops` calls of `context.expand`.
         """
         subgraph = context.start()
-        for hop in range(self.num_hops):
+        for hop in range(self.num_sampled_hops):
             edges = [
                 self.sample_hop(hop, subgraph.frontier[relation[2]], relation, context)
                 for relation in context.relations
@@ -216,6 +216,11 @@ class Sampler:
             )
         if self.temporal:
             _check_times(graph)
+
+    @property
+    def num_sampled_hops(self) -> int:
+        """`num_hops`, less an outermost hop that is precomputed."""
+        return self.num_hops
 
     @property
     def is_hopwise(self) -> bool:

@@ -94,6 +94,22 @@ class PygModel(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
+class OwnLayers(PygModel):
+    def __init__(self):
+        L.LightningModule.__init__(self)
+        torch.manual_seed(0)
+        self.convs = torch.nn.ModuleList([lg.nn.GINConv(6, 4), lg.nn.SAGEConv(4, 3)])
+
+    def forward(self, batch):
+        h = batch.x
+        for conv, block in zip(self.convs, batch.blocks):
+            h = conv(block.inputs(h), block.adjacency).tanh()
+        return batch.outputs(h), batch.y
+
+    def validation_step(self, batch, _):
+        self.log("val/loss", self.training_step(batch, _), sync_dist=True)
+
+
 def make_trainer(size, strategy, **options):
     strategy = strategy if size > 1 else "auto"
     nodes = int(os.environ.get("MACHINES", 1))
@@ -110,7 +126,9 @@ def short_task(graph, **splits):
 
 def train(size, strategy, graph, make, fanouts=(3, 2), task=None, ckpt_path=None, **options):
     task = task or short_task(graph)
-    data, trace = datamodule(graph, fanouts, GLOBAL_BATCH // size, task=task), Trace()
+    # One process takes all neighbours instead, as the reference.
+    sampler = lg.NeighborSampler(fanouts, precompute=options.pop("precompute", False) and size > 1)
+    data, trace = datamodule(graph, (), GLOBAL_BATCH // size, task=task, sampler=sampler), Trace()
     model = make(data)
     callbacks = [trace, *options.pop("callbacks", ())]
     run = make_trainer(size, strategy, callbacks=callbacks, **{"max_epochs": 2, **options})
@@ -187,6 +205,15 @@ def cases():
         "by relation",
         {"graph": heterogeneous(), "make": predictor, "fanouts": fanouts, **options},
     )
+
+    counts = {"paper": 90, "author": 50, "tag": 7, "venue": 4}
+    papers = heterogeneous(x={t: torch.randn(n, 3).double() for t, n in counts.items()})
+    precomputed = {"fanouts": [3, -1], "precompute": True, "max_epochs": 1}
+    yield "precomputed", {"graph": papers, "make": lambda d: predictor(d, "gcn"), **precomputed}
+    # The loader learns what this one reads in mid-epoch, and places the graph anew.
+    precomputed |= {"val_check_interval": 2, "num_sanity_val_steps": 0}
+    graph = homogeneous(x=torch.randn(200, 6).double())
+    yield "precomputed, own model", {"graph": graph, "make": lambda _: OwnLayers(), **precomputed}
 
 
 CASES = [name for name, _ in cases()]
