@@ -85,7 +85,7 @@ def attends_first(
 
 def times_weight(rows: Rows, weight: Tensor) -> Tensor:
     """`rows @ weight.T`, on any device."""
-    rows = dense(rows)
+    rows = dense(rows).to(weight.dtype)
     return linear(rows, weight) if is_native(rows) else F.linear(rows, weight)
 
 

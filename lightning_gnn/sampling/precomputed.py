@@ -56,6 +56,8 @@ class StoredInputs:
     def check(self, rows: Tensor | Column) -> None:
         if isinstance(rows, Column) and not (rows.is_lazy and self._is_feature(rows)):
             rows = rows.read()
+        if not rows.dtype.is_floating_point:
+            raise InputError(f"A layer takes floating rows, not {rows.dtype}. Cast them.")
         if isinstance(rows, Tensor) and rows.requires_grad:
             self._refuse("learned, or need a gradient")
         edits = edits_of(rows) if isinstance(rows, Tensor) else 0
@@ -125,7 +127,7 @@ class Aggregate:
 class PrecomputedAdjacency(Adjacency):
     """Has the degrees, and `precomputed`. Asking for its edges is an error."""
 
-    indptr = indices = property(refuse_edges)  # type: ignore[assignment]
+    indptr = indices = property(refuse_edges)
     precomputed: Aggregate
     src_degree: Column
     dst_degree: Column
@@ -167,7 +169,7 @@ class PrecomputedAdjacency(Adjacency):
 
 
 class PrecomputedEdges(Edges):
-    ids = features = labels = times = weights = property(refuse_edges)  # type: ignore[assignment]
+    ids = features = labels = times = weights = property(refuse_edges)
     adjacency: PrecomputedAdjacency
 
     def __init__(self, adjacency: PrecomputedAdjacency) -> None:

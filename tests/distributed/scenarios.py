@@ -207,12 +207,14 @@ def cases():
     )
 
     counts = {"paper": 90, "author": 50, "tag": 7, "venue": 4}
-    papers = heterogeneous(x={t: torch.randn(n, 3).double() for t, n in counts.items()})
-    precomputed = {"fanouts": [3, -1], "precompute": True, "max_epochs": 1}
+    # In float64, so that the aggregates are too.
+    rows = torch.randn(200, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    papers = heterogeneous(x={name: rows[-count:] for name, count in counts.items()})
+    precomputed = {"fanouts": [3, -1], "precompute": True}
     yield "precomputed", {"graph": papers, "make": lambda d: predictor(d, "gcn"), **precomputed}
     # The loader learns what this one reads in mid-epoch, and places the graph anew.
     precomputed |= {"val_check_interval": 2, "num_sanity_val_steps": 0}
-    graph = homogeneous(x=torch.randn(200, 6).double())
+    graph = homogeneous(x=rows)
     yield "precomputed, own model", {"graph": graph, "make": lambda _: OwnLayers(), **precomputed}
 
 

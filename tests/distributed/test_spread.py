@@ -79,3 +79,5 @@ def test_a_part_alone_says_what_it_is(ranks):
     part = lg.Graph.open(ranks[0]["folder"] / "machine-1/in")
     with pytest.raises(lg.InputError, match="is part 1 of a dataset on 2 machines"):
         next(iter(lg.GraphDataModule(part).train_dataloader()))
+    with pytest.raises(lg.InputError, match="this dataset is spread"):
+        lg.GraphDataModule(part, sampler=lg.NeighborSampler([2], precompute=True))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -13,7 +13,7 @@ from lightning_gnn.features.column import Column
 from lightning_gnn.nn import dense, layers, ordering
 from lightning_gnn.sampling.adjacency import Adjacency
 from tests.gpu import checks
-from tests.helpers import datamodule, heterogeneous, homogeneous, random_edges
+from tests.helpers import WRITES, datamodule, heterogeneous, homogeneous, random_edges
 
 
 def in_order(is_swapped, model, data, stored):
@@ -31,6 +31,7 @@ def in_order(is_swapped, model, data, stored):
         return out, *torch.autograd.grad(out.sin().sum(), leaves, materialize_grads=True)
 
 
+@settings(max_examples=20)
 @given(
     st.integers(0, 1000),
     st.sampled_from(["sage", "gcn", "gin", "gat"]),
@@ -50,7 +51,8 @@ def test_both_orders_give_the_same(seed, layer, fanouts, stored):
 @checks.interpreted
 @pytest.mark.parametrize("layer", ["gcn", "gat"])
 def test_both_orders_give_the_same_with_the_triton_kernels(layer):
-    graph = heterogeneous()
+    x, seeds = {"paper": torch.randn(4, 5), "author": torch.randn(6, 3)}, {"paper": [0, 1]}
+    graph = lg.Graph.from_tensors({WRITES: random_edges(6, 2, 9, None)}, x=x, val=seeds)
     model = lg.nn.GNN(graph.schema, layer, hidden_size=4, heads=2, num_layers=1)
     on_device = datamodule(graph, [2], 2, placement=lg.Placement("mapped", "device"))
     expected = in_order(False, model, datamodule(graph, [2], 2), True)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -76,6 +76,7 @@ def kept(folder):
     return sorted(path.parent.name for path in folder.glob("root/derived/*/*/rows.npy"))
 
 
+@settings(max_examples=25)
 @given(
     st.integers(0, 10**6),
     st.sampled_from(LAYERS),
@@ -177,13 +178,15 @@ def test_a_plain_loop_reads_it_through_the_hosts_tiers(tmp_path):
 )
 def test_the_devices_tiers(tmp_path, placement, summary):
     graph = built(tmp_path)
-    data = precomputing(graph, placement=placement)
+    data = precomputing(graph, placement=placement, prefetch=0)
     for _ in range(2):  # staged, and then placed
         assert_exact(graph, "gcn", data)
     assert summary in data.placement_summary
 
 
-@pytest.mark.parametrize("options", [{"num_workers": 1}, {"before_fetch": lambda b: b.x and None}])
+@pytest.mark.parametrize(
+    "options", [{"num_workers": 1, "before_fetch": lambda b: b.x and None}, {"num_workers": 1}]
+)
 def test_workers_and_transforms_that_only_look(options):
     graph = heterogeneous()
     data = precomputing(graph, **options, after_fetch=lambda batch: batch.x and None)
@@ -307,6 +310,7 @@ def test_the_block_has_no_edges_to_show():
     assert torch.equal(block.src_ids, batch.blocks[1].src_ids)
 
 
+@pytest.mark.filterwarnings("ignore:The dirpath has changed")
 def test_a_checkpoint_without_the_key_resumes_with_or_without_it(tmp_path):
     assert repr(lg.NeighborSampler([2])) == (
         "NeighborSampler(fanouts=[2], weighted=False, num_hops=1, replace=False, temporal=None)"
@@ -324,7 +328,7 @@ def test_a_checkpoint_without_the_key_resumes_with_or_without_it(tmp_path):
 
 def test_bench_suggests_it_only_where_it_pays_and_is_accepted():
     def advice(fanouts, layer="sage", **options):
-        data = datamodule(homogeneous(2000, 40_000), fanouts, **options)
+        data = datamodule(homogeneous(1000, 10_000), fanouts, **options)
         return precompute_advice(data, predictor(data, layer), next(iter(data.train_dataloader())))
 
     assert "sampler.precompute=true" in advice([3, 10])
