@@ -143,7 +143,7 @@ class Sampler:
             The result of `context.induced_subgraph`, or of `num_hops` calls of `context.expand`.
         """
         subgraph = context.start()
-        for hop in range(self.num_hops):
+        for hop in range(self.num_sampled_hops):
             edges = self.sample_relations(hop, subgraph.frontier, context)
             subgraph = context.expand(subgraph, edges)
         return subgraph
@@ -235,6 +235,11 @@ class Sampler:
             )
         if self.temporal:
             _check_times(graph)
+
+    @property
+    def num_sampled_hops(self) -> int:
+        """`num_hops`, less an outermost hop that is precomputed."""
+        return self.num_hops
 
     @property
     def is_hopwise(self) -> bool:
