@@ -59,6 +59,27 @@ def heterogeneous(train=37, seed=0, **more):
     return lg.Graph.from_tensors(pairs, **{**arguments, **more})
 
 
+def many_relations(count=12, seed=0, **more):
+    """Relations of very different sizes among three types. A fourth type only sends."""
+    g = torch.Generator().manual_seed(seed)
+    counts = {"b": 40, "a": 30, "c": 3, "d": 5}
+    sizes = [200, 0, 7, 60, 1, 90]
+    relations = [("abcd"[i % 4], f"r{i}", "abc"[i // 2 % 3]) for i in range(count)]
+    pairs = {
+        r: random_edges(counts[r[0]], counts[r[2]], sizes[i % 6], g)
+        for i, r in enumerate(relations)
+    }
+    arguments = {
+        "num_nodes": counts,
+        "x": {t: torch.randn(counts[t], n, generator=g) for t, n in zip("abd", (5, 3, 2))},
+        "y": {"b": torch.randint(3, (40,), generator=g)},
+        "train": {"b": range(24)},
+        "val": {"b": range(24, 32)},
+        "test": {"b": range(32, 40)},
+    }
+    return lg.Graph.from_tensors(pairs, **{**arguments, **more})
+
+
 GRAPHS = {"homogeneous": homogeneous, "heterogeneous": heterogeneous}
 
 

@@ -14,6 +14,7 @@ from lightning_gnn import private_apis
 from lightning_gnn.distributed.world import World
 from lightning_gnn.lightning_glue.checkpoint_files import save_by_renaming
 from lightning_gnn.lightning_glue.random_state import get_random_state, set_random_state
+from lightning_gnn.lightning_glue.stacking import accept_separate_states
 from lightning_gnn.lightning_glue.stopping import TERMINATED
 
 RESUME_KEY = "lightning_gnn_resume"
@@ -118,9 +119,10 @@ class ExactResume(L.Callback):
                 stacklevel=2,
             )
 
-    def on_fit_start(self, trainer: L.Trainer, _: Any) -> None:
+    def on_fit_start(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         if self._loaded is None:
             return
+        accept_separate_states(module, trainer.optimizers)  # which are restored after this hook
         for stopper in trainer.early_stopping_callbacks:
             if stopper.stopping_reason != EarlyStoppingReason.NOT_STOPPED:
                 trainer.should_stop = True

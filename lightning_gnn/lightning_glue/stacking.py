@@ -33,7 +33,7 @@ def stack_weights(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> N
 
 def accept_separate_states(model: nn.Module, optimizers: list[Optimizer]) -> None:
     """Make the optimisers' `load_state_dict` stack a state of separate parameters."""
-    owners = {}
+    owners: dict[Tensor, Any] = {}
     for module in model.modules():
         if isinstance(module, StackedParameters):
             owners |= dict.fromkeys(cast(nn.Module, module).parameters(), module)

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from lightning_gnn.errors import InputError
-from lightning_gnn.graph.aggregates import AggregateKey
+from lightning_gnn.graph.aggregates import AggregateKey, Kind
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.nn.layers import GCNConv, GINConv, SAGEConv
+from lightning_gnn.nn.relational import StackedSAGEConv
 from lightning_gnn.sampling.precompute_rules import SKIP_OR_SAMPLE
 
 if TYPE_CHECKING:
@@ -31,13 +32,7 @@ def first_layer_aggregates(
     inputs = dict(zip(gnn.schema.nodes, gnn.inputs))
     precomputed = set(relations)
     keys = []
-    for relation, conv in zip(first.conv.relations, first.conv.layers):
-        if type(conv) not in (SAGEConv, GCNConv, GINConv):
-            raise InputError(
-                f"precompute=True gives the first layer aggregates and no edges, which "
-                f'{type(conv).__module__}.{type(conv).__name__} needs. Use the layer "sage", '
-                '"gcn" or "gin", or leave out precompute.'
-            )
+    for relation, kind in _kinds(first.conv).items():
         if relation not in precomputed:
             continue
         if not isinstance(inputs[relation[0]], nn.Identity):
@@ -45,5 +40,18 @@ def first_layer_aggregates(
                 f"precompute=True aggregates stored inputs, and the sources of {relation} have "
                 f'learned ones. {SKIP_OR_SAMPLE} featureless="constant" learns none.'
             )
-        keys.append((relation, conv.aggregate_kind))
+        keys.append((relation, kind))
     return keys
+
+
+def _kinds(layer: Any) -> dict[Relation, Kind]:
+    if isinstance(layer, StackedSAGEConv):
+        return dict.fromkeys(layer.relations, "mean")
+    for conv in layer.layers:
+        if type(conv) not in (SAGEConv, GCNConv, GINConv):
+            raise InputError(
+                f"precompute=True gives the first layer aggregates and no edges, which "
+                f'{type(conv).__module__}.{type(conv).__name__} needs. Use the layer "sage", '
+                '"gcn" or "gin", or leave out precompute.'
+            )
+    return {relation: conv.aggregate_kind for relation, conv in zip(layer.relations, layer.layers)}

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_gnn.graph.merged import relations_by_source
@@ -15,6 +16,8 @@ from lightning_gnn.lightning_glue.stacking import StackedParameters, stack_weigh
 from lightning_gnn.nn.aggregation import Rows, aggregate, dense
 from lightning_gnn.nn.layers import SAGEConv
 from lightning_gnn.sampling.adjacency import Adjacency
+from lightning_gnn.sampling.block import Block
+from lightning_gnn.sampling.precomputed import PrecomputedBlock
 from lightning_gnn.sampling.runs import Runs
 
 _TILES_PER_RELATION = 4  # on average. Fewer would pad more, and more would copy more weights.
@@ -44,19 +47,46 @@ class StackedSAGEConv(nn.Module, StackedParameters):
         self._by_source = relations_by_source(self.relations)
         self._into = Counter(relation[2] for relation in self.relations)
         # Each has its relations' maps one below the other.
-        self.neighbors = nn.ModuleList(
+        self.neighbors: Any = nn.ModuleList(
             self._blank(name, len(numbers), bias=False) for name, numbers in self._by_source.items()
         )
-        self.roots = nn.ModuleList(self._blank(t, n, bias=True) for t, n in self._into.items())
+        self.roots: Any = nn.ModuleList(self._blank(t, n, bias=True) for t, n in self._into.items())
         self.register_load_state_dict_pre_hook(stack_weights)
         apart = nn.ModuleList(convs[relation] for relation in self.relations)
         self.load_state_dict(apart.state_dict(prefix="layers."), assign=True)
 
     @eager
     def forward(
-        self, src: Mapping[str, Rows], dst: Mapping[str, Rows], runs: Runs
+        self, src: Mapping[str, Rows], dst: Mapping[str, Rows], block: Block
     ) -> dict[str, Tensor]:
-        """`dst` has every type, in the schema's order. The result has those that edges lead to."""
+        """The rows of each type that a relation leads to."""
+        if isinstance(block, PrecomputedBlock):
+            totals = self._sum_by_relation(src, block)
+        else:
+            totals = self._sum_runs(src, block.runs, block.dst_counts)
+        out = {}
+        for (name, count), root in zip(self._into.items(), self.roots):
+            weight = root.weight.unflatten(0, (count, -1)).sum(0)
+            bias = root.bias.unflatten(0, (count, -1)).sum(0)
+            out[name] = F.linear(dense(dst[name]), weight, bias) + totals[name]
+        return out
+
+    def _sum_by_relation(self, src: Mapping[str, Rows], block: Block) -> dict[str, Tensor]:
+        """A precomputed hop has a mean for every node in every relation."""
+        weights = [w for linear in self.neighbors for w in linear.weight.split(self.out_size)]
+        totals: dict[str, Any] = dict.fromkeys(self._into, 0)
+        for relation, weight in zip(self.relations, weights):
+            adjacency, rows = block.edges[relation].adjacency, src[relation[0]]
+            if adjacency.precomputed:
+                means = adjacency.precomputed.read("mean", rows)
+            else:
+                means = aggregate(rows, adjacency)  # skipped, and so zeros
+            totals[relation[2]] = totals[relation[2]] + F.linear(means, weight)
+        return totals
+
+    def _sum_runs(
+        self, src: Mapping[str, Rows], runs: Runs, dst_counts: dict[str, int]
+    ) -> dict[str, Tensor]:
         messages, shifts, done = [], [], 0
         for (name, numbers), linear in zip(self._by_source.items(), self.neighbors):
             tiles = _tiles(runs.bounds[numbers.start : numbers.stop + 1])
@@ -70,16 +100,7 @@ class StackedSAGEConv(nn.Module, StackedParameters):
         by_row = torch.from_numpy(padded).to(device, torch.int32).index_select(0, runs.by_row)
         gathering = Adjacency(runs.row_bounds, by_row, done, triton=runs.triton, carry=runs.carry)
         totals = aggregate(messages[0] if len(messages) == 1 else torch.cat(messages), gathering)
-        by_type = dict(zip(dst, totals.split([len(rows) for rows in dst.values()])))
-        return self.add_roots(by_type, dst)
-
-    def add_roots(self, totals: Mapping[str, Tensor], dst: Mapping[str, Rows]) -> dict[str, Tensor]:
-        out = {}
-        for (name, count), root in zip(self._into.items(), self.roots):
-            weight = root.weight.unflatten(0, (count, -1)).sum(0)
-            bias = root.bias.unflatten(0, (count, -1)).sum(0)
-            out[name] = nn.functional.linear(dense(dst[name]), weight, bias) + totals[name]
-        return out
+        return dict(zip(dst_counts, totals.split(list(dst_counts.values()))))
 
     def _messages(self, src: Rows, runs: Runs, edges: slice, tiles: _Tiles, linear: Any) -> Tensor:
         """For each padded run, its relation's map of its sources' mean."""
@@ -102,7 +123,7 @@ class StackedSAGEConv(nn.Module, StackedParameters):
     # The parameters as a `HeteroConv` of the same layers has them.
 
     def separate_parameters(self) -> list[tuple[str, Tensor]]:
-        roots = dict(zip(self._into, cast(list[nn.Linear], self.roots)))
+        roots = dict(zip(self._into, self.roots))
         return [
             (f"layers.{number}.linear.{kind}", getattr(roots[relation[2]], kind))
             for number, relation in enumerate(self.relations)

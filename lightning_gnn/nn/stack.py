@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from lightning_gnn.errors import InputError, check_choice, check_int, listing
 from lightning_gnn.graph.aggregates import AggregateKey
 from lightning_gnn.graph.compatibility import SchemaBound, check_compatible
+from lightning_gnn.graph.merged import MANY_RELATIONS
 from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.kernels.eager import eager
 from lightning_gnn.loading.batch import Batch
@@ -24,6 +25,7 @@ from lightning_gnn.nn.hetero import HeteroConv
 from lightning_gnn.nn.layers import GATConv, GCNConv, GINConv, SAGEConv, Size
 from lightning_gnn.nn.layerwise import Layerwise
 from lightning_gnn.nn.precomputed import first_layer_aggregates
+from lightning_gnn.nn.relational import StackedSAGEConv
 from lightning_gnn.nn.sparse import SparseEmbedding
 from lightning_gnn.private_apis import has_hooks
 from lightning_gnn.sampling.block import Block, Nodes
@@ -31,6 +33,7 @@ from lightning_gnn.sampling.typed_rows import ByType, typed
 
 LayerFactory = Callable[[Size, int], nn.Module]
 LAYERS: dict[str, Any] = {"sage": SAGEConv, "gcn": GCNConv, "gat": GATConv, "gin": GINConv}
+_SUMMING = {SAGEConv, GCNConv, GINConv, StackedSAGEConv}
 EMBEDDINGS: dict[str, Any] = {"embedding": NodeEmbedding, "sparse": SparseEmbedding}
 
 
@@ -52,6 +55,8 @@ class GNN(SchemaBound):
         layer_norm: Normalise each row between layers.
         featureless: The input of a type with no "x": a learned "embedding", a "sparse" one
             (see `SparseEmbedding`), or "constant".
+        stack_relations: Whether "sage" on 8 or more relations holds their weights in a few stacked
+            parameters, which is many times faster. If false, each has a `SAGEConv` of its own.
 
     Attributes:
         activations: The module that follows each layer but the last. You may hook or replace
@@ -77,6 +82,7 @@ class GNN(SchemaBound):
         heads: int = 4,
         layer_norm: bool = False,
         featureless: str = "embedding",
+        stack_relations: bool = True,
     ) -> None:
         super().__init__()
         if not callable(layer):
@@ -88,6 +94,7 @@ class GNN(SchemaBound):
             )
         check_choice("featureless", featureless, (*EMBEDDINGS, "constant"))
         check_choice("layer_norm", layer_norm, (True, False))
+        check_choice("stack_relations", stack_relations, (True, False))
         for option, rate in (("dropout", dropout), ("input_dropout", input_dropout)):
             if not isinstance(rate, int | float) or not 0 <= rate < 1:
                 raise InputError(f"{option} must be at least 0 and below 1, not {rate!r}.")
@@ -112,6 +119,7 @@ class GNN(SchemaBound):
         self.layers = nn.ModuleList()
         self.norms = nn.ModuleList()
         self.activations = nn.ModuleList()
+        stacked = stack_relations and layer == "sage" and len(schema.edges) >= MANY_RELATIONS
         for number in range(num_layers):
             is_last = number == num_layers - 1
             size = self.out_size if is_last else hidden_size
@@ -119,7 +127,7 @@ class GNN(SchemaBound):
             if layer == "gat":
                 has_one_head = size != hidden_size and size % check_int("heads", heads, 1) != 0
                 make = partial(GATConv, heads=1 if has_one_head else heads)
-            self.layers.append(_Layer(schema, make, sizes, size))
+            self.layers.append(_Layer(schema, make, sizes, size, stacked))
             sizes = dict.fromkeys(sizes, size)
             if not is_last:
                 self.activations.append(nn.ReLU())
@@ -131,10 +139,8 @@ class GNN(SchemaBound):
 
         # Tells the DataModule not to prefetch what the first layer sums straight from the store.
         self.lazy_features: tuple[str, ...] = ()
-        if num_layers and not input_dropout:
-            first_convs = self._stack()[0].conv.layers
-            if all(type(conv) in (SAGEConv, GCNConv, GINConv) for conv in first_convs):
-                self.lazy_features = ("x",)
+        if num_layers and not input_dropout and self._stack()[0].conv_types <= _SUMMING:
+            self.lazy_features = ("x",)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -267,9 +273,10 @@ class _Layer(nn.Module):
         make: LayerFactory,
         in_sizes: dict[str, int],
         out_size: int,
+        stacked: bool,
     ) -> None:
         super().__init__()
-        convs = {}
+        convs: dict[Relation, Any] = {}
         for src, name, dst in schema.relations:
             in_size = in_sizes[src] if src == dst else (in_sizes[src], in_sizes[dst])
             conv = make(in_size, out_size)
@@ -277,16 +284,21 @@ class _Layer(nn.Module):
                 raise InputError(f"layer(in_size, out_size) must give a module, not {conv!r:.80}.")
             convs[src, name, dst] = conv
         self.out_size = out_size
-        self.conv = HeteroConv(convs)
-        self.unreached = [
-            name for name in schema.nodes if all(r[2] != name for r in schema.relations)
-        ]
+        self.conv: Any = StackedSAGEConv(convs, in_sizes) if stacked else HeteroConv(convs)
+        reached = {relation[2] for relation in convs}
+        self.unreached = [name for name in schema.nodes if name not in reached]
         self.carry = nn.ModuleList(Linear(in_sizes[name], out_size) for name in self.unreached)
+
+    @property
+    def conv_types(self) -> set[type]:
+        if isinstance(self.conv, StackedSAGEConv):
+            return {StackedSAGEConv}
+        return {type(conv) for conv in self.conv.layers}
 
     @property
     def is_built_in(self) -> bool:
         """Whether all convolutions are ours, which take unread rows and CSC."""
-        return all(type(conv) in LAYERS.values() for conv in self.conv.layers)
+        return self.conv_types <= {*LAYERS.values(), StackedSAGEConv}
 
     def forward(
         self, block: Block, h: dict[str, Any], activation: nn.Module | None = None
@@ -300,8 +312,11 @@ class _Layer(nn.Module):
             and can_fuse(activation)
             and not any(has_hooks(module) for module in self.modules())
         )
-        fused = self._fusable_relations() if in_place else []
-        if is_built_in:
+        fused: list[Relation] = []
+        if isinstance(self.conv, StackedSAGEConv):
+            out = self.conv(src, dst, block)
+        elif is_built_in:
+            fused = self._fusable_relations() if in_place else []
             adjacency = {relation: edges.adjacency for relation, edges in block.edges.items()}
             out = self.conv((src, dst), adjacency, activation=dict.fromkeys(fused, activation))
         else:

@@ -61,8 +61,14 @@ class Runs:
         )
 
     def moved(self, move: Move) -> Runs:
-        names = ("indptr", "indices", "degrees", "row_bounds", "by_row")
-        return replace(self, **{name: move.send(getattr(self, name)) for name in names})
+        return replace(
+            self,
+            indptr=move.send(self.indptr),
+            indices=move.send(self.indices),
+            degrees=move.send(self.degrees),
+            row_bounds=move.send(self.row_bounds),
+            by_row=move.send(self.by_row),
+        )
 
 
 def _degrees(adjacency: Adjacency) -> Tensor:

@@ -42,6 +42,7 @@ class GNNOptions(TypedDict, total=False):
     heads: int
     layer_norm: bool
     featureless: str
+    stack_relations: bool
 
 
 class Predictor(L.LightningModule):

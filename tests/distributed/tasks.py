@@ -7,7 +7,7 @@ from torch_geometric.nn import SAGEConv
 
 import lightning_gnn as lg
 from tests.distributed.scenarios import GLOBAL_BATCH, Trace, make_trainer
-from tests.helpers import datamodule, heterogeneous, homogeneous
+from tests.helpers import datamodule, heterogeneous, homogeneous, many_relations
 from tests.loading.test_stages import Coin, doubled
 from tests.sampling.subgraphs import SAMPLERS
 from tests.tasks.graphs import collection, linked, tensors
@@ -41,6 +41,10 @@ def cases():
     labor = lg.LaborSampler([3, 2], layer_dependency=True, batch_dependency=4)
     yield "labor", (graph, *node, {"sampler": labor})
     yield "weighted", (graph, *node, {"sampler": lg.NeighborSampler([3, 2], weighted=True)})
+    yield (
+        "relations",
+        (many_relations(), lg.LinkTask(["r0", "r5"]), lg.LinkPredictor, {"target": ["r0", "r5"]}),
+    )
     stages = {"sampler": Coin(2), "after_fetch": doubled}
     yield "own stages", (homogeneous(), *node, stages)
     yield "own task", (heterogeneous(), Weighted(), lg.NodePredictor, {"layer": SAGEConv})
