@@ -426,6 +426,7 @@ class GraphDataModule(L.LightningDataModule):
             on_set_epoch=view.end_restart,
             group=view.group,
             lazy=frozenset(view.lazy_features) if self._node_features is None else frozenset(),
+            repeated_inputs=view.takes_repeated_inputs,
         )
 
     def _place(self) -> PlacedGraph:

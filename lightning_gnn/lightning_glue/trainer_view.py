@@ -1,5 +1,7 @@
 """What a loader needs to know of the Trainer, and what holds without one."""
 
+from typing import Any
+
 import lightning as L
 import torch
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
@@ -70,7 +72,15 @@ class TrainerView:
     @property
     def lazy_features(self) -> set[str]:
         """The features that the model reads straight from the store, as one CPU process can."""
+        return {name for module in self._lazy_readers() for name in module.lazy_features}
+
+    @property
+    def takes_repeated_inputs(self) -> bool:
+        """Whether all modules that read so can do without distinct input nodes."""
+        readers = self._lazy_readers()
+        return bool(readers) and all(getattr(m, "takes_repeated_inputs", False) for m in readers)
+
+    def _lazy_readers(self) -> list[Any]:
         if not self.running or self.device != torch.device("cpu") or self.group:
-            return set()
-        modules = self.running.lightning_module.modules()
-        return {name for module in modules for name in getattr(module, "lazy_features", ())}
+            return []
+        return [m for m in self.running.lightning_module.modules() if hasattr(m, "lazy_features")]

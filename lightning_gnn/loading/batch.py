@@ -129,9 +129,14 @@ class Batch(TaskFields, TrackedBatch):
 
     @property
     def structure(self) -> BatchStructure:
+        return self.sampled_structure.with_distinct_inputs()
+
+    @property
+    def sampled_structure(self) -> BatchStructure:
+        """Its input nodes may repeat, if the model has said that it `takes_repeated_inputs`."""
         if self._tracker:
             self._tracker.outputs.usage.needed = True  # its rows are not the seeds' rows
-        return self._structure
+        return self._structure.as_it_is()
 
     @property
     def sources(self) -> dict[str, Nodes]:
@@ -253,7 +258,7 @@ class Batch(TaskFields, TrackedBatch):
                 f"to_pyg() needs each seed's whole neighbourhood on one rank. {FIX}\n"
                 'PyG\'s layers work there as they are. For a whole PyG model, use strategy="ddp".'
             )
-        data = merge_blocks(self.graph, self._structure, self.typed, self.global_batch_size)
+        data = merge_blocks(self.graph, self.structure, self.typed, self.global_batch_size)
         for name in self.typed.fields:
             if name not in vars(TaskFields):
                 data[name] = getattr(self, name)
@@ -283,7 +288,7 @@ class Batch(TaskFields, TrackedBatch):
 
     def moved(self, move: Move) -> Batch:
         batch = copy.copy(self)
-        batch._structure = self._structure.moved(move)
+        batch._structure = self._structure.with_distinct_inputs().moved(move)
         added = self.added()
         if added:  # fetched rows among them may belong to a side stream
             apply_to_collection(added, Tensor, move.keep, allow_frozen=True)
@@ -296,7 +301,7 @@ class Batch(TaskFields, TrackedBatch):
         yield torch.empty(self.global_batch_size, 0)
 
     def __repr__(self) -> str:
-        blocks = self._structure.blocks
+        blocks = self._structure.with_distinct_inputs().blocks
         return f"Batch({self.batch_size} of {self.global_batch_size} seeds, {blocks})"
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_gnn.distributed.routing import CooperativeRouter, Router
-from lightning_gnn.features.column import Move, in_place
+from lightning_gnn.features.column import Column, Move, in_place
 from lightning_gnn.features.store import Storage
 from lightning_gnn.features.transfer import InFlight
 from lightning_gnn.graph.ownership import owner_bounds
@@ -28,6 +28,7 @@ from lightning_gnn.sampling.message_graph import MessageGraph
 from lightning_gnn.sampling.position import Position
 from lightning_gnn.sampling.precompute_rules import is_precomputed
 from lightning_gnn.sampling.runner import SamplerRunner
+from lightning_gnn.sampling.structure import BatchStructure
 from lightning_gnn.tasks.seed_set import Step
 from lightning_gnn.tasks.seeds import Seeds, completed
 from lightning_gnn.timing import stage
@@ -116,17 +117,7 @@ class Pipeline:
         with stage("fetch"), placed.transfer.stream(sampled.number):
             if self._on_host:
                 batch = batch.moved(Move(batch.device, lambda t: t, locate=self._locate_feature))
-            inputs = {name: nodes.features for name, nodes in batch.sources.items()}
-            blocks = batch.structure.blocks
-            if self._precomputed:  # no layer then sums rows straight from the store
-                columns = runtime.node_fetcher.columns(inputs)
-                columns += self._precomputed.columns(batch.structure)
-                blocks = blocks[1:]
-            else:
-                columns = runtime.node_fetcher.columns(inputs, runtime.lazy)
-            for block in blocks:
-                edges = {r: block.edges[r].features for r in runtime.edge_fetcher.names}
-                columns += runtime.edge_fetcher.columns(edges)
+            columns = self._columns_to_read(batch.sampled_structure)
             allocate = None if placed.store else runtime.pool.tensor
             fetch_with_placeholders(batch, columns, runtime.float_dtype, placed.locate, allocate)
             if not placed.store:
@@ -147,6 +138,29 @@ class Pipeline:
         if self._workers:
             self._workers.close()  # first, so that no thread goes on waiting for one
         self._prefetcher.close()
+
+    def _columns_to_read(self, structure: BatchStructure) -> list[Column]:
+        runtime, blocks = self._runtime, structure.blocks
+        inputs = {name: nodes.features for name, nodes in structure.inputs.items()}
+        if self._precomputed:  # no layer then sums rows straight from the store
+            columns = runtime.node_fetcher.columns(inputs) + self._precomputed.columns(structure)
+            blocks = blocks[1:]
+        else:
+            columns = runtime.node_fetcher.columns(inputs, runtime.lazy)
+        for block in blocks:
+            edges = {r: block.edges[r].features for r in runtime.edge_fetcher.names}
+            columns += runtime.edge_fetcher.columns(edges)
+        return columns
+
+    def _defers_inputs(self, assembler: Assembler) -> bool:
+        """Whether only a first layer that reads by edge is known to look at the input nodes."""
+        plan, runtime = self._plan, self._runtime
+        sampler = plan.sampler
+        is_plain = sampler.is_hopwise and not sampler.temporal and not is_precomputed(sampler)
+        is_looked_at = self._on_host or plan.transforms.after or runtime.edge_fetcher.names
+        if not runtime.repeated_inputs or not is_plain or is_looked_at or self._placed.store:
+            return False
+        return not runtime.node_fetcher.columns(assembler.frames, runtime.lazy)
 
     def _step(self, number: int) -> Step:
         plan, runtime = self._plan, self._runtime
@@ -201,8 +215,10 @@ class Pipeline:
             locate_topology=placed.locate if placed.kernels else in_place,
             triton=placed.triton,
         )
-        sampler = self._plan.sampler
-        return SamplerRunner(sampler, graph, self._messages, kernels, router, pool, assembler)
+        sampler, defers = self._plan.sampler, self._defers_inputs(assembler)
+        return SamplerRunner(
+            sampler, graph, self._messages, kernels, router, pool, assembler, defers
+        )
 
     def _locate_feature(self, storage: Storage) -> Storage:
         return self._placed.locate(storage) if id(storage) in self._feature_ids else storage

@@ -60,3 +60,6 @@ class Runtime:
     on_set_epoch: Callable[[], None] = lambda: None
     group: CooperativeGroup | None = None  # in cooperative mode
     lazy: frozenset[str] = frozenset()  # features that the model reads straight from a tensor
+    repeated_inputs: bool = (
+        False  # whether it reads them by edge, and needs no distinct input nodes
+    )

@@ -89,12 +89,19 @@ def _finished(
     return total if root_features is None else torch.cat([total, dense(root_features)], dim=1)
 
 
+def is_summed_in_store(h: Rows) -> bool:
+    """Whether the CPU's kernels can sum these rows where they are stored."""
+    if not isinstance(h, Column) or not h.is_lazy or not h.is_direct or h.index is None:
+        return False
+    assert isinstance(h.storage, Tensor)
+    return is_native(h.storage) and not h.storage.requires_grad
+
+
 def _source(h: Rows) -> tuple[Tensor, Tensor | None]:
     """A matrix, and for a store that is read in place, each source's row in it."""
-    if isinstance(h, Column) and h.is_lazy and h.is_direct and h.index is not None:
-        assert isinstance(h.storage, Tensor)
-        if is_native(h.storage) and not h.storage.requires_grad and len(h):
-            return h.storage, h.index.long().contiguous()
+    if isinstance(h, Column) and is_summed_in_store(h) and len(h):
+        assert isinstance(h.storage, Tensor) and h.index is not None
+        return h.storage, h.index.long().contiguous()
     return dense(h), None
 
 

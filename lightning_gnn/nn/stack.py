@@ -18,7 +18,7 @@ from lightning_gnn.graph.merged import MANY_RELATIONS
 from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.kernels.eager import eager
 from lightning_gnn.loading.batch import Batch
-from lightning_gnn.nn.aggregation import Rows, dense
+from lightning_gnn.nn.aggregation import Rows, dense, is_summed_in_store
 from lightning_gnn.nn.dense import Linear, can_fuse, relu_
 from lightning_gnn.nn.embedding import NodeEmbedding
 from lightning_gnn.nn.hetero import HeteroConv
@@ -141,9 +141,16 @@ class GNN(SchemaBound):
         self.lazy_features: tuple[str, ...] = ()
         if num_layers and not input_dropout and self._stack()[0].conv_types <= _SUMMING:
             self.lazy_features = ("x",)
+        # Nor to deduplicate its sources. GCN, a table and a narrowing map gain by that.
+        widths = [schema.feature_size(name) for name in schema.nodes]
+        self.takes_repeated_inputs = (
+            bool(self.lazy_features)
+            and GCNConv not in self._stack()[0].conv_types
+            and all(0 < width <= self._stack()[0].out_size for width in widths)
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({"takes_repeated_inputs": False, **state})
         if not hasattr(self, "activations"):  # pickled by the first release
             self.activations = nn.ModuleList(nn.ReLU() for _ in self.layers[1:])
 
@@ -157,8 +164,11 @@ class GNN(SchemaBound):
         Returns:
             A row for each of `batch.output_ids`.
         """
-        blocks = batch.blocks_for(self.num_layers)
-        h = self._input_rows(batch)
+        structure = batch.sampled_structure
+        if structure.deferred and not self._reads_by_edge(structure.inputs):
+            structure = batch.structure
+        blocks = structure.blocks_for(self.num_layers)
+        h = self._input_rows(batch, structure.inputs)
         for number, block in enumerate(blocks):
             h = self._layer(number, block, h)
         if self.num_layers == 0:
@@ -184,12 +194,21 @@ class GNN(SchemaBound):
     def _stack(self) -> list["_Layer"]:
         return cast(list[_Layer], list(self.layers))
 
-    def _input_rows(self, batch: Batch) -> dict[str, Any]:
+    def _reads_by_edge(self, inputs: dict[str, Nodes]) -> bool:
+        """Whether the first layer will sum these rows in their store, and gather none."""
+        if not self.takes_repeated_inputs or any(map(has_hooks, self.layers[0].modules())):
+            return False
+        dtype = next(self.parameters()).dtype
+        columns = [nodes.features.column("x") for nodes in inputs.values()]
+        return all(x.dtype == dtype and is_summed_in_store(x) for x in columns)
+
+    def _input_rows(self, batch: Batch, inputs: dict[str, Nodes] | None = None) -> dict[str, Any]:
         """The first layer's `h`, by node type."""
+        inputs = inputs or batch.sources
         if batch.graph.schema is not self._bound:  # a batch that came without its DataModule
             self.bind(batch.graph.schema)
         modules = zip(self.schema.nodes, self.inputs)
-        return {name: self._input(name, batch.sources[name], module) for name, module in modules}
+        return {name: self._input(name, inputs[name], module) for name, module in modules}
 
     def _layer(self, number: int, block: Block, h: Any) -> dict[str, Tensor]:
         """The next `h`, with the norm, activation and dropout that follow all but the last."""

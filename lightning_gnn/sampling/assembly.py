@@ -1,12 +1,14 @@
 """From a sampled subgraph to `Block`s, whose features are lazy."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_gnn.features.column import Column, Locate
+from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.kernels.device import Device
@@ -38,7 +40,7 @@ class Assembler:
         self._locate = locate_topology
         self._triton = triton
         stores = [*graph.node_stores.items(), *graph.edge_stores.items()]
-        self._frames = {
+        self.frames: dict[Any, Frame] = {
             key: store.inputs(float_dtype).located(locate_feature) for key, store in stores
         }
 
@@ -71,7 +73,7 @@ class Assembler:
         nodes = {}
         for name in self._graph.node_stores:
             ids = sets[name].rows.exact
-            nodes[name] = Nodes(ids, self._frames[name].at(ids), sets[name].times)
+            nodes[name] = Nodes(ids, self.frames[name].at(ids), sets[name].times)
         return nodes
 
     def _edges(
@@ -103,7 +105,7 @@ class Assembler:
         return Edges(
             adjacency,
             ids,
-            features=self._frames[relation].at(rows),
+            features=self.frames[relation].at(rows),
             labels=self._rows(store.label, rows),
             times=self._rows(store.time, rows),
             weights=self._rows(store.weight, rows),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from lightning_gnn.graph.stores import as_ids
 from lightning_gnn.kernels.cpu.rng import GOLDEN, derive_key, mix_all
 from lightning_gnn.kernels.interface import Ids
 from lightning_gnn.sampling import drawing, joining
+from lightning_gnn.sampling.deferred import RepeatingKernels
 from lightning_gnn.sampling.merged import MergedNeighbors, add_merged_hop, draw_merged, merged_for
 from lightning_gnn.sampling.neighbors import Neighbors
 from lightning_gnn.sampling.node_set import NodeSet, require_host, rows_of
@@ -304,6 +306,8 @@ class SamplingContext:
         """
         if subgraph.is_induced:
             raise InputError("An induced subgraph is finished. Expand one from `context.start()`.")
+        if len(subgraph.hops) == self._state.deferred_hop:
+            return self._expand_with_repeats(subgraph, edges)
         if isinstance(edges, MergedNeighbors) and edges.frontier is subgraph.frontier:
             return add_merged_hop(self._state, subgraph, edges)
         by_relation: dict[Relation, Neighbors] = {}
@@ -343,6 +347,13 @@ class SamplingContext:
                 "`supports_cooperation = False` on the sampler."
             )
         return joining.induce(self._state, _node_sets("context.induced_subgraph", sets), per_seed)
+
+    def _expand_with_repeats(self, subgraph: Subgraph, edges: Iterable[Neighbors]) -> Subgraph:
+        edges = edges if isinstance(edges, MergedNeighbors) else list(edges)
+        state = replace(self._state, deferred_hop=None)
+        repeating = SamplingContext(replace(state, kernels=RepeatingKernels(state.pool)))
+        distinct = partial(SamplingContext(state).expand, subgraph, edges)
+        return replace(repeating.expand(subgraph, edges), distinct=distinct)
 
     def _check(self, nodes: NodeSet, relation: Relation) -> None:
         if not isinstance(relation, tuple) or relation not in self._state.stores:

@@ -14,6 +14,7 @@ from lightning_gnn.kernels.cpu.compact import compact
 from lightning_gnn.kernels.interface import Ids, Kernels
 from lightning_gnn.sampling.assembly import Assembler
 from lightning_gnn.sampling.context import SamplingContext
+from lightning_gnn.sampling.deferred import Deferred
 from lightning_gnn.sampling.joining import reorder
 from lightning_gnn.sampling.message_graph import MessageGraph, Positions
 from lightning_gnn.sampling.node_set import NodeSet
@@ -41,6 +42,7 @@ class SamplerRunner:
     router: Router
     pool: BufferPool
     assembler: Assembler
+    defers_inputs: bool = False  # see `BatchStructure.deferred`
 
     def sample(
         self,
@@ -89,16 +91,27 @@ class SamplerRunner:
             seeds,
             time_index,
             is_cooperative=routed.route is not None,
+            deferred_hop=self.sampler.num_hops - 1 if self.defers_inputs else None,
         )
         subgraph = self._checked(
             self.sampler.sample(_SeedsByType(seeds), SamplingContext(state)), seeds
         )
         self.kernels.resolve(nodes.rows for nodes in subgraph.frontier.values())
 
-        blocks, inputs = self.assembler.assemble(subgraph, hidden_ends)
         output_counts = {name: len(nodes.rows) for name, nodes in seeds.items()}
         num_layers = self.sampler.num_hops if subgraph.is_induced else None
-        return BatchStructure(blocks, inputs, output_counts, routed.route, output_rows, num_layers)
+
+        def structure_of(sampled: Subgraph) -> BatchStructure:
+            blocks, inputs = self.assembler.assemble(sampled, hidden_ends)
+            return BatchStructure(
+                blocks, inputs, output_counts, routed.route, output_rows, num_layers
+            )
+
+        distinct_subgraph = subgraph.distinct
+        if distinct_subgraph is None:
+            return structure_of(subgraph)
+        deferred = Deferred(lambda: structure_of(distinct_subgraph()))
+        return replace(structure_of(subgraph), deferred=deferred)
 
     def _numbered(
         self, rows: dict[str, Ids], time_index: TemporalIndex | None

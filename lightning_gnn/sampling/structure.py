@@ -10,6 +10,7 @@ from lightning_gnn.distributed.routing import ExchangePlan
 from lightning_gnn.errors import InputError
 from lightning_gnn.features.column import Move
 from lightning_gnn.sampling.block import Block, Nodes
+from lightning_gnn.sampling.deferred import Deferred
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,17 @@ class BatchStructure:
     output_plan: ExchangePlan | None  # in cooperative mode, from those rows to this rank's outputs
     output_rows: dict[str, Tensor]  # each output's row after that, unless they are in order
     default_layers: int | None = None  # only of an induced subgraph, which serves any number
+    # Set while `inputs` has a row for each outermost edge. It makes the structure that users see.
+    deferred: Deferred[BatchStructure] | None = None
+
+    def with_distinct_inputs(self) -> BatchStructure:
+        return self if self.deferred is None else self.deferred.get()
+
+    def as_it_is(self) -> BatchStructure:
+        """With distinct inputs if anyone has asked for them, as they may have been edited."""
+        if self.deferred is None or self.deferred.made is None:
+            return self
+        return self.deferred.made
 
     @property
     def is_induced(self) -> bool:

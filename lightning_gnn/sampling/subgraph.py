@@ -1,6 +1,6 @@
 """What a sampler returns."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -59,3 +59,4 @@ class Subgraph:
     hops: tuple[SampledHop, ...] = ()  # from the seeds outwards
     # Then there are two hops: the edges into the seeds, and all edges, which layers repeat.
     is_induced: bool = False
+    distinct: "Callable[[], Subgraph] | None" = None  # if the outermost hop's sources repeat

@@ -29,7 +29,7 @@ class KnownLabels:
         """By node type. In cooperative mode this is collective."""
         parts: dict[str, list[Tensor]] = {}
         for relation, label in self.labels.items():
-            edges = batch.structure.blocks[-1].edges[relation]
+            edges = batch.sampled_structure.blocks[-1].edges[relation]
             owner = edges.adjacency.destinations()
             rows = torch.zeros(len(owner), label.size + 1, device=owner.device)
             if edges.labels is not None:
