@@ -28,6 +28,7 @@ SLOW = (
     "kernels/test_triton.py::test_aggregation",
     "kernels/test_triton.py::test_sampling[several",
     "nn/test_compile.py",
+    "test_a_checkpoint_without_the_key",
     "test_a_resumed_run",
     "test_resuming.py::test_combined",
     "test_resuming.py::test_sigterm_saves",

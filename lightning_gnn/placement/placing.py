@@ -37,8 +37,8 @@ def place(
     samplers: Sequence[Sampler],
     target: torch.device,
     *,
-    aggregates: NodeArrays,
     num_streams: int,
+    aggregates: NodeArrays | None = None,
     processes: int = 1,
     owner: World | None = None,
     host_stages: bool = False,
@@ -46,8 +46,10 @@ def place(
     """Place a graph for batches that go to `target`.
 
     `processes` share this machine's memory. An `owner` caches only its own nodes. `host_stages`
-    says that the user's code takes batches on the host, before fetching.
+    says that the user's code takes batches on the host, before fetching. Precomputed `aggregates`
+    are placed with the features.
     """
+    aggregates = aggregates or {}
     tiers, notes = place_on_host(
         graph, aggregates, config.features, config.cpu_cache_bytes, processes
     )
