@@ -1,6 +1,8 @@
 """Test scores of the shipped experiments, over several seeds or folds, through the command line.
 
-The graphs are in the folder that LIGHTNING_GNN_DATA names. Further arguments are overrides.
+The graphs are in the folder that LIGHTNING_GNN_DATA names. Further arguments are overrides:
+
+    python benchmarks/accuracy.py --graphs tolokers sampler.precompute=true
 """
 
 import argparse
@@ -59,12 +61,13 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--graphs", default=",".join(RUNS))
     parser.add_argument("--seeds", type=int, default=5)
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     if not os.environ.get("LIGHTNING_GNN_DATA"):
         print("Skipped: LIGHTNING_GNN_DATA is not set.")
         return
     for name in args.graphs.split(","):
         _, line, metrics = RUNS[name]
+        label = " ".join([name, *args.overrides])
         repeats = [f"seed={seed}" for seed in range(args.seeds)]
         repeats = [f"task.fold=[{i},10]" for i in range(10)] if name == "mutag" else repeats
         with tempfile.TemporaryDirectory() as scratch:
@@ -74,7 +77,7 @@ def main() -> None:
             for metric in metrics.split():
                 scores = [run[f"test/{metric}"] for run in runs]
                 each = ", ".join(f"{value:.4f}" for value in scores)
-                print(f"{name} {metric}: mean {statistics.mean(scores):.4f} ({each})", flush=True)
+                print(f"{label} {metric}: mean {statistics.mean(scores):.4f} ({each})", flush=True)
             if name in BASELINES:
                 print(f"{name}, without a model: {BASELINES[name](source)}", flush=True)
 

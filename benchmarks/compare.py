@@ -1,148 +1,139 @@
-"""Time lightning_gnn beside GraphBolt and PyG on one workload, taking turns."""
+"""Time lightning_gnn beside GraphBolt and PyG, taking turns. stages.py lists what is measured.
+
+Tables go to standard output, progress to standard error, and all figures to a JSON file.
+"""
 
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
-from peers import TUNED_ALLOCATOR, python_of
-from workload import BATCH_SIZE, add_options, prepare, prepare_typed
+import graphs
+import report
+from contestant import Contestant
+from stages import OURS, PEERS, WORKLOADS, Stage
+from workload import add_options
 
-HERE = Path(__file__).parent
-OURS = "lightning_gnn"
-PEERS = ("graphbolt", "graphbolt-tuned", "pyg")
-# Batches of warm-up and of measurement, for a peer. Ours runs more, to be timed for about as long.
-STAGES = {"sample": (4, 16), "fetch": (4, 10), "train": (2, 4)}
-STAGES |= {"link-sample": (4, 30), "link-fetch": (4, 20), "labor-sample": (4, 12)}
-STAGES |= {"typed-sample": (4, 12), "typed-fetch": (4, 10), "products": (2, 4)}
-STAGES |= {"shadow-sample": (4, 12), "gat-train": (2, 4), "pyg-gat-train": (2, 4)}
-OURS_FACTOR = dict.fromkeys(STAGES, 10) | {"fetch": 8, "train": 3, "products": 3}
-OURS_FACTOR |= {"gat-train": 3, "pyg-gat-train": 1}
-LACKS = {"pyg": ("link-fetch", "labor-sample", "products"), "graphbolt": ("products",)}
-# Each one's stages, and how many times as many batches it is timed for.
-WORKLOADS = {
-    "standard": ("sample fetch train products", 1),
-    "links": ("link-sample link-fetch labor-sample", 1),
-    "shadow": ("shadow-sample", 1),
-    "attention": ("train gat-train pyg-gat-train", 1),
-    "small": ("sample fetch train", 8),
-    "typed": ("typed-sample typed-fetch", 1),
-    "tolokers": ("sample fetch train", 3),
-    "ogbl_ddi": ("link-sample", 4),
-}
+Turn = tuple[Stage, str]  # with a contestant's name
 
 
-class Contestant:
-    """A process that waits, idle, until it is asked for a measurement."""
+class Field:
+    """The running contestants. Each is started once for a dataset, when it is first needed."""
 
-    def __init__(self, name: str, build: Path, envs: Path, workload: str) -> None:
-        self.name, self._factor = name, WORKLOADS[workload][1]
-        peer = name.removesuffix("-tuned")
-        python = sys.executable if name == OURS else python_of(peer, envs)
-        env = {**os.environ, "DGLBACKEND": "pytorch", "PYTHONWARNINGS": "ignore"}
-        env |= {"GLIBC_TUNABLES": TUNED_ALLOCATOR} if name.endswith("-tuned") else {}
-        script = HERE / f"run_{'ours' if name == OURS else peer}.py"
-        self._process = subprocess.Popen(
-            [python, script, build, str(32 if workload == "small" else BATCH_SIZE)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env=env,
-        )
-        self._reply()
+    def __init__(self, builds: dict[str, Path], envs: Path) -> None:
+        self.versions: dict[str, dict[str, str]] = {}
+        self._builds = builds
+        self._envs = envs
+        self._running: dict[tuple[str, str], Contestant] = {}
 
-    def measure(self, stage: str, setting: dict[str, int]) -> dict[str, float]:
-        warmup, count = STAGES[stage]
-        count *= self._factor * (OURS_FACTOR[stage] if self.name == OURS else 1)
-        request = {"stage": stage, "warmup": warmup, "count": count, **setting}
-        print(json.dumps(request), file=self._process.stdin, flush=True)
-        result = self._reply()
-        print(f"  {self.name:16}{stage:13}{result['ms']:8.1f} ms  {setting or ''}", flush=True)
-        return result
+    def get(self, stage: Stage, name: str) -> Contestant:
+        key = stage.dataset, name
+        if key not in self._running:
+            self._running[key] = Contestant(name, self._builds[stage.dataset], self._envs)
+            self.versions[name] = self._running[key].versions
+        return self._running[key]
 
-    def best_setting(self, stage: str) -> dict[str, int]:
-        if self.name == OURS:
-            return {}
-        cores = len(os.sched_getaffinity(0))
-        pairs = sorted({(0, 1), (0, cores), (max(cores // 2, 1), cores), (cores, cores)})
-        settings = [{"workers": workers, "threads": threads} for workers, threads in pairs]
-        return min(settings, key=lambda setting: self.measure(stage, setting)["ms"])
-
-    def close(self) -> None:
-        self._process.communicate()
-
-    def _reply(self) -> dict[str, float]:
-        line = self._process.stdout.readline()
-        if not line:
-            sys.exit(f"{self.name} failed: see its error above.")
-        return json.loads(line)
+    def keep_only(self, turns: list[Turn]) -> None:
+        """End those that have none of these turns, which frees their memory."""
+        needed = {(stage.dataset, name) for stage, name in turns}
+        for key in set(self._running) - needed:
+            self._running.pop(key).close()
 
 
-def report(results: dict[tuple[str, str], list[dict[str, Any]]], settings: dict[Any, Any]) -> None:
-    print(
-        "\n| Stage | Loader | ms per batch (range) | Ours is | Nodes | Edges | Workers, threads |"
-    )
-    print("|---|---|---|---|---|---|---|")
-    for (stage, name), runs in results.items():
-        times = [run["ms"] for run in runs]
-        median = statistics.median(times)
-        ratio = median / statistics.median(run["ms"] for run in results[stage, OURS])
-        nodes, edges = (statistics.mean(run[key] for run in runs) for key in ("nodes", "edges"))
-        setting = ", ".join(map(str, settings[stage, name].values())) or "defaults"
-        print(
-            f"| {stage} | {name} | {median:,.1f} ({min(times):,.1f} to {max(times):,.1f}) | "
-            f"{ratio:.1f}x | {nodes:,.0f} | {edges:,.0f} | {setting} |"
-        )
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_options(parser)
+    names = sorted({stage.name for workload in WORKLOADS.values() for stage in workload.stages})
+    parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--stages", nargs="+", choices=names, default=names, metavar="STAGE")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--memory-epochs", type=int, default=4, help="of the standard workload")
+    parser.add_argument("--prepare", action="store_true", help="only build the datasets")
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    return args
 
 
-def dataset(args: argparse.Namespace) -> Any:
-    import lightning_gnn as lg
+def plan_turns(args: argparse.Namespace) -> dict[str, list[Turn]]:
+    """The turns of one round, for each workload that is to run."""
+    plan = {}
+    for name, workload in WORKLOADS.items():
+        stages = [stage for stage in workload.stages if stage.name in args.stages]
+        if name not in args.workload or not stages:
+            continue
+        if not all(graphs.is_available(stage.dataset) for stage in stages):
+            print(f"Skipped {name}: LIGHTNING_GNN_DATA is not set.")
+            continue
+        plan[name] = []
+        for stage in stages:
+            peers = [peer for peer in stage.peers if peer in args.peers]
+            plan[name] += [(stage, contestant) for contestant in (OURS, *peers)]
+    return plan
 
-    if args.workload not in ("tolokers", "ogbl_ddi"):
-        return prepare_typed(args) if args.workload == "typed" else prepare(args)
-    if not (folder := os.environ.get("LIGHTNING_GNN_DATA")):
-        sys.exit("Skipped: LIGHTNING_GNN_DATA is not set.")
-    return lg.build_dataset(Path(folder, args.workload), args.work / args.workload)
+
+def build_datasets(plan: dict[str, list[Turn]], args: argparse.Namespace) -> dict[str, Path]:
+    builds = {}
+    for name in sorted({stage.dataset for turns in plan.values() for stage, _ in turns}):
+        print(f"Preparing {name}", file=sys.stderr)
+        builds[name] = graphs.BUILDERS[name](args).path
+    os.sync()  # so that nothing is still being written during the timing
+    return builds
+
+
+def take_turns(turns: list[Turn], field: Field, rounds: int) -> list[report.Row]:
+    contestants = [field.get(stage, name) for stage, name in turns]
+    stages = [stage for stage, _ in turns]
+    print("Finding each peer's best setting", file=sys.stderr)
+    settings = [each.best_setting(stage) for each, stage in zip(contestants, stages)]
+    results: list[list[dict[str, float]]] = [[] for _ in turns]
+    for number in range(rounds):
+        print(f"Round {number + 1}", file=sys.stderr)
+        for contestant, stage, setting, own in zip(contestants, stages, settings, results):
+            own.append(contestant.measure(stage, setting))
+    return [report.make_row(*turn, *rest) for turn, *rest in zip(turns, settings, results)]
+
+
+def private_gigabytes(build: Path, epochs: int) -> list[float]:
+    command = [sys.executable, Path(__file__).with_name("memory.py"), build, str(epochs)]
+    return [peak / 1e9 for peak in json.loads(subprocess.check_output(command))]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_options(parser)
-    parser.add_argument("--peers", nargs="*", choices=(*PEERS, "pyg_shadow"))
-    parser.add_argument("--workload", choices=WORKLOADS, default="standard")
-    parser.add_argument("--stages", nargs="*", choices=list(STAGES))
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--memory-epochs", type=int, default=4)
-    args = parser.parse_args()
-    build, stages = dataset(args).path, args.stages or WORKLOADS[args.workload][0].split()
-
-    peers = args.peers
-    if peers is None:
-        peers = {"shadow": ["pyg_shadow"], "attention": []}.get(args.workload, PEERS)
-    names, envs = (OURS, *peers), args.envs.absolute()
-    contestants = [Contestant(name, build, envs, args.workload) for name in names]
-    print("Finding each peer's best setting")
-    turns = [(stage, c) for stage in stages for c in contestants]
-    turns = [(stage, c) for stage, c in turns if stage not in LACKS.get(c.name.split("-")[0], ())]
-    settings = {(stage, c.name): c.best_setting(stage) for stage, c in turns}
-    results: dict[tuple[str, str], list[dict[str, Any]]] = {key: [] for key in settings}
-    for number in range(args.rounds):
-        print(f"Round {number + 1}")
-        for stage, c in turns:
-            results[stage, c.name].append(c.measure(stage, settings[stage, c.name]))
-    for contestant in contestants:
-        contestant.close()
-    report(results, settings)
-    if not args.memory_epochs or args.workload != "standard":
+    args = parse_arguments()
+    plan = plan_turns(args)
+    if not plan:
+        sys.exit("Nothing to measure: no workload that can run has those stages.")
+    builds = build_datasets(plan, args)
+    if args.prepare:
         return
 
-    command = [sys.executable, HERE / "memory.py", build, str(args.memory_epochs)]
-    peaks = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    print("\nPeak private memory by epoch, GB:", ", ".join(f"{peak / 1e9:.3f}" for peak in peaks))
+    field = Field(builds, args.envs.absolute())
+    path = args.work / time.strftime("results-%Y%m%d-%H%M%S.json")
+    saved: dict[str, Any] = {
+        "machine": report.describe_machine(),
+        "commit": report.current_commit(),
+        "scale": args.scale,
+        "versions": field.versions,
+        "workloads": {},
+    }
+    for name in list(plan):
+        start = time.perf_counter()
+        rows = take_turns(plan.pop(name), field, args.rounds)
+        field.keep_only([turn for turns in plan.values() for turn in turns])
+        figures = {"rows": rows, "ratios": report.work_out(WORKLOADS[name].ratios, rows)}
+        if name == "standard" and args.memory_epochs:
+            figures["private_gb"] = private_gigabytes(builds["standard"], args.memory_epochs)
+        saved["workloads"][name] = figures | {"seconds": time.perf_counter() - start}
+        path.write_text(json.dumps(saved, indent=1))
+        print(f"\n{report.markdown(name, figures)}\n", flush=True)
+    machine = saved["machine"]
+    print(f"On {machine['cores']} cores of {machine['processor']}. All figures are in {path}")
 
 
 if __name__ == "__main__":

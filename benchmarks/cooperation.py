@@ -8,24 +8,43 @@ import statistics
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import lightning as L
 import torch.distributed as dist
-from run_ours import QUIET, Model, datamodule
+from run_ours import QUIET, Model, count_inputs, datamodule
+from stopwatch import Length, Stopwatch
 from workload import add_options, prepare
 
 WARMUP = 3
 
 
+class Recorder(L.Callback):
+    """Notes when each step ends, and the rows that this rank read for it."""
+
+    def __init__(self, steps: int) -> None:
+        self.watch = Stopwatch(Length(WARMUP, steps, seconds=0))
+        self.rows: list[int] = []
+
+    def on_train_batch_end(
+        self, trainer: Any, model: Any, outputs: Any, batch: Any, _: int
+    ) -> None:
+        self.watch.lap()
+        self.rows.append(count_inputs(batch))
+
+    def summary(self) -> dict[str, float]:
+        return self.watch.result() | {"nodes": statistics.mean(self.rows[WARMUP:])}
+
+
 def run_rank(build: Path, strategy: str, steps: int) -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     data, size = datamodule(build), int(os.environ["WORLD_SIZE"])
-    model = Model(data.schema, "sage")
+    model, recorder = Model(data.schema, "sage"), Recorder(steps)
     options = {"devices": size, "strategy": strategy, "max_steps": WARMUP + steps}
-    trainer = L.Trainer(accelerator="cpu", **options, **QUIET)
+    trainer = L.Trainer(accelerator="cpu", callbacks=[recorder], **options, **QUIET)
     trainer.fit(model, data)
     everyone = [{}] * size
-    dist.all_gather_object(everyone, model.summary(WARMUP))
+    dist.all_gather_object(everyone, recorder.summary())
     if trainer.is_global_zero:
         sent = float(trainer.callback_metrics.get("cooperation/bytes_exchanged", 0))
         result = {"ms": max(rank["ms"] for rank in everyone), "bytes": sent / (WARMUP + steps)}

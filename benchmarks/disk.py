@@ -10,28 +10,54 @@ import mmap
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from workload import CLASSES, NODES, add_options, prepare
+import yaml
+from stopwatch import Length, endless, time_batches
+from workload import CLASSES, NODES, add_options, write_tables
 
 FANOUTS, BATCH_SIZE, SECONDS = [10, 10], 256, 40
-READERS = ("disk", "disk with a cache", "map", "map without read-ahead")
+# All read the same file, which is the built dataset's.
+READERS = {
+    "store": "`DiskStore`",
+    "cached": "`DiskStore` with a CPU cache",
+    "placed": '`Placement(features="disk")`',
+    "precomputed": '`Placement(features="disk")` with the precomputed hop',
+    "map": "A plain memory map",
+    "random-map": "A memory map without read-ahead",
+}
 
 
 def write_features(path: Path, rows: int, limit: int) -> None:
-    if path.exists():
-        return
     width, rng = -(-limit // rows), np.random.default_rng(0)  # float32, so four times the limit
     header = {"descr": "<f4", "fortran_order": False, "shape": (rows, width)}
-    with path.with_suffix(".draft").open("wb") as file:
+    with path.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
         for start in range(0, rows, 50_000):
             file.write(rng.random((min(50_000, rows - start), width), np.float32).data)
-    path.with_suffix(".draft").rename(path)
+
+
+def prepare_wide(args: argparse.Namespace) -> Path:
+    """The root of the standard graph with wide features, which is built unless it is there."""
+    import lightning_gnn as lg
+
+    folder = args.work.absolute() / f"scale-{args.scale:g}"
+    root = folder / f"wide-{args.limit}"
+    if (root / "current-build.json").exists():
+        return root
+    narrow = write_tables(folder / "tables", args.scale)
+    features, wide = narrow.with_name("wide.npy"), narrow.with_name("wide.yaml")
+    spec = yaml.safe_load(narrow.read_text())
+    spec["nodes"]["item"]["features"] = [features.name]
+    wide.write_text(yaml.safe_dump(spec))
+    write_features(features, round(NODES * args.scale), args.limit)
+    lg.build_dataset(wide, root)
+    features.unlink()
+    return root
 
 
 def forget(paths: list[Path]) -> None:
@@ -61,8 +87,8 @@ def limited(limit: int) -> Iterator[tuple[Path, Path]]:
         group.rmdir()
 
 
-def train(build: str, file: str, reader: str, limit: int) -> float:
-    """Seeds per second, after three steps."""
+def own_store(file: Path, reader: str, limit: int) -> Any:
+    """The features of a reader that opens their file by itself."""
     import torch
 
     import lightning_gnn as lg
@@ -78,27 +104,62 @@ def train(build: str, file: str, reader: str, limit: int) -> float:
         def read(self, ids: torch.Tensor) -> torch.Tensor:
             return lg.Column(self.rows, ids).read(self.pool.tensor)
 
-    if reader.startswith("disk"):
-        x = lg.DiskStore(file)
-        x = lg.CachedStore(x, limit // 8) if "cache" in reader else x
+    if reader == "store":
+        return lg.DiskStore(file)
+    if reader == "cached":
+        return lg.CachedStore(lg.DiskStore(file), limit // 8)
+    array = np.load(file, mmap_mode="c")
+    if reader == "random-map":
+        array.base.madvise(mmap.MADV_RANDOM)
+    return Mapped(torch.from_numpy(array))
+
+
+def datamodule(root: str, reader: str, limit: int) -> Any:
+    import lightning_gnn as lg
+
+    graph, placement = lg.Graph.open(root), None
+    if reader in ("placed", "precomputed"):
+        placement = lg.Placement(features="disk")
     else:
-        array = np.load(file, mmap_mode="c")
-        if "without" in reader:
-            array.base.madvise(mmap.MADV_RANDOM)
-        x = Mapped(torch.from_numpy(array))
-    graph = lg.Graph.open(build).with_features({"x": x})
-    data = lg.GraphDataModule(graph, sampler=lg.NeighborSampler(FANOUTS), batch_size=BATCH_SIZE)
-    model = lg.nn.GNN(graph.schema, hidden_size=128, out_size=CLASSES)
-    optimizer, ends = torch.optim.Adam(model.parameters()), []
-    for batch in data.train_dataloader():
+        x = own_store(graph.path / "nodes/0/feature-0.npy", reader, limit)
+        graph = graph.with_features({"x": x})
+    if reader == "precomputed":
+        sampler = lg.NeighborSampler(FANOUTS, precompute=True)
+    else:
+        sampler = lg.NeighborSampler(FANOUTS)
+    return lg.GraphDataModule(graph, sampler=sampler, batch_size=BATCH_SIZE, placement=placement)
+
+
+def train(root: str, reader: str, limit: int, seconds: float) -> float:
+    """Seeds per second, after three steps."""
+    import torch
+
+    import lightning_gnn as lg
+
+    data = datamodule(root, reader, limit)
+    model = lg.nn.GNN(data.schema, hidden_size=128, out_size=CLASSES)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(batch: lg.Batch) -> None:
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(batch), batch.y).backward()
         optimizer.step()
-        ends.append(time.perf_counter())
-        # The loader makes several batches at once, so an even count of steps is timed.
-        if len(ends) >= 7 and len(ends) % 2 and ends[-1] - ends[2] > SECONDS:
-            break
-    return BATCH_SIZE * (len(ends) - 3) / (ends[-1] - ends[2])
+
+    result = time_batches(endless(data.train_dataloader()), step, Length(3, 4, seconds))
+    print(f"  {reader}: {data.placement_summary}", file=sys.stderr)
+    data.teardown()
+    return 1e3 * BATCH_SIZE / result["ms"]
+
+
+def train_apart(*arguments: Any, group_members: Path | None = None) -> float:
+    """`train` in a new process, which first joins the control group if there is one."""
+
+    def join() -> None:
+        if group_members:
+            group_members.write_text("0")
+
+    command = [sys.executable, __file__, "--train", json.dumps(arguments)]
+    return float(subprocess.check_output(command, preexec_fn=join))
 
 
 def main() -> None:
@@ -106,28 +167,28 @@ def main() -> None:
     add_options(parser)
     parser.add_argument("--limit", type=int, default=2 * 10**9, help="bytes")
     parser.add_argument("--no-limit", action="store_true")
-    parser.add_argument("--readers", nargs="*", choices=READERS, default=READERS)
+    parser.add_argument("--readers", nargs="+", choices=READERS, default=list(READERS))
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="for each reader")
+    parser.add_argument("--prepare", action="store_true", help="only build, and precompute")
     args = parser.parse_args()
-    build, file = prepare(args).path, args.work / f"features-{args.scale:g}-{args.limit}.npy"
-    write_features(file, round(NODES * args.scale), args.limit)
+    root = prepare_wide(args)
+    # A few steps without a limit compile the kernels, and make the aggregate, in the root.
+    train_apart(str(root), "placed", args.limit, 0)
+    if "precomputed" in args.readers:
+        train_apart(str(root), "precomputed", args.limit, 0)
+    if args.prepare:
+        return
     print("| Reader | Seeds per second | Peak GB |\n|---|---|---|")
     for reader in args.readers:
-        forget([file, *build.rglob("*.npy")])
-        command = [
-            sys.executable,
-            __file__,
-            "--train",
-            json.dumps([str(build), str(file), reader, args.limit]),
-        ]
+        forget(list(root.rglob("*.npy")))
+        job = str(root), reader, args.limit, args.seconds
         if args.no_limit:
-            speed, peak = subprocess.check_output(command), float("nan")
+            speed, peak = train_apart(*job), float("nan")
         else:
             with limited(args.limit) as (members, usage):
-                speed = subprocess.check_output(
-                    command, preexec_fn=lambda m=members: m.write_text("0")
-                )
+                speed = train_apart(*job, group_members=members)
                 peak = int(usage.read_text()) / 1e9
-        print(f"| {reader} | {float(speed):,.0f} | {peak:.2f} |", flush=True)
+        print(f"| {READERS[reader]} | {speed:,.0f} | {peak:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

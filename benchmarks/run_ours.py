@@ -1,9 +1,10 @@
-"""The standard workload in lightning_gnn, through its public interface and with its defaults."""
+"""The stages in lightning_gnn, through its public interface and with its defaults."""
 
-import functools
+import itertools
 import logging
-import time
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,19 @@ import lightning as L
 import numpy as np
 import torch
 import torch.nn.functional as F
-from worker import serve, summary, time_batches
-from workload import (
-    BATCH_SIZE,
-    CLASSES,
-    FANOUTS,
-    HIDDEN,
-    LINK_FANOUTS,
-    SHADOW_FANOUTS,
-    TYPED_FANOUTS,
+from stages import Stage
+from stopwatch import (
+    Length,
+    Result,
+    Sizes,
+    Stopwatch,
+    endless,
+    mean_sizes,
+    time_and_count,
+    time_batches,
 )
+from worker import FEW_RELATIONS, serve
+from workload import BATCH_SIZE, CLASSES, FANOUTS, HIDDEN
 
 import lightning_gnn as lg
 
@@ -32,16 +36,6 @@ QUIET: dict[str, Any] = {
 }
 
 
-def sizes(batch: lg.Batch) -> tuple[int, int]:
-    edges = (each.adjacency for block in batch.blocks for each in block.edges.values())
-    return sum(len(n.ids) for n in batch.sources.values()), sum(len(e.indices) for e in edges)
-
-
-def datamodule(source: Path | lg.Graph, **options: Any) -> lg.GraphDataModule:
-    options.setdefault("sampler", lg.NeighborSampler(FANOUTS))
-    return lg.GraphDataModule(source, **{"batch_size": BATCH_SIZE, **options})
-
-
 def pyg_gat(in_size: int, out_size: int) -> torch.nn.Module:
     """With the heads that our "gat" has."""
     from torch_geometric.nn import GATConv
@@ -50,95 +44,172 @@ def pyg_gat(in_size: int, out_size: int) -> torch.nn.Module:
     return GATConv(in_size, out_size // heads, heads)
 
 
-LAYERS = {"train": "sage", "gat-train": "gat", "pyg-gat-train": pyg_gat}
+LAYERS = {"sage": "sage", "gat": "gat", "pyg-gat": pyg_gat}
+# Each is called with the fan-outs.
+SAMPLERS: dict[str, Callable[[list[int]], lg.Sampler]] = {
+    "neighbor": lg.NeighborSampler,
+    "precomputed": partial(lg.NeighborSampler, precompute=True),
+    "temporal-latest": partial(lg.NeighborSampler, temporal="latest"),
+    "temporal-uniform": partial(lg.NeighborSampler, temporal="uniform"),
+    "weighted": partial(lg.NeighborSampler, weighted=True),
+    "labor": lg.LaborSampler,
+    "shadow": partial(lg.ShadowSampler, num_layers=2),
+}
+
+
+def datamodule(source: Path | lg.Graph, **options: Any) -> lg.GraphDataModule:
+    options.setdefault("sampler", lg.NeighborSampler(FANOUTS))
+    return lg.GraphDataModule(source, **{"batch_size": BATCH_SIZE, **options})
+
+
+def count_inputs(batch: lg.Batch) -> int:
+    ids = batch.input_ids
+    return len(ids) if isinstance(ids, torch.Tensor) else sum(map(len, ids.values()))
+
+
+def sizes(stage: Stage, batch: lg.Batch) -> Sizes:
+    blocks = batch.blocks
+    if stage.sampler == "shadow":
+        blocks = blocks[:1]  # which has all edges
+    edges = sum(len(each.ids) for block in blocks for each in block.edges.values())
+    return count_inputs(batch), edges
 
 
 class Model(L.LightningModule):
-    """Notes when each step ends, and its sizes."""
-
-    def __init__(self, schema: lg.Schema, layer: Any) -> None:
+    def __init__(
+        self,
+        schema: lg.Schema,
+        layer: Any,
+        hidden: int = HIDDEN,
+        layers: int = len(FANOUTS),
+        classes: int = CLASSES,
+    ) -> None:
         super().__init__()
-        self.gnn = lg.nn.GNN(
-            schema, layer, hidden_size=HIDDEN, num_layers=len(FANOUTS), out_size=CLASSES
-        )
-        self.ends: list[float] = []
-        self.sizes: list[tuple[int, int]] = []
+        self.gnn = lg.nn.GNN(schema, layer, hidden_size=hidden, num_layers=layers, out_size=classes)
 
     def training_step(self, batch: lg.Batch, _: int) -> torch.Tensor:
-        return batch.mean(F.cross_entropy(self.gnn(batch), batch.y, reduction="none"))
-
-    def on_train_batch_end(self, outputs: Any, batch: lg.Batch, _: int) -> None:
-        self.ends.append(time.perf_counter())
-        self.sizes.append(sizes(batch))
+        out, y = self.gnn(batch), batch.y
+        if not isinstance(y, torch.Tensor):  # a typed graph
+            (target,) = y
+            out, y = out[target], y[target]
+        return batch.mean(F.cross_entropy(out, y, reduction="none"))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters())
 
-    def summary(self, warmup: int) -> dict[str, float]:
-        return summary(self.ends[-1] - self.ends[warmup - 1], self.sizes[warmup:])
+
+class Timer(L.Callback):
+    """Times the steps and ends the run. A look at a batch could force work that a step skips."""
+
+    def __init__(self, length: Length) -> None:
+        self.watch = Stopwatch(length)
+
+    def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
+        self.watch.lap()
+        trainer.should_stop = self.watch.done
 
 
-def products(batch: lg.Batch, warmup: int, count: int) -> dict[str, float]:
+def time_products(stage: Stage, batch: lg.Batch, length: Length) -> Result:
     """A training step's matrix products alone, by the faster of torch and NumPy."""
-    widths, jobs = [batch.x.shape[1], HIDDEN, HIDDEN, CLASSES], []
+    widths = [batch.x.shape[1], *[stage.hidden] * (len(stage.fanouts) - 1), stage.classes]
+    jobs = []
     for i, block in enumerate(batch.blocks):
         rows, inner, outer = len(block.dst_ids), 2 * widths[i], widths[i + 1]
-        x, weight, grad = (
-            torch.randn(rows, inner),
-            torch.randn(outer, inner),
-            torch.randn(rows, outer),
+        x, grad = torch.randn(rows, inner), torch.randn(rows, outer)
+        weight = torch.randn(outer, inner)
+        pairs = [(x, weight.T), (grad.T, x)]
+        if i > 0:  # the stored features need no gradient
+            pairs.append((grad, weight))
+        jobs += [(a, b, a @ b) for a, b in pairs]  # into memory that is already there
+
+    def by_torch(_: None) -> None:
+        for a, b, out in jobs:
+            torch.mm(a, b, out=out)
+
+    def by_numpy(_: None) -> None:
+        for a, b, out in jobs:
+            np.matmul(a.numpy(), b.numpy(), out=out.numpy())
+
+    results = [time_batches(itertools.repeat(None), way, length) for way in (by_torch, by_numpy)]
+    return min(results, key=lambda result: result["ms"])
+
+
+class Ours:
+    def __init__(self, build: Path) -> None:
+        logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+        self._graph = lg.Graph.open(build)
+        self._matched_sizes: dict[str, int] = {}
+        self._seed = 0
+
+    def measure(self, stage: Stage, length: Length) -> Result:
+        self._seed += 1  # like a peer, never see the same batches twice
+        if stage.edges_like:
+            if stage.name not in self._matched_sizes:
+                self._matched_sizes[stage.name] = self._matching_batch_size(stage)
+            stage = replace(stage, batch_size=self._matched_sizes[stage.name])
+        data = self._data(stage)
+        if stage.action == "products":
+            batch = next(iter(data.train_dataloader()))
+            data.teardown()
+            result = time_products(stage, batch, length)
+        elif stage.action == "train":
+            result = self._train(stage, data, length)
+        else:
+            result = self._load(stage, data, length)
+        return result | {"batch_size": stage.batch_size}
+
+    def _data(self, stage: Stage) -> lg.GraphDataModule:
+        return datamodule(
+            self._graph,
+            task=lg.LinkTask() if stage.task == "link" else None,
+            sampler=SAMPLERS[stage.sampler](stage.fanouts),
+            batch_size=stage.batch_size,
+            node_features=[] if stage.action == "sample" else None,
+            seed=self._seed,
         )
-        pairs = [(x, weight.T), (grad.T, x), *[(grad, weight)] * (i > 0)]
-        jobs += [(a, b, a @ b) for a, b in pairs]
 
-    def step(multiply: Any) -> tuple[int, int]:
-        for job in jobs:
-            multiply(*job)  # into memory that is already there
-        return sizes(batch)
-
-    ways = (lambda a, b, c: torch.mm(a, b, out=c), lambda *job: np.matmul(*map(np.asarray, job)))
-    return min((time_batches([way], step, warmup, count) for way in ways), key=lambda r: r["ms"])
-
-
-def contestant(build: Path, batch_size: int) -> Callable[..., dict[str, float]]:
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    graph = lg.Graph.open(build)
-
-    @functools.cache  # a link task splits the edges once, as the peers list their positives once
-    def data_for(stage: str) -> lg.GraphDataModule:
-        options: dict[str, Any] = {"node_features": [] if stage.endswith("sample") else None}
-        if stage.startswith("link"):
-            options |= {"task": lg.LinkTask(), "sampler": lg.NeighborSampler(LINK_FANOUTS)}
-        if stage.startswith("labor"):
-            options["sampler"] = lg.LaborSampler(FANOUTS)
-        if stage.startswith("shadow"):
-            options["sampler"] = lg.ShadowSampler(SHADOW_FANOUTS, num_layers=2)
-        if stage.startswith("typed"):
-            options["sampler"] = lg.NeighborSampler(TYPED_FANOUTS)
-        return datamodule(graph, batch_size=batch_size, **options)
-
-    def measure(stage: str, warmup: int, count: int) -> dict[str, float]:
-        data = data_for(stage)
-        if stage == "products":
-            return products(next(iter(data.train_dataloader())), warmup, count)
-        if stage in LAYERS:
-            model = Model(data.schema, LAYERS[stage])
-            L.Trainer(accelerator="cpu", max_steps=warmup + count, **QUIET).fit(model, data)
-            return model.summary(warmup)
-
-        def step(batch: lg.Batch) -> tuple[int, int]:
-            if stage.endswith("fetch"):
+    def _load(self, stage: Stage, data: lg.GraphDataModule, length: Length) -> Result:
+        def step(batch: lg.Batch) -> None:
+            count_inputs(batch)  # the peers always deduplicate, so ours must too
+            if stage.action == "fetch":
                 _ = batch.x
-            if stage.startswith("shadow"):  # whose first block has all edges
-                return len(batch.input_ids), len(batch.blocks[0].adjacency.indices)
-            return sizes(batch)
 
-        result = time_batches(data.train_dataloader(), step, warmup, count)
+        batches = endless(data.train_dataloader())
+        if len(data.schema.relations) <= FEW_RELATIONS:
+            result = time_and_count(batches, step, partial(sizes, stage), length)
+            data.teardown()
+            return result
+        result = time_batches(batches, step, length)
+        data.teardown()
+        return result | self._count(stage, length.warmup, result["batches"])
+
+    def _train(self, stage: Stage, data: lg.GraphDataModule, length: Length) -> Result:
+        layers = len(stage.fanouts)
+        model = Model(data.schema, LAYERS[stage.layer], stage.hidden, layers, stage.classes)
+        timer = Timer(length)
+        L.Trainer(accelerator="cpu", max_epochs=-1, callbacks=[timer], **QUIET).fit(model, data)
+        return timer.watch.result() | self._count(stage, length.warmup, timer.watch.batches)
+
+    def _count(self, stage: Stage, first: int, batches: int) -> Result:
+        """The sizes of some batches, which are drawn again: the seed decides every draw."""
+        data = self._data(replace(stage, action="sample"))
+        again = itertools.islice(endless(data.train_dataloader()), first, first + batches)
+        result = mean_sizes(sizes(stage, batch) for batch in again)
         data.teardown()
         return result
 
-    return measure
+    def _matching_batch_size(self, stage: Stage) -> int:
+        """The batch size at which the stage draws as many edges as the sampler `edges_like`."""
+        batches = 8
+        wanted = self._count(replace(stage, sampler=stage.edges_like), 0, batches)["edges"]
+        size = stage.batch_size
+        for _ in range(8):  # seeds share neighbours, so edges are not in proportion to them
+            edges = self._count(replace(stage, batch_size=size), 0, batches)["edges"]
+            if abs(edges / wanted - 1) < 0.005:
+                break
+            size = round(size * wanted / edges)
+        return size
 
 
 if __name__ == "__main__":
-    serve(contestant)
+    serve(Ours, packages=("lightning_gnn", "lightning", "numba", "torch_geometric"))

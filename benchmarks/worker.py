@@ -8,63 +8,75 @@ import itertools
 import json
 import multiprocessing
 import os
+import platform
 import sys
-import time
 from collections.abc import Callable, Iterable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import arrays
+import torch
+from stages import Stage
+from stopwatch import Length, Result, Sizes, endless, mean_sizes, time_and_count, time_batches
+
+FEW_RELATIONS = 4  # with more, counting a batch's edges takes time, so it is done afterwards
 
 
-def time_batches(
-    batches: Iterable[Any], step: Callable[[Any], tuple[int, int]], warmup: int, count: int
-) -> dict[str, float]:
-    """`step` consumes a batch and returns its input nodes and its edges."""
-    iterator = itertools.chain.from_iterable(itertools.repeat(batches))
-    for batch in itertools.islice(iterator, warmup):
-        step(batch)
-    start = time.perf_counter()
-    sizes = [step(batch) for batch in itertools.islice(iterator, count)]
-    return summary(time.perf_counter() - start, sizes)
+class Peer:
+    """Another library's loader, in a bare loop. A subclass gives it for one form of graph."""
+
+    def __init__(self, build: Path) -> None:
+        self.build = build
+
+    def loader(self, stage: Stage, workers: int) -> Iterable[Any]:
+        raise NotImplementedError
+
+    def model(self, stage: Stage) -> torch.nn.Module:
+        raise NotImplementedError
+
+    def loss(self, model: torch.nn.Module, batch: Any) -> torch.Tensor:
+        raise NotImplementedError
+
+    def sizes(self, batch: Any) -> Sizes:
+        raise NotImplementedError
+
+    def measure(self, stage: Stage, length: Length, workers: int, threads: int) -> Result:
+        torch.set_num_threads(threads)
+        step = self._training_step(stage) if stage.action == "train" else lambda batch: None
+        batches = endless(self.loader(stage, workers))
+        if len(arrays.relations(self.build)) <= FEW_RELATIONS:
+            result = time_and_count(batches, step, self.sizes, length)
+        else:
+            # A peer cannot repeat its draws, so the batches that follow stand in for them.
+            result = time_batches(batches, step, length)
+            result |= mean_sizes(map(self.sizes, itertools.islice(batches, length.batches)))
+        return result | {"batch_size": stage.batch_size}
+
+    def _training_step(self, stage: Stage) -> Callable[[Any], None]:
+        model = self.model(stage)
+        optimizer = torch.optim.Adam(model.parameters())
+
+        def step(batch: Any) -> None:
+            optimizer.zero_grad()
+            self.loss(model, batch).backward()
+            optimizer.step()
+
+        return step
 
 
-def summary(seconds: float, sizes: list[tuple[int, int]]) -> dict[str, float]:
-    nodes, edges = np.mean(sizes, axis=0)
-    return {"ms": 1e3 * seconds / len(sizes), "nodes": nodes, "edges": edges}
-
-
-def load_arrays(build: Path) -> dict[str, np.ndarray]:
-    """The built graph, read into memory: peers get the same arrays with the same numbering."""
-    files = {"indptr": "edges/0/indptr", "indices": "edges/0/indices", "x": "nodes/0/feature-0"}
-    files |= {"y": "nodes/0/label", "train": "nodes/0/train"}
-    paths = {name: build / f"{file}.npy" for name, file in files.items()}
-    return {name: np.load(path) for name, path in paths.items() if path.exists()}
-
-
-def load_typed(build: Path) -> tuple[dict[str, np.ndarray], dict[Any, np.ndarray]]:
-    """Each type's features, and each relation's edges as [2, edges]. The first has the seeds."""
-    schema = json.loads((build / "manifest.json").read_text())["schema"]
-    x = {
-        n["name"]: np.load(build / f"nodes/{i}/feature-0.npy")
-        for i, n in enumerate(schema["nodes"])
-    }
-    edges = {}
-    for i, relation in enumerate(schema["edges"]):
-        indptr, src = (np.load(build / f"edges/{i}/{name}.npy") for name in ("indptr", "indices"))
-        dst = np.repeat(np.arange(len(indptr) - 1), np.diff(indptr))
-        edges[tuple(relation["name"])] = np.stack([src, dst])
-    return x, edges
-
-
-def serve(contestant: Callable[[Path, int], Callable[..., dict[str, float]]]) -> None:
+def serve(open_dataset: Callable[[Path], Any], packages: Iterable[str]) -> None:
+    """`open_dataset` gives an object with a `measure`. The first reply has the versions."""
     # Libraries print to standard output, so replies get a copy of it to themselves.
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    measure = contestant(Path(sys.argv[1]), int(sys.argv[2]))
-    print("{}", file=replies)
+    contestant = open_dataset(Path(sys.argv[1]))
+    versions = {name: version(name) for name in ("torch", "numpy", *packages)}
+    print(json.dumps({"python": platform.python_version(), **versions}), file=replies)
     for line in sys.stdin:
-        result = measure(**json.loads(line))
+        request = json.loads(line)
+        stage, length = Stage(**request["stage"]), Length(**request["length"])
+        result = contestant.measure(stage, length, **request["setting"])
         # Workers of an abandoned loader would go on prefetching into the next contestant's turn.
         gc.collect()
         for child in multiprocessing.active_children():

@@ -18,6 +18,10 @@ FANOUTS = [10, 10, 10]
 LINK_FANOUTS = [10, 10]
 SHADOW_FANOUTS = [10, 10]
 TYPED_FANOUTS = [5, 5, 5]  # for each of the two relations that lead to a type
+SHOP_FANOUTS = [16, 16, 16]
+RELATIONS_FANOUTS = [5, 5]
+RELATIONS_WIDTH = 32  # of the features and of each layer
+LINK_POSITIVES = 200 * BATCH_SIZE  # in an epoch of a peer
 HIDDEN = 256
 
 _SPEC = """\
@@ -53,11 +57,8 @@ def prepare_typed(args: argparse.Namespace) -> Any:
 
     import lightning_gnn as lg
 
-    if (
-        (root := args.work / f"scale-{args.scale:g}" / "typed")
-        .joinpath("current-build.json")
-        .exists()
-    ):
+    root = args.work / f"scale-{args.scale:g}" / "typed"
+    if (root / "current-build.json").exists():
         return lg.Graph.open(root)
     graph, data, names = prepare(args), HeteroData(), ("even", "odd")
     pairs = torch.stack(graph.find_edges(np.arange(graph.num_edges())))
@@ -104,6 +105,12 @@ def generate(scale: float) -> dict[str, np.ndarray]:
     return {"a": a, "b": b, "id": ids, "x": x, "label": label, "train": train}
 
 
+def list_column(rows: np.ndarray) -> Any:
+    import pyarrow as pa
+
+    return pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])
+
+
 def write_tables(folder: Path, scale: float, sparse: bool = False) -> Path:
     """Write the graph as Parquet, unless it is there. Returns the path of its spec."""
     import pyarrow as pa
@@ -119,7 +126,7 @@ def write_tables(folder: Path, scale: float, sparse: bool = False) -> Path:
     pq.write_table(pa.table({"a": data["a"], "b": data["b"]}), folder / "edges.parquet")
     table = {
         "id": data["id"],
-        "x": pa.FixedSizeListArray.from_arrays(data["x"].ravel(), FEATURES),
+        "x": list_column(data["x"]),
         "label": data["label"],
         "split": pa.array(np.full(len(data["id"]), "train"), mask=~data["train"]),
     }
