@@ -17,6 +17,8 @@ Setting = dict[str, int]  # a peer's workers and threads
 # By action: the batches of warm-up, and the fewest that are timed in a round.
 BATCHES = {"sample": (4, 12), "fetch": (4, 8), "train": (2, 4), "products": (2, 4)}
 SLOW_LENGTH = Length(warmup=1, batches=2, seconds=0)
+# A longer step is nearly all model, which neither one thread nor more workers can speed up.
+LONG_STEP_MS = 5000
 
 
 def round_length(stage: Stage, name: str) -> Length:
@@ -33,13 +35,11 @@ def trial_length(stage: Stage, name: str) -> Length:
     return Length(2, batches // 2, stage.seconds / 3)
 
 
-def settings_to_try(stage: Stage, name: str) -> list[Setting]:
+def settings_to_try() -> list[Setting]:
+    """Those that give a model every core come first."""
     cores = len(os.sched_getaffinity(0))
-    pairs = {(0, cores), (max(cores // 2, 1), cores)}
-    # A slow step is nearly all model, which neither one thread nor more workers can speed up.
-    if name not in stage.slow:
-        pairs |= {(0, 1), (cores, cores)}
-    return [{"workers": workers, "threads": threads} for workers, threads in sorted(pairs)]
+    pairs = dict.fromkeys([(0, cores), (max(cores // 2, 1), cores), (0, 1), (cores, cores)])
+    return [{"workers": workers, "threads": threads} for workers, threads in pairs]
 
 
 class Contestant:
@@ -70,8 +70,12 @@ class Contestant:
         if self.name == OURS:
             return {}
         length = trial_length(stage, self.name)
-        settings = settings_to_try(stage, self.name)
-        return min(settings, key=lambda setting: self._ask(stage, length, setting)["ms"])
+        settings, times = settings_to_try(), []
+        for setting in settings:
+            times.append(self._ask(stage, length, setting)["ms"])
+            if stage.action == "train" and len(times) == 2 and min(times) > LONG_STEP_MS:
+                break
+        return settings[times.index(min(times))]
 
     def measure(self, stage: Stage, setting: Setting) -> Result:
         return self._ask(stage, round_length(stage, self.name), setting)

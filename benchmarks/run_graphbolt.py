@@ -33,6 +33,11 @@ def sage(in_size: int, out_size: int) -> SAGEConv:
     return SAGEConv(in_size, out_size, "mean")
 
 
+def typed_sizes(batch: gb.MiniBatch) -> Sizes:
+    parts = (csc for hop in batch.sampled_subgraphs for csc in hop.sampled_csc.values())
+    return sum(map(len, batch.input_nodes.values())), sum(len(csc.indices) for csc in parts)
+
+
 class Homogeneous(Peer):
     def __init__(self, build: Path) -> None:
         super().__init__(build)
@@ -116,11 +121,45 @@ class Typed(Peer):
         return F.cross_entropy(h[self.target], batch.labels[self.target])
 
     def sizes(self, batch: gb.MiniBatch) -> Sizes:
-        parts = (csc for hop in batch.sampled_subgraphs for csc in hop.sampled_csc.values())
-        return sum(map(len, batch.input_nodes.values())), sum(len(csc.indices) for csc in parts)
+        return typed_sizes(batch)
+
+
+class Temporal(Peer):
+    """It draws uniformly, and does not deduplicate nodes."""
+
+    def __init__(self, build: Path) -> None:
+        super().__init__(build)
+        names, relations = arrays.node_types(build), arrays.relations(build)
+        self.target, self.relations = names[0], relations
+        pairs = {}
+        for i, relation in enumerate(relations):
+            pairs[relation] = tuple(torch.from_numpy(arrays.load_edge_index(build, i)))
+        graph = dgl.heterograph(
+            pairs, {t: arrays.count_nodes(build, i) for i, t in enumerate(names)}
+        )
+        for i, relation in enumerate(relations):
+            times = torch.from_numpy(arrays.load_edge_times(build, i))
+            graph.edges[relation].data["time"] = times.long()
+        self.graph = gb.from_dglgraph(graph)
+
+    def loader(self, stage: Stage, workers: int) -> gb.DataLoader:
+        train = torch.from_numpy(arrays.load_nodes(self.build, "train")).long()
+        times = torch.from_numpy(arrays.load_nodes(self.build, "time")).long()
+        seeds = gb.ItemSet((train, times[train]), ("seed_nodes", "timestamp"))
+        fanouts = [torch.tensor([fanout] * len(self.relations)) for fanout in stage.fanouts]
+        pipe = gb.ItemSampler(gb.ItemSetDict({self.target: seeds}), stage.batch_size, shuffle=True)
+        pipe = gb.TemporalNeighborSampler(
+            pipe, self.graph, fanouts, edge_timestamp_attr_name="time"
+        )
+        return gb.DataLoader(pipe, num_workers=workers)
+
+    def sizes(self, batch: gb.MiniBatch) -> Sizes:
+        return typed_sizes(batch)
 
 
 def open_dataset(build: Path) -> Peer:
+    if "order" in arrays.node_types(build):
+        return Temporal(build)
     return Homogeneous(build) if len(arrays.relations(build)) == 1 else Typed(build)
 
 

@@ -71,6 +71,8 @@ def sizes(stage: Stage, batch: lg.Batch) -> Sizes:
     blocks = batch.blocks
     if stage.sampler == "shadow":
         blocks = blocks[:1]  # which has all edges
+    if stage.sampler == "precomputed":
+        blocks = blocks[1:]  # the outermost has aggregates in place of edges
     edges = sum(len(each.ids) for block in blocks for each in block.edges.values())
     return count_inputs(batch), edges
 

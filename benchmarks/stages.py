@@ -45,7 +45,7 @@ class Stage:
     hidden: int = HIDDEN
     classes: int = CLASSES
     seconds: float = 1.5  # the least that each round is timed for
-    slow: Sequence[str] = ()  # those whose batch takes many seconds, and who so run fewer
+    slow: Sequence[str] = ()  # those whose batch takes seconds, and who so run fewer
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,15 @@ def _shop() -> Workload:
     shop = {"dataset": "shop", "fanouts": SHOP_FANOUTS, "batch_size": 512}
     whole = [
         Stage("temporal-latest", "sample", [PYG], sampler="temporal-latest", **shop),
-        Stage("temporal-uniform", "sample", [PYG], sampler="temporal-uniform", **shop),
+        # GraphBolt 2.1 has no "latest".
+        Stage(
+            "temporal-uniform",
+            "sample",
+            [PYG, GRAPHBOLT],
+            sampler="temporal-uniform",
+            slow=[GRAPHBOLT],
+            **shop,
+        ),
         Stage("weighted", "sample", sampler="weighted", **shop),
         # Of the two temporal samplers, "latest" draws fewer edges, which is the harder test.
         Stage("plain", "sample", edges_like="temporal-latest", **shop),
@@ -154,6 +162,8 @@ def _relations() -> Workload:
                 hidden=RELATIONS_WIDTH,
                 classes=RELATIONS_WIDTH,
             )
+            if action == "train" and count == 200:
+                stage = replace(stage, slow=stage.peers)
             stages.append(stage)
     ratios = [cost("fetch-200", "fetch-10", at_most=2), cost("train-200", "train-10", at_most=3)]
     return Workload(stages, ratios)
