@@ -1,5 +1,7 @@
 """GAT's softmax over each destination's edges and itself, and the sum that it weighs."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -7,9 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_gnn.kernels.cpu import attention as kernels
+from lightning_gnn.kernels.device import Device
 from lightning_gnn.nn.aggregation import bag_sums
 from lightning_gnn.nn.dense import activations, as_array
 from lightning_gnn.sampling.adjacency import Adjacency
+
+_Gradients = Callable[..., tuple[Tensor | None, ...]]
 
 
 class Inputs(NamedTuple):
@@ -25,8 +30,13 @@ class Inputs(NamedTuple):
 def attend(inputs: Inputs, adjacency: Adjacency, skips_loops: bool) -> Tensor:
     """The weighted sums, as [destinations, heads, width]."""
     dtype = inputs.rows.dtype
+    gpu = adjacency.triton
+    if adjacency.carry is not None:
+        return attend_in_torch(inputs, adjacency, skips_loops)
+    if gpu and gpu.device == inputs.rows.device:
+        return _TritonAttention.apply((gpu, adjacency, skips_loops), *_with_wide_terms(inputs))
     is_native = inputs.rows.is_cpu and dtype in (torch.float32, torch.float64)
-    if is_native and adjacency.carry is None and all(each.dtype == dtype for each in inputs):
+    if is_native and all(each.dtype == dtype for each in inputs):
         edges = kernels.Edges(adjacency.indptr.numpy(), adjacency.indices.numpy(), skips_loops)
         return _Attention.apply(edges, *inputs)
     return attend_in_torch(inputs, adjacency, skips_loops)
@@ -34,7 +44,7 @@ def attend(inputs: Inputs, adjacency: Adjacency, skips_loops: bool) -> Tensor:
 
 def attend_in_torch(inputs: Inputs, adjacency: Adjacency, skips_loops: bool) -> Tensor:
     """The same on any device and dtype, and for a hub whose edges come in pieces."""
-    rows, own_rows, as_source, as_own, as_target = inputs
+    rows, own_rows, as_source, as_own, as_target = _with_wide_terms(inputs)
     targets = adjacency.destinations()
     scores = as_source.index_select(0, adjacency.indices) + as_target.index_select(0, targets)
     scores = F.leaky_relu(scores, kernels.SLOPE)
@@ -50,7 +60,8 @@ def attend_in_torch(inputs: Inputs, adjacency: Adjacency, skips_loops: bool) -> 
         top = top.maximum(carry["top"])
     weights = (scores - top[targets]).exp()
     own = (own - top).exp()
-    by_head = rows.expand(-1, weights.shape[1], -1).unbind(1)
+    # Until they are divided by the mass, a hub's sums are beyond the range of float16.
+    by_head = rows.to(weights.dtype).expand(-1, weights.shape[1], -1).unbind(1)
     sums = [
         bag_sums(head_rows, adjacency.indices, adjacency.indptr, head_weights)
         for head_rows, head_weights in zip(by_head, weights.unbind(1))
@@ -64,6 +75,12 @@ def attend_in_torch(inputs: Inputs, adjacency: Adjacency, skips_loops: bool) -> 
     if carry is not None:
         carry |= {"top": top, "sum": total, "mass": mass}
     return ((total + own[:, :, None] * own_rows) / (own + mass)[:, :, None]).to(rows.dtype)
+
+
+def _with_wide_terms(inputs: Inputs) -> Inputs:
+    rows, own_rows, *terms = inputs
+    wide = torch.promote_types(rows.dtype, torch.float32)
+    return Inputs(rows, own_rows, *(term.to(wide) for term in terms))
 
 
 class _Attention(torch.autograd.Function):
@@ -85,33 +102,65 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad is None:
-            return (None,) * len(ctx.needs_input_grad)
-        gradients = _AttentionGradients.apply(ctx, grad, *ctx.saved_tensors)
-        wanted = ctx.needs_input_grad[1:]
-        return None, *(each if is_wanted else None for each, is_wanted in zip(gradients, wanted))
+        return _backward(ctx, partial(_cpu_gradients, ctx.edges, ctx.weights), grad)
 
 
-class _AttentionGradients(torch.autograd.Function):
+class _TritonAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, launch: tuple[Device, Adjacency, bool], *inputs: Tensor) -> Tensor:
+        from lightning_gnn.kernels.cuda import attention
+
+        gpu, adjacency, skips_loops = launch
+        edges = attention.Edges(adjacency.indptr, adjacency.indices, skips_loops)
+        out, softmax = attention.forward(gpu, edges, *inputs)
+        ctx.gradients = partial(attention.backward, gpu, edges, softmax)
+        ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        return _backward(ctx, ctx.gradients, grad)
+
+
+def _backward(ctx: Any, gradients: _Gradients, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * len(ctx.needs_input_grad)
+    wanted = ctx.needs_input_grad[1:]
+    found = _FirstDerivative.apply(partial(gradients, wanted), grad, *ctx.saved_tensors)
+    return None, *(each if is_wanted else None for each, is_wanted in zip(found, wanted))
+
+
+def _cpu_gradients(
+    edges: kernels.Edges,
+    weights: kernels.Weights,
+    wanted: tuple[bool, ...],
+    grad: Tensor,
+    *inputs: Tensor,
+) -> tuple[Tensor, ...]:
+    gradients = []
+    for tensor, is_wanted in zip(inputs, wanted):
+        is_skipped = tensor.dim() == 3 and not is_wanted
+        shape = (0, *tensor.shape[1:]) if is_skipped else tensor.shape
+        gradients.append(activations.tensor(shape, grad.dtype))
+    kernels.backward(
+        edges,
+        kernels.Inputs(*map(as_array, inputs)),
+        weights,
+        as_array(grad),
+        kernels.Inputs(*(each.numpy() for each in gradients)),
+        activations.tensor(weights.edges.shape, grad.dtype).numpy(),
+        torch.get_num_threads(),
+    )
+    return tuple(gradients)
+
+
+class _FirstDerivative(torch.autograd.Function):
     """A function of its own, so that any second derivative meets its error."""
 
     @staticmethod
-    def forward(_: Any, saved: Any, grad: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        gradients = []
-        for tensor, is_wanted in zip(tensors, saved.needs_input_grad[1:]):
-            is_skipped = tensor.dim() == 3 and not is_wanted
-            shape = (0, *tensor.shape[1:]) if is_skipped else tensor.shape
-            gradients.append(activations.tensor(shape, grad.dtype))
-        kernels.backward(
-            saved.edges,
-            kernels.Inputs(*map(as_array, tensors)),
-            saved.weights,
-            as_array(grad),
-            kernels.Inputs(*(each.numpy() for each in gradients)),
-            activations.tensor(saved.weights.edges.shape, grad.dtype).numpy(),
-            torch.get_num_threads(),
-        )
-        return tuple(gradients)
+    def forward(_: Any, gradients: _Gradients, *tensors: Tensor) -> tuple[Tensor | None, ...]:
+        return gradients(*tensors)
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> NoReturn:

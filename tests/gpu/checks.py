@@ -17,6 +17,8 @@ from lightning_gnn.kernels.cpu.bits import BitSet
 from lightning_gnn.kernels.cpu.rng import derive_key
 from lightning_gnn.kernels.interface import BY_EDGE, BY_SOURCE, NO_MASK, EdgeMask, Ids, PriorityKeys
 from lightning_gnn.kernels.selftest import AGGREGATION_TOLERANCE
+from lightning_gnn.nn import attention
+from lightning_gnn.sampling.adjacency import Adjacency
 from tests.helpers import batch_tensors, datamodule, predictor, trainer, typed
 from tests.versions import triton_lack
 
@@ -209,3 +211,49 @@ def fit(graph, layer, placement=None, batch_size=30, **options):
 def assert_same_fit(found, expected):
     assert_close(found[0], expected[0], rtol=0, atol=1e-9)
     assert abs(found[1] - expected[1]) < 1e-6
+
+
+def check_attention(gpu, degrees, width, dtype, shared, skips_loops=True, spread=3):
+    """Outputs and gradients, against a softmax of each destination's gathered rows."""
+    indptr = torch.tensor(np.cumsum([0, *degrees]), dtype=torch.int32)
+    num_src, num_dst, heads = len(degrees) + 7, len(degrees), 3
+    generator = torch.Generator().manual_seed(0)
+    indices = torch.randint(num_src, (int(indptr[-1]),), dtype=torch.int32, generator=generator)
+    looped = (indptr.diff() > 1).nonzero()[:, 0]
+    indices[indptr[looped]] = looped.int()
+
+    def normal(*shape):
+        return torch.randn(shape, generator=generator)
+
+    wide = torch.promote_types(dtype, torch.float32)
+    given = [normal(n, 1 if shared else heads, width).to(dtype) for n in (num_src, num_dst)]
+    given += [normal(n, heads).mul(spread).to(wide) for n in (num_src, num_dst, num_dst)]
+    grad = normal(num_dst, heads, width).to(dtype)
+
+    exact = [each.double().clone().requires_grad_() for each in given]
+    rows, own_rows, as_source, as_own, as_target = exact
+    sums = [sum(each.sum() for each in exact) * grad[:0]]
+    for dst, sources in enumerate(indices.split(list(degrees)) if num_dst else ()):
+        sources = sources[sources != dst] if skips_loops else sources
+        scores = torch.cat([as_own[dst, None], as_source[sources]]) + as_target[dst]
+        weights = torch.nn.functional.leaky_relu(scores, 0.2).softmax(0)
+        terms = weights[:, :, None] * torch.cat([own_rows[dst, None], rows[sources]])
+        sums.append(terms.sum(0, keepdim=True))
+    out = torch.cat(sums).double()
+    expected = [out, *torch.autograd.grad(out, exact, grad.double())]
+
+    adjacency = Adjacency(gpu.upload(indptr), gpu.upload(indices), num_src, triton=gpu)
+
+    def run():
+        inputs = attention.Inputs(*(gpu.upload(each).detach().requires_grad_() for each in given))
+        out = attention.attend(inputs, adjacency, skips_loops)
+        assert out.dtype == dtype and "Triton" in out.grad_fn.name()
+        return [out, *torch.autograd.grad(out, inputs, gpu.upload(grad))]
+
+    found = run()
+    for ours, theirs in zip(found, expected, strict=True):
+        tolerance = 1e-12 if dtype == torch.float64 else max(1e-4, torch.finfo(ours.dtype).eps)
+        scale = float(theirs.detach().abs().max()) if theirs.numel() else 0
+        assert_close(ours.cpu().double(), theirs, rtol=0, atol=tolerance * max(scale, 1))
+    if gpu.device.type == "cuda":  # the interpreter has no races
+        assert_close(run(), found, rtol=0, atol=0)

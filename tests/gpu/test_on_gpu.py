@@ -71,6 +71,14 @@ def test_aggregation(gpu, dtype):
         checks.check_aggregation(gpu, degrees, 131, dtype)
 
 
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_attention(gpu, dtype, shared):
+    for degrees in checks.DEGREES.values():
+        checks.check_attention(gpu, degrees, 131, dtype, shared)
+        checks.check_attention(gpu, degrees, 8, dtype, shared, skips_loops=False, spread=100)
+
+
 @placements
 @pytest.mark.parametrize("kind", GRAPHS)
 def test_batches_equal_the_cpus(kind, placement):

@@ -125,6 +125,7 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90(gpu, launches, tmp_path):
         checks.check_gather(gpu, dtype, shape)
     for dtype in (torch.float16, torch.float64):
         checks.check_aggregation(gpu, [1, 2], 100, dtype)
+    checks.check_attention(gpu, [1, 2], 8, torch.bfloat16, shared=True)
     for features in ("pinned", "mapped"):
         next(
             iter(

@@ -266,3 +266,13 @@ def test_the_tiled_kernels_equal_plain_torch(monkeypatch, layer, width):
             results.append([out, *torch.autograd.grad(out.square().mean(), model.parameters())])
     assert_close(results[0], results[2], rtol=1e-3, atol=1e-3)
     assert_close(results[1], results[3])
+
+
+@pytest.mark.parametrize("carry", [None, {}])
+def test_attention_to_a_hub_does_not_overflow_float16(carry):
+    indptr, indices = torch.tensor([0, 3000]).int(), torch.ones(3000).int()
+    rows, terms = torch.full((2, 1, 4), 100.0).half(), torch.zeros(2, 1)
+    inputs = attention.Inputs(rows, rows[:1], terms, terms[:1], terms[:1])
+    assert_close(
+        attention.attend(inputs, Adjacency(indptr, indices, 2, carry=carry), True), rows[:1]
+    )

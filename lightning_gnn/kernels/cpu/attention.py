@@ -141,9 +141,9 @@ def _attend(
         for edge in range(first, last):
             _prefetch_source(rows, as_source, indices, edge)
         for head in range(heads):
-            # Shifted by the highest score, so that nothing overflows.
-            own_score = _leaky(as_own[dst, head] + as_target[dst, head])
-            highest = own_score
+            # Rounded as the edges' scores are, or large ones that tie would not.
+            own_score = out.dtype.type(_leaky(as_own[dst, head] + as_target[dst, head]))
+            highest = own_score  # all are shifted by it, so that nothing overflows
             for edge in range(first, last):
                 score = _leaky(as_source[indices[edge], head] + as_target[dst, head])
                 if skips_loops and indices[edge] == dst:
@@ -151,17 +151,18 @@ def _attend(
                 weights[edge, head] = score
                 highest = max(highest, weights[edge, head])
             own_weights[dst, head] = np.exp(out.dtype.type(own_score - highest))
-            mass = own_weights[dst, head]
+            mass = np.float64(own_weights[dst, head])  # float32 would drop a hub's small weights
             for edge in range(first, last):
                 weights[edge, head] = np.exp(out.dtype.type(weights[edge, head] - highest))
                 mass += weights[edge, head]
 
             group, total = min(head, groups - 1), out[dst, head]
-            own_weights[dst, head] /= mass
+            share = out.dtype.type(1 / mass)
+            own_weights[dst, head] *= share
             total[:] = 0
             _add_scaled(total, own_weights[dst, head], own_rows[dst, group])
             for edge in range(first, last):
-                weights[edge, head] /= mass
+                weights[edge, head] *= share
                 _add_scaled(total, weights[edge, head], rows[indices[edge], group])
 
 
