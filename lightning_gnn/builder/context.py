@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -31,6 +32,13 @@ class BuildContext:
 
     def map_ahead(self, work: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
         """Like `map`, but on threads that run a few items ahead. `work` must not be collective."""
+        items = iter(items)
+        first = list(islice(items, 2))
+        if len(first) < 2:  # a small table's one item does not repay starting a thread
+            yield from map(work, first)
+            return
+        # Popped, so that the list does not keep two chunks in memory to the end.
+        items = chain((first.pop(0) for _ in range(2)), items)
         pending: deque[Future[B]] = deque()
         with ThreadPoolExecutor(self.options.threads) as pool:
             for item in items:

@@ -1,31 +1,51 @@
 """Which relations hold another's edges in the opposite direction."""
 
+from collections import defaultdict
+from functools import cached_property
+
 import numpy as np
 
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.graph.stores import EdgeStore
+from lightning_gnn.kernels.cpu.pairs import expand
 
 _PROBES = 4096
 
 
+class ReverseFinder:
+    """Finds the reverses of many relations, with each candidate probed only once."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._order = {relation: i for i, relation in enumerate(graph.schema.edges)}
+        by_types = defaultdict(list)
+        for relation, edge in graph.schema.edges.items():
+            if edge.reverse in (None, relation[1]):  # not declared as the reverse of a third
+                by_types[relation[::2]].append(relation)
+        self._candidates = {types: _Candidates(graph, each) for types, each in by_types.items()}
+
+    def of(self, relation: Relation) -> list[Relation]:
+        """The other relations that are declared as its reverse, are named `rev_NAME` as in PyG,
+        or consist mostly of its edges reversed.
+        """
+        src, name, dst = relation
+        declared = self._graph.schema.edges[relation].reverse
+        found = {(dst, f"rev_{name}", src)}
+        if declared:
+            found.add((dst, declared, src))
+        if name.startswith("rev_"):
+            found.add((dst, name.removeprefix("rev_"), src))
+        candidates = self._candidates.get((dst, src))
+        if candidates and any(r != relation and r not in found for r in candidates.relations):
+            found.update(candidates.mirrors_of(self._graph.edge_stores[relation]))
+        others = (other for other in found if other != relation and other in self._order)
+        return sorted(others, key=self._order.__getitem__)
+
+
 def reverse_relations(graph: Graph, relation: Relation) -> list[Relation]:
-    """The other relations that are declared as its reverse, are named `rev_NAME` as in PyG, or
-    consist mostly of its edges reversed.
-    """
-    name = relation[1]
-    declared = graph.schema.edges[relation].reverse
-    return [
-        other
-        for other in graph.schema.edges
-        if other != relation
-        and other[::2] == relation[::-2]
-        and (
-            other[1] in (declared, f"rev_{name}")
-            or name == f"rev_{other[1]}"
-            or _mirrors(graph, relation, other)
-        )
-    ]
+    """As `ReverseFinder.of`, for one relation."""
+    return ReverseFinder(graph).of(relation)
 
 
 def is_doubled(graph: Graph, relation: Relation) -> bool:
@@ -35,14 +55,42 @@ def is_doubled(graph: Graph, relation: Relation) -> bool:
     return 2 * int(np.count_nonzero(counts > 1)) > len(counts)
 
 
-def _mirrors(graph: Graph, relation: Relation, other: Relation) -> bool:
-    """Two tables that were exported apart rarely match exactly, so a majority decides."""
-    ours, theirs = graph.edge_stores[relation], graph.edge_stores[other]
-    if graph.schema.edges[other].reverse not in (None, other[1]):
-        return False  # it is declared as the reverse of a third relation
-    dst, src = _probe(theirs)
-    _, counts = ours.find(src, dst)
-    return 2 * int(np.count_nonzero(counts)) > len(src)
+class _Candidates:
+    """Relations between the same two node types."""
+
+    def __init__(self, graph: Graph, relations: list[Relation]) -> None:
+        self.relations = relations
+        self._graph = graph
+        self._num_dst, self._num_src = map(graph.num_nodes, relations[0][::2])  # once reversed
+
+    def mirrors_of(self, store: EdgeStore) -> list[Relation]:
+        """Two tables that were exported apart rarely match exactly, so a majority decides."""
+        src, dst, owners, sizes = self._reversed_probes
+        # Search for the fewer pairs among the more, so that a small relation costs little.
+        if len(store.indices) < len(src) and self._num_src * self._num_dst < 2**63:
+            keys = np.unique(self._keys(*store.ends(np.arange(len(store.indices)))))
+            firsts = np.searchsorted(self._probe_keys, keys)
+            matched = expand(firsts, np.searchsorted(self._probe_keys, keys, "right") - firsts)
+        else:
+            matched = np.flatnonzero(store.find(src, dst)[1])
+        matches = np.bincount(owners[matched], minlength=len(sizes))
+        return [self.relations[i] for i in np.flatnonzero(2 * matches > sizes)]
+
+    @cached_property
+    def _reversed_probes(self) -> tuple[np.ndarray, ...]:
+        """Their ends in ascending order, the number of each one's relation, and those' counts."""
+        probes = [_probe(self._graph.edge_stores[relation]) for relation in self.relations]
+        dst, src = map(np.concatenate, zip(*probes))
+        sizes = np.array([len(ends[0]) for ends in probes])
+        order = np.lexsort([src, dst])
+        return src[order], dst[order], np.repeat(np.arange(len(sizes)), sizes)[order], sizes
+
+    @cached_property
+    def _probe_keys(self) -> np.ndarray:
+        return self._keys(*self._reversed_probes[:2])
+
+    def _keys(self, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        return dst * self._num_src + src
 
 
 def _probe(store: EdgeStore) -> tuple[np.ndarray, np.ndarray]:

@@ -6,6 +6,7 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -153,8 +154,10 @@ class Schema:
     @property
     def flow(self) -> Schema:
         """This schema, with the relations in the direction that messages flow."""
-        if self.direction == "in":
-            return self
+        return self if self.direction == "in" else self._reversed
+
+    @cached_property
+    def _reversed(self) -> Schema:
         edges = {self.flowing(relation): edge for relation, edge in self.edges.items()}
         return Schema(self.nodes, edges, self.id_maps, self.graphs)
 
@@ -195,15 +198,26 @@ class Schema:
             Its (source type, relation, destination type).
         """
         triple = tuple(name) if isinstance(name, list | tuple) else None
-        found = [r for r in self.edges if name is None or r == triple or r[1] == name]
-        if not found:
-            found = [r for r in self.edges if self.flowing(r) == triple]
+        found = list(self.edges) if name is None else []
+        if isinstance(name, str):
+            found = self._by_name.get(name, [])
+        elif triple and len(triple) == 3 and isinstance(triple[1], str):
+            namesakes = self._by_name.get(triple[1], [])
+            found = [r for r in namesakes if r == triple]
+            found = found or [r for r in namesakes if self.flowing(r) == triple]
         if len(found) > 1:
             raise InputError(f"Name one relation, by its triple if need be: {found}.")
         if not found:
             names = self.edges if triple else [r[1] for r in self.edges]
             raise InputError(f"There is no relation {name!r}. {suggest(name, names)}")
         return found[0]
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Relation]]:
+        relations: dict[str, list[Relation]] = {}
+        for relation in self.edges:
+            relations.setdefault(relation[1], []).append(relation)
+        return relations
 
     def feature_size(self, node_type: str | None = None, name: str = "x") -> int:
         """Get the width of a node feature.

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
+import io
 import json
 import math
-import mmap
 import tokenize
 import weakref
 from pathlib import Path
@@ -19,12 +19,11 @@ from lightning_gnn.errors import InputError
 from lightning_gnn.features.column import Column
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph.csr import CSR
+from lightning_gnn.graph.file_maps import map_file
 from lightning_gnn.graph.ids import IdMap
 from lightning_gnn.graph.schema import Relation, Schema, TypeSchema
 from lightning_gnn.graph.shard import LOCAL_READER, Shard
 from lightning_gnn.graph.stores import EdgeStore, GraphStore, NodeStore
-from lightning_gnn.graph.window import NO_RESERVE
-from lightning_gnn.kernels.buffers import prefer_huge_pages
 
 FORMAT = "lightning_gnn"
 FORMAT_VERSION = 1
@@ -63,21 +62,15 @@ def read_record(path: Path) -> dict[str, Any]:
     return record
 
 
-def map_file(path: Path) -> mmap.mmap:
-    """Copy-on-write: pages are shared, and an edit neither reaches the file nor crashes."""
-    with path.open("rb") as file:
-        data = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | NO_RESERVE)
-    prefer_huge_pages(data)
-    return data
-
-
-def read_array(data: mmap.mmap, path: Path, advice: str) -> np.ndarray:
+def read_array(data: np.ndarray, path: Path, advice: str) -> np.ndarray:
     """The array in the map of a `.npy` file."""
     try:
-        np.lib.format.read_magic(data)
-        shape, _, dtype = np.lib.format.read_array_header_1_0(data)
+        # The magic string and the version take 8 bytes, and the header's length 2.
+        header = io.BytesIO(data[: 10 + int.from_bytes(data[8:10].data, "little")].data)
+        np.lib.format.read_magic(header)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(header)
         # frombuffer refuses object arrays, so nothing is ever unpickled.
-        return np.frombuffer(data, dtype, math.prod(shape), data.tell()).reshape(shape)
+        return np.frombuffer(data, dtype, math.prod(shape), header.tell()).reshape(shape)
     except (ValueError, SyntaxError, OverflowError, tokenize.TokenError) as error:
         raise InputError(f"{path} is damaged: {error}. {advice}") from None
 
@@ -207,7 +200,7 @@ class Build:
         }
 
     def _ids(self, folder: str, schema: TypeSchema) -> IdMap:
-        return IdMap(schema.count, np.frombuffer(self._map(f"{folder}/ids.parquet"), np.uint8))
+        return IdMap(schema.count, self._map(f"{folder}/ids.parquet"))
 
     def _csr(self, folder: str, owners: int, count: int) -> CSR:
         return CSR(
@@ -239,7 +232,7 @@ class Build:
         self.files[array.ctypes.data] = path
         return array
 
-    def _map(self, name: str) -> mmap.mmap:
+    def _map(self, name: str) -> np.ndarray:
         path = self.folder / name
         size = self.manifest["files"][name]["bytes"]
         if not path.is_file():

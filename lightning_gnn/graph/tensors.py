@@ -84,8 +84,12 @@ def assemble(
                     f"has. {suggest(unknown[0], sorted(known))}"
                 )
 
+    ends: dict[str, list[np.ndarray]] = {name: [] for name in types}
+    for (src, _, dst), (sources, destinations) in pairs.items():
+        ends[src].append(sources)
+        ends[dst].append(destinations)
     # Sorted, so that the order of the caller's dicts changes no batch.
-    nodes = {name: _nodes(name, _pick(by_node, name), pairs) for name in sorted(types)}
+    nodes = {name: _nodes(name, _pick(by_node, name), ends[name]) for name in sorted(types)}
     counts = {name: store.partitions[-1] for name, store in nodes.items()}
     edges = {r: _edges(r, pairs[r], _pick(by_edge, r), counts) for r in sorted(pairs)}
     check_choice("direction", direction, DIRECTIONS)
@@ -174,7 +178,7 @@ def _pairs(relation: Any, value: Any, name: str = "edge_index") -> np.ndarray:
     return pairs
 
 
-def _nodes(name: str, given: dict[str, Any], pairs: dict[Relation, np.ndarray]) -> NodeStore:
+def _nodes(name: str, given: dict[str, Any], ends: list[np.ndarray]) -> NodeStore:
     features = dict(unread(given.get("features", {})))
     if "x" in given:
         features["x"] = given["x"]
@@ -182,7 +186,6 @@ def _nodes(name: str, given: dict[str, Any], pairs: dict[Relation, np.ndarray]) 
     features = {key: as_dense(f"Feature {key!r} {place}", rows) for key, rows in features.items()}
     y = as_dense(f"y {place}", given.get("y", ()))
     lengths = [len(rows) for rows in (*features.values(), y) if len(rows)]
-    ends = (p[side] for r, p in pairs.items() for side in (0, 1) if r[2 * side] == name)
     if "num_nodes" in given:
         count = check_int(f"num_nodes of {name!r}", given["num_nodes"], 0)
     elif lengths:

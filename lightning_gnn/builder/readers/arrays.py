@@ -9,6 +9,7 @@ import numpy as np
 
 from lightning_gnn.builder import limits
 from lightning_gnn.errors import InputError
+from lightning_gnn.graph.file_maps import map_read_only
 
 
 def map_array(path: Path, name: object, check_width: bool = True) -> np.ndarray:
@@ -46,4 +47,4 @@ def map_array(path: Path, name: object, check_width: bool = True) -> np.ndarray:
         )
     if end == start:
         return np.empty(shape, dtype)
-    return np.asarray(np.memmap(path, dtype, "r", start, shape, "F" if fortran else "C"))
+    return np.ndarray(shape, dtype, map_read_only(path), start, order="F" if fortran else "C")

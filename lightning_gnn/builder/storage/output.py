@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from lightning_gnn.builder.context import BuildContext
-from lightning_gnn.builder.readers.arrays import map_array
 from lightning_gnn.builder.storage.scratch import Spill
 from lightning_gnn.builder.storage.sorter import Fields, FieldTypes
+from lightning_gnn.graph.file_maps import map_read_only
 from lightning_gnn.graph.schema import SPLITS
 from lightning_gnn.kernels.buffers import HUGE_PAGE
 
@@ -133,6 +133,8 @@ class _Rows:
         header = npy_header(dtype, (num_rows, *shape))
         if folder.writes_copies:
             self._write(memoryview(header), 0)
+        self._shape = (num_rows, *shape)
+        self._header_bytes = len(header)
         self._offset = len(header) + self._own_rows.start * dtype.itemsize * math.prod(shape)
         self._buffer = bytearray()
 
@@ -146,7 +148,8 @@ class _Rows:
         self._flush(len(self._buffer))
 
     def mapped(self) -> np.ndarray:
-        return map_array(self._path, self._path, check_width=False)[self._own_rows]
+        data = map_read_only(self._path)
+        return np.ndarray(self._shape, self._dtype, data, self._header_bytes)[self._own_rows]
 
     def _flush(self, count: int) -> None:
         if count > 0:

@@ -15,6 +15,8 @@ from numpy.typing import DTypeLike
 from lightning_gnn.graph.window import NO_RESERVE
 from lightning_gnn.kernels.buffers import prefer_huge_pages
 
+_HELD_BYTES = 1 << 16
+
 
 class Scratch:
     """Allocates arrays in memory while they fit its budget, and in mapped files beyond it.
@@ -57,22 +59,32 @@ class Scratch:
 
 
 class Spill:
-    """An array of unknown length, which is appended to and then mapped."""
+    """An array of unknown length, which is appended to and then mapped. A small one has no file."""
 
     def __init__(self, scratch: Scratch, dtype: DTypeLike) -> None:
-        self._file = scratch.file()
+        self._scratch = scratch
+        self._file: IO[bytes] | None = None
+        self._held = bytearray()  # until there is a file
         self._dtype = np.dtype(dtype)
         self.count = 0
-        weakref.finalize(self, self._file.close)
 
     def append(self, values: np.ndarray) -> None:
-        self._file.write(np.ascontiguousarray(values, self._dtype).view(np.uint8).data)
+        data = np.ascontiguousarray(values, self._dtype).reshape(-1).view(np.uint8).data
+        if self._file is None and len(self._held) + len(data) > _HELD_BYTES:
+            self._file = self._scratch.file()
+            weakref.finalize(self, self._file.close)
+            self._file.write(self._held)
+            self._held.clear()
+        if self._file is None:
+            self._held += data
+        else:
+            self._file.write(data)
         self.count += values.size
 
     def read(self) -> np.ndarray:
+        if self._file is None:
+            return np.frombuffer(self._held.copy(), self._dtype)
         self._file.flush()
-        if not self.count:
-            return np.empty(0, self._dtype)
         # Copy-on-write, as torch takes no read-only memory.
         data = mmap.mmap(self._file.fileno(), 0, mmap.MAP_PRIVATE | NO_RESERVE)
         prefer_huge_pages(data)

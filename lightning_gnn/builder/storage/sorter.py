@@ -126,16 +126,13 @@ class Sorter:
         self._stored = self._data.read().reshape(self.count, self._dtype.itemsize)
         self._starts = self._runs.read().reshape(-1, self._buckets + 1)
         max_records = self._context.options.chunk_bytes // self._dtype.itemsize
+        before = np.concatenate([[0], np.cumsum(np.maximum(sizes, self._bucket_width))])
         start = 0
-        total = 0
-        for bucket, size in enumerate(np.maximum(sizes, self._bucket_width).tolist()):
-            if total + size > max_records and bucket > start:
-                yield start, bucket
-                start = bucket
-                total = 0
-            total += size
-        if self._buckets:
-            yield start, self._buckets
+        while start < self._buckets:
+            fitting = int(np.searchsorted(before, before[start] + max_records, "right")) - 1
+            stop = max(fitting, start + 1)
+            yield start, stop
+            start = stop
 
     def _collect(self, start: int, stop: int) -> tuple[int, int, np.ndarray, np.ndarray]:
         """Read a range of buckets. Returns its key range, its records and each bucket's start."""
