@@ -211,9 +211,9 @@ class EdgeSeeds(SeedSet):
     def take(self, step: Step) -> Seeds:
         stores = self.graph.edge_stores
         ids, ends, times = {}, [], []
-        for relation, positions in self._positions(step.local_positions).items():
-            ids[relation] = torch.from_numpy(stores[relation].ids_at(positions))
-            src, dst = stores[relation].ends(positions)
+        for relation, _, at in by_target(self.chosen, step.local_positions):
+            positions, edge_ids, src, dst = self.edges_at(relation, at)
+            ids[relation] = torch.from_numpy(edge_ids)
             ends += [(relation[0], src), (relation[2], dst)]
             if step.temporal:
                 times += 2 * [self.times(relation, positions)]
@@ -229,6 +229,18 @@ class EdgeSeeds(SeedSet):
         fields["seed_features"] = features_of(stores, ids, step.float_dtype)
         return Seeds(ids, labels, outputs.ids, fields, self.hidden(step), outputs.times)
 
+    def can_skip(self, relation: Relation, at: np.ndarray) -> bool:
+        """Whether there is nothing to read. On a spread dataset, all ranks read together."""
+        return not len(at) and self.graph.edge_stores[relation].reader.is_local
+
+    def edges_at(self, relation: Relation, at: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The positions, ids, sources and destinations of some of a relation's seeds."""
+        if self.can_skip(relation, at):
+            return at, at, at, at
+        store = self.graph.edge_stores[relation]
+        positions = self.chosen[relation].positions[at]
+        return positions, store.ids_at(positions), *store.ends(positions)
+
     def times(self, relation: Relation, positions: np.ndarray) -> np.ndarray:
         times = self.graph.edge_stores[relation].times
         assert times is not None  # the excluder has checked it
@@ -238,7 +250,9 @@ class EdgeSeeds(SeedSet):
         """For the targets of all ranks."""
         if self._excluder is None:
             return {}
-        return self._excluder.hide(self._positions(step.positions))
+        targets = by_target(self.chosen, step.positions)
+        positions = {r: self.chosen[r].positions[at] for r, _, at in targets if len(at)}
+        return self._excluder.hide(positions)
 
     def digest(self) -> str:
         arrays = {}
@@ -246,6 +260,3 @@ class EdgeSeeds(SeedSet):
             positions = chosen.positions
             arrays[relation] = positions.table if isinstance(positions, BitSet) else positions
         return digest_of(arrays)
-
-    def _positions(self, seeds: np.ndarray) -> Positions:
-        return {r: self.chosen[r].positions[at] for r, _, at in by_target(self.chosen, seeds)}

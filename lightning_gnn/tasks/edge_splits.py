@@ -30,7 +30,11 @@ class Chosen:
     listed: int = 0  # and that list's length
 
     def __len__(self) -> int:
-        return len(self.positions)
+        return self._count
+
+    @cached_property
+    def _count(self) -> int:
+        return len(self.positions)  # a kernel's work for a BitSet, and asked for at every step
 
     def parts(self) -> Iterator[np.ndarray]:
         if isinstance(self.positions, BitSet):

@@ -8,7 +8,7 @@ import numpy as np
 
 from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.graph.reverses import reverse_relations
+from lightning_gnn.graph.reverses import ReverseFinder
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.graph.stores import as_ids, as_integers, check_range
 from lightning_gnn.kernels.cpu.bits import BitSet, chunks
@@ -59,7 +59,8 @@ class EdgeExcluder:
         self._graph = graph
         self._temporal = temporal
         self._mode = check_hide(hide) if isinstance(hide, str) else "pair"
-        self._reverses = {relation: reverse_relations(graph, relation) for relation in targets}
+        reverses = ReverseFinder(graph)
+        self._reverses = {relation: reverses.of(relation) for relation in targets}
         self._named: dict[Relation, list[Relation]] = {}
         self._maps: dict[Relation, tuple[Relation, np.ndarray]] = {}
         if not isinstance(hide, str):

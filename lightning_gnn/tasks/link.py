@@ -130,12 +130,13 @@ class _LinkSeeds(SeedSet):
         graph, chosen = self._edges.graph, self._edges.chosen
         ids, pair_seeds, ends, times = {}, {}, [], []
         for relation, places, at in by_target(chosen, step.local_positions):
-            store = graph.edge_stores[relation]
-            positions = chosen[relation].positions[at]
-            src, dst = store.ends(positions)
-            positives = self._positives(step, relation, src, dst, places, at)
-            negative_seeds, negative_dst, *negative_src = self._draws[relation](positives)
-            ids[relation] = torch.from_numpy(store.ids_at(positions))
+            positions, edge_ids, src, dst = self._edges.edges_at(relation, at)
+            negatives: tuple[np.ndarray, ...] = (at[:0], at[:0])
+            if not self._edges.can_skip(relation, at):
+                positives = self._positives(step, relation, src, dst, places, at)
+                negatives = self._draws[relation](positives)
+            negative_seeds, negative_dst, *negative_src = negatives
+            ids[relation] = torch.from_numpy(edge_ids)
             pair_seed = np.concatenate([np.arange(len(src)), negative_seeds])
             pair_seeds[relation] = torch.from_numpy(pair_seed)
             ends.append((relation[0], np.concatenate([src, *negative_src])))

@@ -62,27 +62,26 @@ def outputs_for(
     graph: Graph, wanted: Sequence[tuple[str, np.ndarray]], times: Sequence[np.ndarray] = ()
 ) -> Outputs:
     """`wanted` lists (node type, ids). With `times` for each list, every id has its own row."""
-    if times:
-        return _timed_outputs(graph, wanted, times)
-    outputs, pool = {}, BufferPool()
+    by_type: dict[str, list[int]] = {name: [] for name in graph.schema.nodes}
+    for number, (name, _) in enumerate(wanted):
+        by_type[name].append(number)
+    outputs, cutoffs, pool = {}, {}, BufferPool()
     rows: dict[int, Tensor] = {}
-    for name, node in graph.schema.nodes.items():
-        numbers = [i for i, (node_type, _) in enumerate(wanted) if node_type == name]
-        unique, positions = compact([wanted[i][1] for i in numbers], node.count, pool)
-        outputs[name] = torch.from_numpy(unique)
-        for number, each in zip(numbers, positions):
-            rows[number] = torch.from_numpy(each.astype(np.int64))
-    return Outputs(outputs, [rows[i] for i in range(len(wanted))], {})
+    for name, numbers in by_type.items():
+        ids = _joined([wanted[i][1] for i in numbers])
+        if times:
+            cutoffs[name] = _joined([times[i] for i in numbers])
+            positions = np.arange(len(ids))
+        else:
+            ids, (positions,) = compact([ids], graph.schema.nodes[name].count, pool)
+        outputs[name] = torch.from_numpy(ids)
+        start = 0
+        for number in numbers:
+            stop = start + len(wanted[number][1])
+            rows[number] = torch.from_numpy(positions[start:stop].astype(np.int64))
+            start = stop
+    return Outputs(outputs, [rows[i] for i in range(len(wanted))], cutoffs)
 
 
-def _timed_outputs(
-    graph: Graph, wanted: Sequence[tuple[str, np.ndarray]], times: Sequence[np.ndarray]
-) -> Outputs:
-    outputs = {name: np.empty(0, np.int64) for name in graph.schema.nodes}
-    cutoffs = dict(outputs)
-    rows = []
-    for (name, ids), when in zip(wanted, times):
-        rows.append(torch.from_numpy(len(outputs[name]) + np.arange(len(ids))))
-        outputs[name] = np.append(outputs[name], ids)
-        cutoffs[name] = np.append(cutoffs[name], when)
-    return Outputs({name: torch.from_numpy(ids) for name, ids in outputs.items()}, rows, cutoffs)
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.empty(0, np.int64), *parts])

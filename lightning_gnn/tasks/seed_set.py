@@ -121,11 +121,13 @@ def by_target(
     groups: Mapping[K, Sized], positions: np.ndarray
 ) -> Iterator[tuple[K, np.ndarray, np.ndarray]]:
     """For groups laid end to end: which of `positions` fall into each, and where in it."""
-    start = 0
-    for key, group in groups.items():
-        places = np.flatnonzero((positions >= start) & (positions < start + len(group)))
-        yield key, places, positions[places] - start
-        start += len(group)
+    starts = np.cumsum([0, *map(len, groups.values())])
+    numbers = np.searchsorted(starts, positions, "right") - 1
+    places = np.argsort(numbers, kind="stable")
+    inside = (positions - starts[numbers])[places]
+    bounds = np.searchsorted(numbers[places], np.arange(len(starts))).tolist()
+    for key, first, last in zip(groups, bounds, bounds[1:]):
+        yield key, places[first:last], inside[first:last]
 
 
 def digest_of(arrays: Mapping[Any, np.ndarray]) -> str:

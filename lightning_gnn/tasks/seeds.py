@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -145,6 +146,14 @@ def short_name(target: Target, targets: Sequence[Target]) -> str:
         return target
     namesakes = [other for other in targets if not isinstance(other, str) and other[1] == target[1]]
     return target[1] if len(namesakes) == 1 else "-".join(target)
+
+
+def short_names(targets: Sequence[Target]) -> dict[Target, str]:
+    """The `short_name` of each."""
+    namesakes = defaultdict(list)
+    for target in targets:
+        namesakes[target if isinstance(target, str) else target[1]].append(target)
+    return {target: short_name(target, group) for group in namesakes.values() for target in group}
 
 
 def _is_dict_of_tensors(values: object) -> bool:

@@ -63,8 +63,9 @@ def for_targets(
             raise InputError(f"The task has the targets {targets}, so {option} must be a dict.")
         return {targets[0]: given}
     resolved = {resolve(key): value for key, value in given.items()}
+    known = set(targets)
     for key in resolved:
-        if key not in targets:
+        if key not in known:
             raise InputError(f"{option} has an entry for {key!r}, but the targets are {targets}.")
     return resolved
 

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, TypedDict
+from typing import Any, ClassVar, TypedDict, cast
 
 import lightning as L
 import torch
@@ -23,9 +23,9 @@ from lightning_gnn.nn.sparse import SparseEmbedding
 from lightning_gnn.nn.stack import GNN
 from lightning_gnn.sampling.typed_rows import typed
 from lightning_gnn.tasks.graph import GRAPHS
-from lightning_gnn.tasks.seeds import short_name
+from lightning_gnn.tasks.seeds import short_names
 from lightning_gnn.tasks.task import Task
-from lightning_gnn.training.metrics import Scores
+from lightning_gnn.training.metrics import Scores, finish_all
 
 _SHOWN = ("accuracy", "auroc", "mae", "recall@10")
 _OWN_LAYER = "(a factory of your own)"  # what a checkpoint has in place of that code
@@ -75,6 +75,7 @@ class Predictor(L.LightningModule):
         self.hparams["schema"] = schema.to_dict()  # set apart, so that loggers do not get it
         self.gnn = GNN(schema, layer, **options)
         self.targets = list(scores)
+        self._numbers = {target: i for i, target in enumerate(scores)}
         self._warn_of_unread_edge_features(schema)
         warn_of_old_imports()
         self.labels: dict[Any, LabelSchema] = {}  # by target, where it predicts them
@@ -113,13 +114,16 @@ class Predictor(L.LightningModule):
         for table in self._tables():
             table.lr = lr
             table.weight_decay = weight_decay
-        return torch.optim.Adam(self.parameters(), lr=lr, weight_decay=weight_decay)
+        # On the CPU, Adam's default is a loop in Python, and each relation has its own weights.
+        foreach = True if self.device.type == "cpu" else None
+        return torch.optim.Adam(self.parameters(), lr, weight_decay=weight_decay, foreach=foreach)
 
     def metric_names(self, split: str) -> list[str]:
         """What is logged for "val" or "test", where the task has all of this model's targets."""
         names = [f"{split}/loss"]
-        for target, scores in self._scores().items():
-            names += [_name(split, target, metric, self.targets) for metric in scores.names]
+        prefixes = _prefixes(split, self.targets)
+        for target in self.targets:
+            names += [prefixes[target] + metric for metric in self._scores_of(target).names]
         return names
 
     def setup(self, stage: str) -> None:
@@ -127,8 +131,8 @@ class Predictor(L.LightningModule):
         data = getattr(self.trainer, "datamodule", None)
         if isinstance(data, GraphDataModule):
             self.check_task(data.task, data.graph)
-        for scores in self._scores().values():
-            scores.reset()  # an interrupted evaluation may have left seeds in them
+        for target in self.targets:
+            self._scores_of(target).reset()  # an interrupted evaluation may have left seeds in them
         self._scored: set[Any] = set()
         if not isinstance(data, GraphDataModule):
             for table in self._tables():
@@ -169,7 +173,7 @@ class Predictor(L.LightningModule):
     def _warn_of_unread_edge_features(self, schema: Schema) -> None:
         unread = []
         for relation, edge in schema.edges.items():
-            is_target = self.kind == "edge" and relation in self.targets  # whose head reads "x"
+            is_target = self.kind == "edge" and relation in self._numbers  # whose head reads "x"
             names = [name for name in edge.features if not (is_target and name == "x")]
             if names and not edge.derived:
                 unread.append(relation[1])
@@ -200,7 +204,7 @@ class Predictor(L.LightningModule):
 
     @eager
     def _score(self, target: Any, *values: Any) -> None:
-        self._scores()[target].update(*values)
+        self._scores_of(target).update(*values)
         self._scored.add(target)
 
     def _rows(self, batch: Batch) -> dict[str, Tensor]:
@@ -211,7 +215,7 @@ class Predictor(L.LightningModule):
         """A batch's attribute, checked to be of this model's targets."""
         by_target = typed(value, self.targets)
         for target in by_target:
-            if target not in self.targets:
+            if target not in self._numbers:
                 raise InputError(
                     f"The seeds are of type {target!r}, but the model predicts {self.targets}."
                     " Give both the same `target`."
@@ -221,8 +225,8 @@ class Predictor(L.LightningModule):
     def _tables(self) -> list[SparseEmbedding]:
         return [module for module in self.gnn.inputs if isinstance(module, SparseEmbedding)]
 
-    def _scores(self) -> dict[Any, Any]:
-        return dict(zip(self.targets, self.scores))
+    def _scores_of(self, target: Any) -> Scores:
+        return cast(Scores, self.scores[self._numbers[target]])
 
     def _end_batch(self, split: str, batch_idx: int, loader: int, lengths: list[Any]) -> None:
         """Several loaders come one after another. Lightning names what is logged within each."""
@@ -230,13 +234,22 @@ class Predictor(L.LightningModule):
             self._log_scores(split)
 
     def _log_scores(self, split: str) -> None:
+        if not self._scored:
+            return
         scored = sorted(self._scored)
-        for target in scored:
-            for metric, value in self._scores()[target].finish().items():
-                # Equal on all ranks already. "max" keeps it exact, and Lightning from warning.
-                key = _name(split, target, metric, scored)
+        prefixes = _prefixes(split, scored)
+        for target, values in finish_all({t: self._scores_of(t) for t in scored}).items():
+            for metric, value in values.items():
+                # Equal on all ranks already. Lightning warns without `sync_dist`, and
+                # `rank_zero_only` spares the collective for each name. "max" keeps it exact.
                 self.log(
-                    key, value, metric in _SHOWN, sync_dist=True, reduce_fx="max", batch_size=1
+                    prefixes[target] + metric,
+                    value,
+                    metric in _SHOWN,
+                    sync_dist=True,
+                    rank_zero_only=True,
+                    reduce_fx="max",
+                    batch_size=1,
                 )
         self._scored.clear()
 
@@ -245,7 +258,8 @@ def as_schema(schema: Schema | Mapping[str, Any]) -> Schema:
     return schema if isinstance(schema, Schema) else Schema.from_dict(schema)
 
 
-def _name(split: str, target: Any, metric: str, targets: list[Any]) -> str:
+def _prefixes(split: str, targets: list[Any]) -> dict[Any, str]:
+    """What comes before each target's metrics in their names."""
     if len(targets) == 1:
-        return f"{split}/{metric}"
-    return f"{split}/{short_name(target, targets)}/{metric}"
+        return {targets[0]: f"{split}/"}
+    return {target: f"{split}/{name}/" for target, name in short_names(targets).items()}

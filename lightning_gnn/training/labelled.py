@@ -1,5 +1,6 @@
 """The ready LightningModules for seeds with labels: nodes, edges and small graphs."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,12 +11,14 @@ from typing_extensions import Unpack
 from lightning_gnn.errors import InputError, check_choice
 from lightning_gnn.features.frame import Frame
 from lightning_gnn.graph.schema import LabelSchema, Schema, TypeSchema
+from lightning_gnn.kernels.eager import eager
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.nn.stack import LayerFactory
 from lightning_gnn.sampling.typed_rows import typed
 from lightning_gnn.tasks.edge import Relations, target_relations
 from lightning_gnn.tasks.graph import GRAPHS
 from lightning_gnn.training.base import GNNOptions, Predictor, as_schema
+from lightning_gnn.training.joined_pairs import FEW_TARGETS, JoinedPairs, with_unused
 from lightning_gnn.training.known_labels import KnownLabels
 from lightning_gnn.training.metrics import label_scores, losses, predictions
 from lightning_gnn.training.pairs import PairHead, ends_of, original_ends
@@ -59,11 +62,14 @@ class _Labelled(Predictor):
     def _unwrap(self, by_target: dict[Any, Any]) -> Any:
         return self.gnn.schema.unwrap(by_target)
 
-    def _loss(self, batch: Batch, evaluate: bool) -> Tensor:
-        logits = self._logits(batch)
+    def _labels_of(self, batch: Batch) -> dict[Any, Tensor]:
         if batch.y is None:
             raise InputError("This dataset's seeds have no labels, so it can only be predicted on.")
-        y = self._by_target(batch.y)
+        return self._by_target(batch.y)
+
+    def _loss(self, batch: Batch, evaluate: bool) -> Tensor:
+        logits = self._logits(batch)
+        y = self._labels_of(batch)
         by_seed = dict(logits)  # a target without seeds keeps its empty logits
         for target, labels in y.items():
             by_seed[target] = losses(self.labels[target], logits[target], labels)
@@ -190,6 +196,40 @@ class EdgePredictor(_Labelled):
             near = [known[t][at].to(src.dtype) for t, at in zip(relation[::2], rows) if t in known]
             logits[relation] = head(*ends_of(rows, src, dst), own, *near)
         return logits
+
+    def _loss(self, batch: Batch, evaluate: bool) -> Tensor:
+        if len(self.targets) > FEW_TARGETS and self._by_target(batch.pairs):
+            return self._joined_loss(batch, self._rows(batch), evaluate)
+        return super()._loss(batch, evaluate)
+
+    @eager
+    def _joined_loss(self, batch: Batch, h: dict[str, Tensor], evaluate: bool) -> Tensor:
+        """The same loss, with the ends gathered at once and only the heads that have pairs."""
+        y = self._labels_of(batch)
+        rows = self._by_target(batch.pairs)
+        features = self._by_target(batch.seed_features)
+        pairs = JoinedPairs(rows)
+        known = self._known.of_outputs(batch)
+        heads = dict(zip(self.labels, self.heads))
+        logits = {}
+        ends = [each.split(pairs.sizes) for each in pairs.ends(h)]
+        for r, src, dst in zip(pairs.relations, *ends):
+            own = _own_input(features.get(r), self.gnn.schema.edges[r], src)
+            near = [known[t][at].to(src.dtype) for t, at in zip(r[::2], rows[r]) if t in known]
+            logits[r] = heads.pop(r)(src, dst, own, *near)
+
+        alike = defaultdict(list)  # labels of one kind and size share a call
+        for r in logits:
+            alike[self.labels[r].kind, self.labels[r].size, y[r].shape[1:]].append(r)
+        by_seed = {}
+        for group in alike.values():
+            joined = (torch.cat([values[r] for r in group]) for values in (logits, y))
+            by_seed[group[0]] = losses(self.labels[group[0]], *joined)
+        if evaluate:
+            self._scored.update(y)
+            for r, each in logits.items():
+                self._score(r, predictions(self.labels[r], each), y[r])
+        return with_unused(batch.mean(by_seed), heads.values())
 
     def _identify(self, batch: Batch, seeds: dict[Any, Tensor]) -> dict[str, Any]:
         return original_ends(batch, seeds)

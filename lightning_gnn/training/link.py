@@ -1,6 +1,7 @@
 """The ready LightningModule for link tasks."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -10,10 +11,14 @@ from typing_extensions import Unpack
 
 from lightning_gnn.errors import check_choice
 from lightning_gnn.graph.schema import Relation, Schema
+from lightning_gnn.kernels.eager import eager
 from lightning_gnn.loading.batch import Batch
+from lightning_gnn.loading.segments import reduce_rows
 from lightning_gnn.nn.stack import LayerFactory
+from lightning_gnn.private_apis import has_hooks
 from lightning_gnn.tasks.edge import Relations, target_relations
 from lightning_gnn.training.base import GNNOptions, Predictor, as_schema
+from lightning_gnn.training.joined_pairs import FEW_TARGETS, JoinedPairs, with_unused
 from lightning_gnn.training.metrics import link_scores, widen
 from lightning_gnn.training.pairs import DotHead, PairHead, ends_of, original_ends
 
@@ -91,16 +96,59 @@ class LinkPredictor(Predictor):
         return logits
 
     def _loss(self, batch: Batch, evaluate: bool) -> Tensor:
+        if len(self.targets) > FEW_TARGETS and self._by_target(batch.pairs):
+            return self._joined_loss(batch, self._rows(batch), evaluate)
         logits = self._logits(batch)
         owners = self._by_target(batch.pair_seed)
         pooled = self._by_target(batch.pooled)
         by_seed = dict(logits)  # a relation without seeds keeps its empty logits
         for relation, y in self._by_target(batch.pair_labels).items():
             y = y.to(logits[relation].dtype)
-            each = F.binary_cross_entropy_with_logits(logits[relation], y, reduction="none")
-            parts = {relation: torch.stack([each * y, each * (1 - y), 1 - y], 1)}
-            positive, negative, count = batch.by_seed(parts, "sum")[relation].T
-            by_seed[relation] = (positive + negative / count.clamp(min=1)) / 2
+            sums = batch.by_seed({relation: _pair_terms(logits[relation], y)}, "sum")
+            by_seed[relation] = _seed_losses(sums[relation])
             if evaluate:
                 self._score(relation, logits[relation], y, owners[relation], pooled[relation])
         return batch.mean(by_seed)
+
+    @eager
+    def _joined_loss(self, batch: Batch, h: dict[str, Tensor], evaluate: bool) -> Tensor:
+        """The same loss, from the pairs of all relations at once."""
+        labels = self._by_target(batch.pair_labels)
+        owners = self._by_target(batch.pair_seed)
+        pairs = JoinedPairs(self._by_target(batch.pairs))
+        heads = dict(zip(self.targets, self.heads))
+        used = [heads.pop(relation) for relation in pairs.relations]
+        logits = widen(_apply_heads(used, pairs, *pairs.ends(h))[:, 0])
+        y = pairs.join(labels).to(logits.dtype)
+
+        seeds = batch.typed.ids  # a relation's edges, or else its sources
+        counts = [len(seeds[r if r in seeds else r[0]]) for r in pairs.relations]
+        firsts = list(accumulate(counts, initial=0))
+        seed = pairs.join(owners) + pairs.repeat(firsts[:-1])
+        sums = reduce_rows(_pair_terms(logits, y), seed, batch.batch_size, "sum")
+        if evaluate:
+            pooled = self._by_target(batch.pooled)
+            self._scored.update(labels)
+            for (r, own), own_y in zip(pairs.split(logits).items(), y.split(pairs.sizes)):
+                self._score(r, own, own_y, owners[r], pooled[r])
+        return with_unused(batch.mean(_seed_losses(sums)), heads.values())
+
+
+def _apply_heads(heads: list[Any], pairs: JoinedPairs, src: Tensor, dst: Tensor) -> Tensor:
+    if all(type(head) is DotHead and not has_hooks(head) for head in heads):
+        weight = pairs.repeat(torch.stack([head.weight for head in heads]))
+        bias = pairs.repeat(torch.stack([head.bias for head in heads]))
+        return (src * dst * weight).sum(1, keepdim=True) + bias
+    parts = zip(heads, src.split(pairs.sizes), dst.split(pairs.sizes))
+    return torch.cat([head(*ends) for head, *ends in parts])
+
+
+def _pair_terms(logits: Tensor, y: Tensor) -> Tensor:
+    """For each pair: its loss if positive, its loss if negative, and whether it is negative."""
+    each = F.binary_cross_entropy_with_logits(logits, y, reduction="none")
+    return torch.stack([each * y, each * (1 - y), 1 - y], 1)
+
+
+def _seed_losses(sums: Tensor) -> Tensor:
+    positive, negative, count = sums.T
+    return (positive + negative / count.clamp(min=1)) / 2

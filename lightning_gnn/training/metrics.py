@@ -1,7 +1,7 @@
 """The loss and the metrics for each kind of label and task."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,10 +10,12 @@ import torch.nn.functional as F
 import torchmetrics as tm
 from torch import Tensor, nn
 
+from lightning_gnn.distributed.world import World
 from lightning_gnn.graph.schema import LabelSchema
 from lightning_gnn.training.curves import CurveMetrics
 from lightning_gnn.training.ranks import RankMetrics, RetrievalMetrics
-from lightning_gnn.training.score_sketch import SketchedMetric
+
+_State = dict[tuple[str, str], Tensor | list[Tensor]]  # by metric and name
 
 
 def losses(label: LabelSchema, logits: Tensor, y: Tensor) -> Tensor:
@@ -48,38 +50,75 @@ class Scores(nn.Module):
     def __init__(self, metrics: dict[str, tm.Metric], arguments: Callable[..., Any]) -> None:
         super().__init__()
         self.metrics = nn.ModuleDict(metrics)
-        self.count = tm.SumMetric()
+        self.count = 0  # of this rank's rows
         self.names = [name for k, m in metrics.items() for name in getattr(m, "names", [k])]
         self._each = metrics
         self._arguments = arguments
+        for metric in metrics.values():
+            metric.distributed_available_fn = _never  # `finish_all` joins the ranks' states
 
     def update(self, *values: Any) -> None:
-        """Add a batch. Call it for empty batches too."""
-        self.count.update(len(values[0]))
+        """Add a batch, which may be empty."""
+        if not len(values[0]):
+            return
+        self.count += len(values[0])
         for name, metric in self._each.items():
-            # Counting metrics reject an empty batch. Those that keep lists need it, to give this
-            # rank's lists the dtype of the others'.
-            if len(values[0]) or isinstance(metric, SketchedMetric):
-                metric.update(*self._arguments(name, *values))
+            metric.update(*self._arguments(name, *values))
 
-    def finish(self) -> dict[str, Tensor]:
-        """Collective. The scores since the last call; none if no rank has had a seed."""
+    def state(self) -> _State:
+        """This rank's, on the host."""
+        return {
+            (name, key): [torch.cat(value).cpu()] if isinstance(value, list) else value.cpu()
+            for name, metric in self._each.items()
+            for key, value in metric.metric_state.items()
+            if isinstance(value, Tensor) or value
+        }
+
+    def load(self, states: list[_State]) -> None:
+        """Take the states of all ranks in place of this one's. Each is a list or a sum."""
+        for name, key in {entry for state in states for entry in state}:
+            metric = self._each[name]
+            values: list[Any] = [state[name, key] for state in states if (name, key) in state]
+            if isinstance(values[0], list):
+                setattr(metric, key, [torch.cat([part for (part,) in values]).to(metric.device)])
+            else:
+                setattr(metric, key, torch.stack(values).sum(0).to(metric.device))
+
+    def compute(self) -> dict[str, Tensor]:
         scores: dict[str, Tensor] = {}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*called before the ``update``")  # on an empty rank
-            if self.count.compute():
-                for name, metric in self._each.items():
-                    value = metric.compute()
-                    scores |= value if isinstance(value, dict) else {name: value}
-        self.reset()
+            for name, metric in self._each.items():
+                value = metric.compute()
+                scores |= value if isinstance(value, dict) else {name: value}
         if "mrr" in scores and scores["mrr"].isnan():  # no positive had a negative
             return dict.fromkeys(scores, scores["mrr"])
         return scores
 
     def reset(self) -> None:
+        self.count = 0
         with torch.inference_mode(False):  # a test's new states must serve a fit's validation
-            for metric in (self.count, *self._each.values()):
+            for metric in self._each.values():
                 metric.reset()
+
+
+def finish_all(by_target: Mapping[Any, Scores]) -> dict[Any, dict[str, Tensor]]:
+    """Collective, with one gather for any number of targets. The scores since the last call, of
+    the targets for which some rank has had a seed.
+    """
+    world = World.current()
+    seen = {target for target, scores in by_target.items() if scores.count}
+    if world.size > 1:
+        everyone = world.gather({target: by_target[target].state() for target in seen})
+        seen = seen.union(*everyone)
+        for target in seen:
+            by_target[target].load([states[target] for states in everyone if target in states])
+    results = {}
+    for target, scores in by_target.items():
+        if target in seen:
+            results[target] = scores.compute()
+            scores.reset()
+    return results
 
 
 def label_scores(label: LabelSchema) -> Scores:
@@ -94,6 +133,10 @@ def link_scores(ks: Sequence[int]) -> Scores:
 
 def retrieval_scores(ks: Sequence[int]) -> Scores:
     return Scores({"ranks": RetrievalMetrics(ks)}, _as_given)
+
+
+def _never() -> bool:
+    return False
 
 
 def _as_given(_: str, *values: Tensor) -> tuple[Tensor, ...]:
