@@ -1,14 +1,18 @@
 """How the machines of a spread build find each other, before or after a Trainer has started."""
 
 import functools
+import gc
 import itertools
 import json
 import logging
 import os
+import signal
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 
@@ -104,11 +108,42 @@ def _publish(store: Any, key: str, outcome: str) -> None:
 
 
 @functools.cache  # kept for good: Lightning starts a machine's other processes much later
-def _serve(address: str, port: int) -> Any:
+def _serve(address: str, port: int) -> Connection:
+    """Serve the store from another process, until the returned end of a pipe is closed.
+
+    The server's thread looks up each client's name. In this process it could hold the resolver's
+    lock just when the build is forked, which would then wait for that lock for ever.
+    """
+    ours, theirs = Pipe()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+        is_server = os.fork() == 0
+    if is_server:
+        _run_server(address, port, theirs)
+    theirs.close()
+    failure = ours.recv()
+    if failure:
+        raise InputError(f"A spread build needs the port after MASTER_PORT: {failure}")
+    return ours
+
+
+def _run_server(address: str, port: int, pipe: Connection) -> NoReturn:
     try:
-        return dist.TCPStore(address, port, is_master=True, wait_for_workers=False)
-    except RuntimeError as error:
-        raise InputError(f"A spread build needs the port after MASTER_PORT: {error}") from None
+        gc.disable()  # the parent's objects would close descriptors that are no longer theirs
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        # It must not keep the parent's end open, nor its locks on datasets.
+        os.closerange(3, pipe.fileno())
+        os.closerange(pipe.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
+        try:
+            store = dist.TCPStore(address, port, is_master=True, wait_for_workers=False)
+        except RuntimeError as error:
+            pipe.send(str(error))
+        else:
+            pipe.send(None)
+            pipe.poll(None)
+            del store
+    finally:
+        os._exit(0)
 
 
 def _has_agent() -> bool:

@@ -21,7 +21,8 @@ import numpy as np
 from filelock import FileLock
 
 from lightning_gnn.errors import InputError
-from lightning_gnn.graph.storage import BUILDS, MANIFEST, Build, map_file, read_array
+from lightning_gnn.graph.file_maps import map_file
+from lightning_gnn.graph.storage import BUILDS, MANIFEST, Build, read_array
 from lightning_gnn.kernels.buffers import HUGE_PAGE
 
 DERIVED = "derived"

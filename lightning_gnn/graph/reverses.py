@@ -43,11 +43,6 @@ class ReverseFinder:
         return sorted(others, key=self._order.__getitem__)
 
 
-def reverse_relations(graph: Graph, relation: Relation) -> list[Relation]:
-    """As `ReverseFinder.of`, for one relation."""
-    return ReverseFinder(graph).of(relation)
-
-
 def is_doubled(graph: Graph, relation: Relation) -> bool:
     """Whether most of its edges have a parallel edge."""
     store = graph.edge_stores[relation]

@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_gnn.errors import InputError, check_int
 from lightning_gnn.graph.edge_orders import has_times
 from lightning_gnn.graph.graph import Graph
-from lightning_gnn.graph.reverses import reverse_relations
+from lightning_gnn.graph.reverses import ReverseFinder
 from lightning_gnn.graph.schema import Relation, Schema
 from lightning_gnn.graph.time_kinds import check_graph_times
 from lightning_gnn.sampling.context import SamplingContext
@@ -276,9 +276,10 @@ def _check_times(graph: Graph) -> None:
         )
     check_graph_times(graph)
     timed = [relation for relation, store in graph.edge_stores.items() if store.time is not None]
+    reverses = ReverseFinder(graph)
     for relation in timed:
-        for reverse in reverse_relations(graph, relation):
-            if reverse not in timed:
+        for reverse in reverses.of(relation):
+            if graph.edge_stores[reverse].time is None:
                 raise InputError(
                     f"{reverse} is the reverse of {relation}, but has no times, so it would show "
                     "future edges. Give it the same times."
