@@ -15,6 +15,9 @@ from lightning_gnn.kernels.cpu.jit import inlined, kernel
 
 WORDS_PER_ID = 4  # of the bit set, which can be scanned in the time of sorting one id
 _DIGIT_BITS = 12
+_NEW, _KNOWN = range(2)
+_PART = 2048  # ids
+_GROUP = 4
 
 
 def extend_frontier(
@@ -24,7 +27,7 @@ def extend_frontier(
     count = len(known) + sum(len(part) for part in parts)
     if count == len(known):
         return known, [np.empty(0, np.int32) for _ in parts]
-    ids = pool.array(check_batch_nodes(min(count, num_nodes)) + 1, np.int64)
+    ids = pool.array(check_batch_nodes(min(count, num_nodes)) + _GROUP, np.int64)
     ids[: len(known)] = known
     if num_nodes // 64 <= WORDS_PER_ID * count:
         size, positions = _by_marking(known, parts, num_nodes, ids, pool)
@@ -40,16 +43,19 @@ def _by_marking(
     ids: np.ndarray,
     pool: BufferPool,
 ) -> tuple[int, list[np.ndarray]]:
-    words = pool.array(num_nodes // 64 + 1, np.int64)
+    # Two bit sets, each with the count of the bits before every word.
+    num_words = num_nodes // 64 + 1
+    words = pool.array(2 * num_words, np.int64).reshape(2, num_words)
+    counts = pool.array(2 * num_words, np.int32).reshape(2, num_words)
     words[:] = 0
-    for part in (known, *parts):
-        _mark(part, num_nodes, words)
-    counts = pool.array(len(words), np.int32)
-    labels = pool.array(len(ids), np.int32)
-    size = _label(words, counts, labels, ids, len(known))
+    _mark(known, num_nodes, words[_KNOWN])
+    for part in parts:
+        _mark(part, num_nodes, words[_NEW])
+    known_positions = pool.array(len(known), np.int32)
+    size = _list_new(words, counts, known_positions, ids)
     positions = [pool.array(len(part), np.int32) for part in parts]
     for part, out in zip(parts, positions):
-        _look_up(part, words, counts, labels, out)
+        _look_up(part, words, counts, known_positions, out)
     return size, positions
 
 
@@ -95,42 +101,50 @@ def _rank(words: np.ndarray, counts: np.ndarray, node: np.int64) -> np.uint64:
 
 
 @kernel
-def _label(
-    words: np.ndarray, counts: np.ndarray, labels: np.ndarray, ids: np.ndarray, num_known: int
+def _list_new(
+    words: np.ndarray, counts: np.ndarray, known_positions: np.ndarray, ids: np.ndarray
 ) -> int:
-    """Give each marked id, by its rank, its position in `ids`, and list the new ones there."""
-    total = 0
-    for w in range(len(words)):
-        counts[w] = total
-        total += count_bits(words[w])
-    labels[:total] = -1
-    for i in range(num_known):
-        labels[_rank(words, counts, ids[i])] = i
-
-    size, rank = num_known, 0
-    for w in range(len(words)):
-        word = words[w]
-        while word:
-            # Arithmetic, not a branch: whether an id is new cannot be predicted.
-            label = int(labels[np.uint64(rank)])
-            is_new = label >> 63
-            labels[np.uint64(rank)] = (size & is_new) | (label & ~is_new)
-            ids[np.uint64(size)] = 64 * w + count_bits(~word & (word - 1))
-            size -= is_new
-            rank += 1
-            word &= word - 1
+    """List the new ids after the known ones in `ids`, and note the known ones' places by rank."""
+    size, num_known = len(known_positions), 0
+    for w in range(words.shape[1]):
+        word = words[_NEW, w] & ~words[_KNOWN, w]
+        words[_NEW, w], counts[_NEW, w], counts[_KNOWN, w] = word, size, num_known
+        num_known += count_bits(words[_KNOWN, w])
+        stop = size + count_bits(word)
+        # In whole groups, as the end of a loop over single bits cannot be predicted.
+        for group in range(size, max(stop, size + 1), _GROUP):
+            for place in range(_GROUP):
+                ids[np.uint64(group + place)] = 64 * w + count_bits(~word & (word - 1))
+                word &= word - 1
+        size = stop
+    for i in range(len(known_positions)):
+        known_positions[_rank(words[_KNOWN], counts[_KNOWN], ids[i])] = i
     return size
 
 
 @kernel
 def _look_up(
-    ids: np.ndarray, words: np.ndarray, counts: np.ndarray, labels: np.ndarray, out: np.ndarray
+    ids: np.ndarray,
+    words: np.ndarray,
+    counts: np.ndarray,
+    known_positions: np.ndarray,
+    out: np.ndarray,
 ) -> None:
-    # In two loops, so that many of the second's cache misses are in flight.
-    for i in range(len(ids)):
-        out[i] = _rank(words, counts, np.int64(ids[i]))
-    for i in range(len(ids)):
-        out[i] = labels[np.uint32(out[i])]
+    """Each id is first taken as new. The known ones are listed without a branch, and corrected."""
+    u = np.uint64
+    new_words, new_counts = words[_NEW], counts[_NEW]
+    known_words, known_counts = words[_KNOWN], counts[_KNOWN]
+    listed = np.empty(_PART + 1, np.uint32)
+    for start in range(0, len(ids), _PART):
+        count = 0
+        for i in range(u(start), u(min(start + _PART, len(ids)))):
+            node = np.int64(ids[i])
+            out[i] = _rank(new_words, new_counts, node)
+            listed[u(count)] = i
+            count += ~(new_words[u(node >> 6)] >> (node & 63)) & 1
+        for j in range(count):
+            node = np.int64(ids[listed[j]])
+            out[listed[j]] = known_positions[_rank(known_words, known_counts, node)]
 
 
 @kernel
