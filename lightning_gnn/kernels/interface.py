@@ -36,7 +36,8 @@ class Ids(Sized):
 
     @property
     def exact(self) -> Tensor:
-        return self.padded[: len(self)]
+        size = len(self)
+        return self.padded if size == self.padded.shape[0] else self.padded[:size]
 
 
 class EdgeMask(NamedTuple):

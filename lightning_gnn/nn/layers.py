@@ -12,11 +12,10 @@ from lightning_gnn.nn import attention
 from lightning_gnn.nn.aggregation import Rows, aggregate, dense
 from lightning_gnn.nn.dense import (
     Linear,
-    activations,
     can_fuse,
-    is_native,
     project,
     project_heads,
+    project_joined,
     relu_,
 )
 from lightning_gnn.nn.ordering import attends_first, project_both, projects_first, times_weight
@@ -70,9 +69,9 @@ class SAGEConv(nn.Module):
         is_mean = self.aggregation == "mean"
         if adjacency.precomputed:
             rows = adjacency.precomputed.read("mean", src) if is_mean else _sum(src, adjacency)
-            return project(self.linear, _join(rows, dense(dst)), activation)
+            return project_joined(self.linear, rows, dense(dst), activation)
         scale = 1 / _counts(adjacency, src).clamp(min=1) if is_mean else None
-        return _project_joined(self.linear, src, dst, adjacency, scale, None, activation)
+        return _project_with_own(self.linear, src, dst, adjacency, scale, None, activation)
 
 
 class GCNConv(nn.Module):
@@ -132,14 +131,14 @@ class GCNConv(nn.Module):
             raise InputError("Between two node types, give GCNConv in_size=(source, destination).")
         if adjacency.precomputed and self.bipartite:
             rows = adjacency.precomputed.read(self.aggregate_kind, src)
-            return project(self.linear, _join(rows, dense(dst)), activation)
+            return project_joined(self.linear, rows, dense(dst), activation)
         counts = _counts(adjacency, src)
         out_degree, in_degree = (degree.to(counts.dtype) for degree in degrees)
         upscale = in_degree / counts.clamp(min=1)
         if self.bipartite:
             scale = in_degree.clamp(min=1).rsqrt() * upscale
             weights = out_degree.rsqrt()[adjacency.indices]
-            return _project_joined(self.linear, src, dst, adjacency, scale, weights, activation)
+            return _project_with_own(self.linear, src, dst, adjacency, scale, weights, activation)
 
         loops = _self_loops(adjacency)
         if loops is not None:  # the graph's own give way to the one that is added below
@@ -314,7 +313,7 @@ def _project_heads(sums: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return torch.einsum("nhi,hoi->nho", sums, weight).flatten(1) + bias
 
 
-def _project_joined(
+def _project_with_own(
     linear: nn.Linear,
     src: Rows,
     dst: Rows,
@@ -347,14 +346,6 @@ def _sum(src: Rows, adjacency: Adjacency) -> Tensor:
         return aggregate(src, adjacency)
     mean = adjacency.precomputed.read("mean", src)
     return (mean * _counts(adjacency, src)[:, None]).to(mean.dtype)
-
-
-def _join(left: Tensor, right: Tensor) -> Tensor:
-    """Side by side, in reused memory where autograd has nothing to record."""
-    if not is_native(left) or left.dtype != right.dtype or right.requires_grad:
-        return torch.cat([left, right], 1)
-    out = activations.tensor((len(left), left.shape[1] + right.shape[1]), left.dtype)
-    return torch.cat([left, right], 1, out=out)
 
 
 def _sizes(in_size: Size) -> tuple[int, int]:

@@ -20,7 +20,7 @@ from lightning_gnn.sampling.block import Block
 from lightning_gnn.sampling.precomputed import PrecomputedBlock
 from lightning_gnn.sampling.runs import Runs
 
-_TILES_PER_RELATION = 4  # on average. Fewer would pad more, and more would copy more weights.
+_TILES_PER_RELATION = 2  # on average. Fewer would pad more, and more would copy more weights.
 
 
 class _Tiles(NamedTuple):
@@ -113,8 +113,12 @@ class StackedSAGEConv(nn.Module, StackedParameters):
         scale = 1 / counts.clamp(min=1).to(torch.promote_types(src.dtype, torch.float32))
         adjacency = Adjacency(indptr, runs.indices[edges], len(src), triton=runs.triton)
         means = aggregate(src, adjacency, scale).unflatten(0, (len(tiles.relations), tiles.size))
-        weights = linear.weight.unflatten(0, (-1, self.out_size))
-        weights = weights.index_select(0, torch.from_numpy(tiles.relations).to(device))
+        # Each tile's weights, as a sum of one row: the gradient of indexing is far slower.
+        by_relation = linear.weight.view(-1, self.out_size * linear.in_features)
+        each_tile = torch.arange(len(means) + 1, dtype=torch.int32, device=device)
+        relations = torch.from_numpy(tiles.relations).to(device, torch.int32)
+        picking = Adjacency(each_tile, relations, len(by_relation), triton=runs.triton)
+        weights = aggregate(by_relation, picking).unflatten(1, (self.out_size, linear.in_features))
         return torch.bmm(means, weights.transpose(1, 2)).flatten(0, 1)
 
     def _blank(self, node_type: str, count: int, bias: bool) -> nn.Linear:

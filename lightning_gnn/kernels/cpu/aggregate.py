@@ -12,7 +12,7 @@ _buffers = BufferPool()
 _IDENTITY = np.empty(0, np.int64)
 _EDGES_AHEAD = 32
 _GROUP = 16  # edges whose rows stay in the first cache while each line is summed
-_VALUES_PER_THREAD = 1 << 23  # less than this does not repay starting a thread
+_VALUES_PER_THREAD = 1 << 20  # less than this does not repay starting a thread
 
 
 def sum_sources(

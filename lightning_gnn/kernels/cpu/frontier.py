@@ -14,7 +14,7 @@ from lightning_gnn.kernels.cpu.compact import check_batch_nodes
 from lightning_gnn.kernels.cpu.jit import inlined, kernel
 
 WORDS_PER_ID = 4  # of the bit set, which can be scanned in the time of sorting one id
-_DIGIT_BITS = 12
+_DIGIT_BITS = 9
 _NEW, _KNOWN = range(2)
 _PART = 2048  # ids
 _GROUP = 4

@@ -1,33 +1,55 @@
 """A linear map of many rows, a tile at a time, so that bias and ReLU find it in the cache.
 
-The products are NumPy's. On AMD's processors, its BLAS is 1.6 times as fast as torch's.
+The products are NumPy's. This pays only where `is_faster_than_torch` says so.
 """
 
 import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from llvmlite.binding import get_host_cpu_name
 
 from lightning_gnn.kernels.cpu.jit import kernel
 from lightning_gnn.kernels.cpu.threads import split
 
 _TILE = 1024
+_LEAST_WORK = 1 << 29  # multiply-adds. Below that, torch's waiting threads win.
+
+
+def is_faster_than_torch(rows: int, weights: int) -> bool:
+    """Decided by the sizes and the processor's make, and not by timing, so that runs repeat."""
+    return rows * weights >= _LEAST_WORK and _torch_is_held_back()
+
+
+@functools.cache
+def _torch_is_held_back() -> bool:
+    """Intel's BLAS takes slower paths on AMD's processors. On Intel's it beats NumPy's."""
+    return torch.backends.mkl.is_available() and get_host_cpu_name().startswith("znver")
 
 
 def forward(
-    x: np.ndarray, weight: np.ndarray, bias: np.ndarray, relu: bool, out: np.ndarray, threads: int
+    x: Sequence[np.ndarray],
+    weight: np.ndarray,
+    bias: np.ndarray,
+    relu: bool,
+    out: np.ndarray,
+    threads: int,
 ) -> None:
+    """`x` has the input's columns, in one part or several."""
+
     def work(start: int, stop: int) -> None:
-        for rows in _tiles(start, stop):
-            _finish(np.matmul(x[rows], weight.T, out=out[rows]), bias, relu)
+        for rows, tile in _joined_tiles(x, start, stop):
+            _finish(np.matmul(tile, weight.T, out=out[rows]), bias, relu)
 
     with _blas().limit(limits=1):
-        split(work, len(x), min(threads, len(x) // _TILE))
+        split(work, len(out), min(threads, len(out) // _TILE))
 
 
 def backward(
     grad: np.ndarray,
-    x: np.ndarray,
+    x: Sequence[np.ndarray],
     weight: np.ndarray,
     output: np.ndarray | None,
     for_x: np.ndarray | None,
@@ -39,16 +61,16 @@ def backward(
         for_weight, for_bias = np.zeros_like(weight), np.zeros(len(weight), weight.dtype)
         part = np.empty_like(weight)
         passed = np.empty((_TILE, len(weight)), weight.dtype)
-        for rows in _tiles(start, stop):
+        for rows, inputs in _joined_tiles(x, start, stop):
             tile = passed[: rows.stop - rows.start]
             _let_pass(grad[rows], grad[:0] if output is None else output[rows], tile, for_bias)
-            for_weight += np.matmul(tile.T, x[rows], out=part)
+            for_weight += np.matmul(tile.T, inputs, out=part)
             if for_x is not None:
                 np.matmul(tile, weight, out=for_x[rows])
         return for_weight, for_bias
 
     with _blas().limit(limits=1):
-        weights, biases = zip(*split(work, len(x), min(threads, len(x) // _TILE)))
+        weights, biases = zip(*split(work, len(grad), min(threads, len(grad) // _TILE)))
     return np.sum(weights, 0), np.sum(biases, 0)
 
 
@@ -87,6 +109,19 @@ def backward_by_head(
 
 def _tiles(start: int, stop: int) -> list[slice]:
     return [slice(first, min(first + _TILE, stop)) for first in range(start, stop, _TILE)]
+
+
+def _joined_tiles(
+    parts: Sequence[np.ndarray], start: int, stop: int
+) -> Iterator[tuple[slice, np.ndarray]]:
+    """Several parts are joined in one small array, which stays in the cache."""
+    joined = np.empty((_TILE, sum(part.shape[1] for part in parts)), parts[0].dtype)
+    for rows in _tiles(start, stop):
+        tiles = [part[rows] for part in parts]
+        if len(tiles) == 1:
+            yield rows, tiles[0]
+        else:
+            yield rows, np.concatenate(tiles, 1, out=joined[: len(tiles[0])])
 
 
 @functools.cache

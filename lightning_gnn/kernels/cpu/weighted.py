@@ -16,7 +16,7 @@ from lightning_gnn.kernels.cpu.rng import GOLDEN, mix
 from lightning_gnn.kernels.interface import Draw, EdgeMask, EdgeOrder
 
 _TINY = 2.0**-24  # of a node's weight
-_ROWS_AHEAD = 4
+_ROWS_AHEAD = 2
 
 
 @kernel
@@ -37,8 +37,9 @@ def draw_ranks(
     searches = np.empty((3, most), np.int64)
     for row in range(len(streams)):
         soon = min(row + _ROWS_AHEAD, len(streams) - 1)
-        for eighth in range(1, 9):
-            prefetch(order.sums, spans.starts[soon] + (spans.stored[soon] * eighth >> 3) - 1)
+        if spans.degrees[soon] > draw.fanout:
+            for part in range(1, 17):
+                prefetch(order.sums, spans.starts[soon] + (spans.stored[soon] * part >> 4) - 1)
         done, end = np.int64(offsets[row]), np.int64(offsets[row + 1])
         if done == end or (end - done == spans.degrees[row] and not draw.replace):
             for j in range(end - done):
