@@ -65,7 +65,7 @@ def derived_arrays(
     for path in folder.glob("*.npy"):
         advice = f"Remove {folder}, which is then made again."
         arrays[path.stem] = read_array(map_file(path), path, advice)
-        build.files[arrays[path.stem].ctypes.data] = path
+        build.add_file(arrays[path.stem], path)
     return arrays
 
 

@@ -85,6 +85,7 @@ class Build:
         fcntl.flock(lock, fcntl.LOCK_SH)
         self.manifest = read_record(folder / MANIFEST)
         self.files: dict[int, Path] = {}  # of the arrays that were loaded, by their address
+        self._mapped: list[np.ndarray] = []
         self.shard: Shard | None = None  # of a spread dataset, once it is loaded
 
     @classmethod
@@ -135,6 +136,11 @@ class Build:
                 f"{self.folder / MANIFEST} is damaged at the entry {error}. {_REBUILD}"
             ) from None
         return schema.with_ids(id_maps), nodes, edges, graphs
+
+    def add_file(self, array: np.ndarray, path: Path) -> None:
+        """Note an array's file. The array is kept, or another could come to have its address."""
+        self.files[array.ctypes.data] = path
+        self._mapped.append(array)
 
     def verify(self) -> None:
         """Read every file and compare it with its checksum."""
@@ -237,7 +243,7 @@ class Build:
         if array.shape[:1] != (rows,):
             problem = f"shape {array.shape}, expected {rows} rows"
             raise InputError(f"{path} is damaged: {problem}. {_REBUILD}")
-        self.files[array.ctypes.data] = path
+        self.add_file(array, path)
         return array
 
     def _map(self, name: str) -> np.ndarray:

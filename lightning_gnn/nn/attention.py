@@ -1,5 +1,6 @@
 """GAT's softmax over each destination's edges and itself, and the sum that it weighs."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -15,6 +16,7 @@ from lightning_gnn.nn.dense import activations, as_array
 from lightning_gnn.sampling.adjacency import Adjacency
 
 _Gradients = Callable[..., tuple[Tensor | None, ...]]
+_problems: dict[torch.device, str | None] = {}
 
 
 class Inputs(NamedTuple):
@@ -33,7 +35,7 @@ def attend(inputs: Inputs, adjacency: Adjacency, skips_loops: bool) -> Tensor:
     gpu = adjacency.triton
     if adjacency.carry is not None:
         return attend_in_torch(inputs, adjacency, skips_loops)
-    if gpu and gpu.device == inputs.rows.device:
+    if gpu and gpu.device == inputs.rows.device and _has_working_kernels(gpu):
         return _TritonAttention.apply((gpu, adjacency, skips_loops), *_with_wide_terms(inputs))
     is_native = inputs.rows.is_cpu and dtype in (torch.float32, torch.float64)
     if is_native and all(each.dtype == dtype for each in inputs):
@@ -75,6 +77,42 @@ def attend_in_torch(inputs: Inputs, adjacency: Adjacency, skips_loops: bool) -> 
     if carry is not None:
         carry |= {"top": top, "sum": total, "mass": mass}
     return ((total + own[:, :, None] * own_rows) / (own + mass)[:, :, None]).to(rows.dtype)
+
+
+def _has_working_kernels(gpu: Device) -> bool:
+    """Tried at the first use, and not with the loader's kernels, since most models never attend."""
+    if gpu.device not in _problems:
+        try:
+            problem = None if _agrees_with_torch(gpu) else "disagrees with torch's"
+        except Exception as error:
+            problem = f"failed ({type(error).__name__}: {error!s:.300})"
+        _problems[gpu.device] = problem
+        if problem:
+            warnings.warn(f"Triton's attention {problem}. Using torch's operations.", stacklevel=2)
+    return _problems[gpu.device] is None
+
+
+def _agrees_with_torch(gpu: Device) -> bool:
+    device = gpu.device
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+    ):
+        indptr = torch.tensor([0, 0, 3, 5], dtype=torch.int32, device=device)
+        indices = torch.tensor([0, 1, 3, 3, 3], dtype=torch.int32, device=device)
+        adjacency = Adjacency(indptr, indices, num_src=4)
+        values = torch.arange(41, dtype=torch.float32, device=device).sin().requires_grad_()
+        rows, own_rows, *terms = values.split([12, 9, 8, 6, 6])
+        inputs = Inputs(rows.view(4, 1, 3), own_rows.view(3, 1, 3), *(t.view(-1, 2) for t in terms))
+        results = []
+        for out in (
+            _TritonAttention.apply((gpu, adjacency, True), *inputs),
+            attend_in_torch(inputs, adjacency, skips_loops=True),
+        ):
+            (gradient,) = torch.autograd.grad(out.square().sum(), values, retain_graph=True)
+            results.append(torch.cat([out.detach().flatten(), gradient]))
+        return torch.allclose(results[0], results[1], atol=1e-4)
 
 
 def _with_wide_terms(inputs: Inputs) -> Inputs:

@@ -33,7 +33,7 @@ def check_settings(sampler: Sampler) -> None:
             f"precompute=True aggregates all of a node's edges, so with temporal="
             f"{sampler.temporal!r} it would show the future. Leave out precompute."
         )
-    for method in (sampler.sample, sampler.sample_hop):
+    for method in (sampler.sample, sampler.sample_relations, sampler.sample_hop):
         if not method.__module__.startswith(f"{__package__}."):
             raise InputError(
                 f"precompute=True aggregates all of a node's edges, so {method.__qualname__} "

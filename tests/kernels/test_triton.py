@@ -150,3 +150,18 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90(gpu, launches, tmp_path):
     # Rows of 400 bytes at an aligned address are read 16 bytes at a time.
     wide = [c for c in compiled if c["name"] == "copy_rows" and c["width"] == 100]
     assert wide and all(c["wide_loads"] for c in wide)
+
+
+def test_attention_that_fails_its_first_check_gives_way_to_torch(gpu, monkeypatch):
+    from lightning_gnn.kernels.cuda import attention as kernels
+    from lightning_gnn.nn import attention
+
+    assert attention._has_working_kernels(gpu)
+    monkeypatch.setattr(attention, "_problems", {})
+    monkeypatch.setattr(kernels, "backward", None)
+    graph = homogeneous()
+    gnn = lg.nn.GNN(graph.schema, "gat", hidden_size=4)
+    data = datamodule(graph, placement=lg.Placement("mapped", "device"))
+    with pytest.warns(UserWarning, match="Triton's attention failed"):
+        found = gnn(next(iter(data.val_dataloader())))
+    torch.testing.assert_close(found, gnn(next(iter(datamodule(graph).val_dataloader()))))
