@@ -1,12 +1,17 @@
 """What the first release pickled still loads."""
 
+import copy
 import io
 import pickle
 
 import pytest
 import torch
+import torchmetrics
 
 import lightning_gnn as lg
+from lightning_gnn.training.known_labels import KnownLabels
+from tests.helpers import datamodule, trainer
+from tests.tasks.graphs import linked
 
 RELEASED = {
     "build.dataset": "build_dataset",
@@ -71,3 +76,18 @@ def test_an_allow_list_covers_a_moved_class():
 def test_the_parts_of_a_pickled_graph_are_found():
     assert load_global("graph.lists", "Lists")._fields == ("indptr", "indices")
     assert isinstance(load_global("graph.part", "Whole"), type)
+
+
+def test_a_ready_module_as_the_first_release_pickled_it_validates():
+    data = datamodule(linked("homogeneous"), task=lg.EdgeTask(split={"val": 0.2}))
+    model = lg.EdgePredictor(data.schema, hidden_size=4)
+    old = copy.deepcopy(model)
+    vars(old).pop("_numbers", None)
+    del old.gnn.takes_repeated_inputs
+    for scores in old.scores:
+        del scores.count
+        scores.count = torchmetrics.SumMetric()
+    for known in [each for each in vars(old).values() if isinstance(each, KnownLabels)]:
+        del known._sizes, known._runs
+    loaded = pickle.loads(pickle.dumps(old))
+    assert trainer().validate(loaded, data) == trainer().validate(model, data)

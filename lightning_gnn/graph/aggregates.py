@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -11,11 +11,12 @@ from torch import Tensor
 
 from lightning_gnn.errors import InputError
 from lightning_gnn.features.column import Column
-from lightning_gnn.features.watched import edits_of
+from lightning_gnn.features.watched import edits_of, have_equal_values
 from lightning_gnn.graph.derived import Create, scratch_arrays
+from lightning_gnn.graph.file_maps import map_file
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.graph.schema import Relation
-from lightning_gnn.graph.storage import map_file, read_array
+from lightning_gnn.graph.storage import read_array
 from lightning_gnn.graph.stores import EdgeStore
 from lightning_gnn.kernels.cpu.aggregate import sum_sources
 
@@ -26,6 +27,7 @@ from lightning_gnn.kernels.cpu.aggregate import sum_sources
 Kind = Literal["mean", "symmetric", "renormalized"]
 AggregateKey = tuple[Relation, Kind]  # the relation is as messages flow
 
+_COMPARED_ROWS = 256  # with the file's, which shows an edit of the whole feature
 _CHUNK_BYTES = 1 << 25
 _INDEX_BYTES = 64  # for each edge or node of a chunk, besides its row
 
@@ -106,9 +108,11 @@ class Aggregates:
         if file and graph.has_built_feature(node_type, "x") and not self._count_edits(node_type):
             # Mapped anew: an edit through NumPy goes uncounted, and must not reach other runs.
             rows = torch.from_numpy(read_array(map_file(file), file, "Rebuild the dataset."))
-            stored = Column(rows.view(storage.dtype), scale=feature.scale)
-            fill = partial(_fill, store, stored, kind)
-            return graph.derive(name, fill, with_dataset=True)["rows"]
+            rows = rows.view(storage.dtype)
+            step = len(rows) // _COMPARED_ROWS + 1
+            if have_equal_values(rows[::step], cast(Tensor, storage)[::step]):
+                fill = partial(_fill, store, Column(rows, scale=feature.scale), kind)
+                return graph.derive(name, fill, with_dataset=True)["rows"]
         is_in_memory = isinstance(storage, Tensor) and file is None
         return scratch_arrays(partial(_fill, store, feature, kind), is_in_memory)["rows"]
 

@@ -50,17 +50,20 @@ def derived_arrays(
     """
     if build is None:
         return _in_memory(fill)
-    folder = _home(build, with_dataset, name) / _digest(build) / name
-    if not folder.is_dir():
-        try:
-            _write_once(build, folder, fill)
-        except OSError as error:
-            warnings.warn(
-                f"Cannot write {folder} ({error}), so each process computes it and holds it in "
-                "memory. Make room there, or set XDG_CACHE_HOME to a writable folder.",
-                stacklevel=2,
-            )
-            return _in_memory(fill)
+    homes = [user_cache()]
+    if with_dataset and build.folder.parent.name == BUILDS:
+        homes.insert(0, build.folder.parent.parent)
+    try:
+        folder = _find_or_write(
+            build, [home / DERIVED / _digest(build) / name for home in homes], fill
+        )
+    except OSError as error:
+        warnings.warn(
+            f"Cannot write to {user_cache()} ({error}), so each process computes {name} and holds "
+            "it in memory. Make room there, or set XDG_CACHE_HOME to a writable folder.",
+            stacklevel=2,
+        )
+        return _in_memory(fill)
     arrays = {}
     for path in folder.glob("*.npy"):
         advice = f"Remove {folder}, which is then made again."
@@ -105,13 +108,17 @@ def _in_memory(fill: Callable[[Create], None]) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _home(build: Build, with_dataset: bool, name: str) -> Path:
-    root = build.folder.parent.parent
-    if with_dataset and build.folder.parent.name == BUILDS:
-        is_there = (root / DERIVED / _digest(build) / name).is_dir()
-        if is_there or os.access(root, os.W_OK):
-            return root / DERIVED
-    return user_cache() / DERIVED
+def _find_or_write(build: Build, folders: list[Path], fill: Callable[[Create], None]) -> Path:
+    """The first of the folders that exists, or else the first that can be written."""
+    for folder in folders:
+        if folder.is_dir():
+            return folder
+    for folder in folders[:-1]:
+        with suppress(OSError):  # such as another user's dataset
+            _write_once(build, folder, fill)
+            return folder
+    _write_once(build, folders[-1], fill)
+    return folders[-1]
 
 
 def _digest(build: Build) -> str:

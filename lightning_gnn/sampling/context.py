@@ -170,15 +170,26 @@ class SamplingContext:
 
         Args:
             frontier: A set for each node type, such as `subgraph.frontier`.
-            fanout: One for all relations, or one for each of `relations`.
+            fanout: One for all relations, or a dict with every triple of `relations`.
             purpose, replace, weighted, latest: As for `neighbors`.
 
         Returns:
-            The edges of each relation. Give them to `expand` as they are.
+            Something to give to `expand` as it is, or to loop over for each relation's `Neighbors`.
         """
         state = self._state
+        if not isinstance(frontier, Mapping) or not frontier.keys() >= state.seeds.keys():
+            raise InputError(
+                f"context.all_neighbors takes a NodeSet for each of the types {list(state.seeds)}, "
+                f"such as `subgraph.frontier`, not {frontier!r:.80}."
+            )
         if isinstance(fanout, Mapping):
-            fanouts = {r: check_int(f"The fanout of {r}", fanout.get(r), -1) for r in state.stores}
+            missing = [relation for relation in state.stores if relation not in fanout]
+            if missing:
+                raise InputError(
+                    f"context.all_neighbors got no fanout for {missing[0]}. Give one number, or "
+                    "one for each triple of `context.relations`."
+                )
+            fanouts = {r: check_int("fanout", fanout[r], -1) for r in state.stores}
         else:
             fanouts = dict.fromkeys(state.stores, check_int("fanout", fanout, -1))
         merged = None if weighted or latest else merged_for(state, frontier)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, ClassVar, TypedDict, cast
 
 import lightning as L
@@ -76,11 +77,14 @@ class Predictor(L.LightningModule):
         self.hparams["schema"] = schema.to_dict()  # set apart, so that loggers do not get it
         self.gnn = GNN(schema, layer, **options)
         self.targets = list(scores)
-        self._numbers = {target: i for i, target in enumerate(scores)}
         self._warn_of_unread_edge_features(schema)
         warn_of_old_imports()
         self.labels: dict[Any, LabelSchema] = {}  # by target, where it predicts them
         self.scores = nn.ModuleList(scores.values())
+
+    @cached_property
+    def _numbers(self) -> dict[Any, int]:
+        return {target: i for i, target in enumerate(self.targets)}
 
     def training_step(self, batch: Batch, _: int) -> Tensor:
         return self._step("train", batch)

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from itertools import groupby
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,13 @@ class KnownLabels:
         self.labels = {
             r: edge.label for r, edge in schema.flow.edges.items() if edge.label and enabled
         }
+        self._group()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.labels = state["labels"]  # the first release pickled nothing else
+        self._group()
+
+    def _group(self) -> None:
         self._sizes: Counter[str] = Counter()
         by_type = defaultdict(list)
         for relation, label in self.labels.items():

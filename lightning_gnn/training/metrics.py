@@ -57,6 +57,14 @@ class Scores(nn.Module):
         for metric in metrics.values():
             metric.distributed_available_fn = _never  # `finish_all` joins the ranks' states
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if isinstance(self.count, tm.Metric):  # pickled by the first release
+            del self.count
+            self.count = 0
+            for metric in self._each.values():
+                metric.distributed_available_fn = _never
+
     def update(self, *values: Any) -> None:
         """Add a batch, which may be empty."""
         if not len(values[0]):

@@ -165,3 +165,18 @@ def test_the_calls_of_a_step_do_not_grow_with_the_relations():
         return len(events)
 
     assert calls(200) < 1.1 * calls(10)
+
+
+@pytest.mark.parametrize(
+    ("draw", "message"),
+    [
+        (lambda seeds, context: context.all_neighbors(seeds["a"]), "for each of the types"),
+        (lambda seeds, context: context.all_neighbors({"a": seeds["a"]}), "for each of the types"),
+        (lambda seeds, context: context.all_neighbors(seeds, {"*": 1}), "for each triple"),
+    ],
+)
+def test_all_neighbors_names_a_mistake(draw, message):
+    sampler = lg.Sampler()
+    sampler.sample = draw
+    with pytest.raises(lg.InputError, match=message):
+        next(iter(datamodule(many_relations(), sampler=sampler).train_dataloader()))
