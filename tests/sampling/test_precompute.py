@@ -214,11 +214,27 @@ def test_a_trainer_prefetches_and_exports(tmp_path):
     assert seen == [{"renormalized": False}] * 7
 
 
+def test_a_built_feature_that_numpy_has_rescaled_is_aggregated_as_it_is_now(tmp_path):
+    graph = lg.build_dataset(shop_spec(tmp_path))
+    graph.node_features("n")["x"].numpy()[:] *= 3
+    gnn = lg.nn.GNN(graph.schema, hidden_size=4, featureless="constant")
+    samplers = (lg.NeighborSampler([-1, -1], precompute=each) for each in (True, False))
+    assert_close(
+        *(gnn(next(iter(datamodule(graph, sampler=s).val_dataloader()))) for s in samplers)
+    )
+
+
 def test_settings_that_would_leak_or_differ_are_refused():
     class Choosy(lg.NeighborSampler):
         def sample_hop(self, *args):
             return super().sample_hop(*args)
 
+    class AllAtOnce(lg.NeighborSampler):
+        def sample_relations(self, *args):
+            return super().sample_relations(*args)
+
+    with pytest.raises(lg.InputError, match="AllAtOnce.sample_relations would not choose"):
+        AllAtOnce([2], precompute=True)
     with pytest.raises(lg.InputError, match="show the future"):
         lg.NeighborSampler([2], temporal="latest", precompute=True)
     with pytest.raises(lg.InputError, match=r"fanouts=\[\] has none"):
