@@ -110,8 +110,10 @@ class CooperativeRouter(Router):
 
     def gather(self, values: np.ndarray, tag: int) -> np.ndarray:
         """Collective, in two messages."""
-        received = self._swap([[values]] * self._group.world.size, tag, values.dtype)
-        return np.concatenate([theirs for (theirs,) in received])
+        world = self._group.world
+        outgoing = [[values[:0] if rank == world.rank else values] for rank in range(world.size)]
+        received = self._swap(outgoing, tag, values.dtype)
+        return np.concatenate([values, *(theirs for (theirs,) in received)])
 
     def route(self, ids: dict[str, Ids], tag: int, shift: int = 0) -> RoutedIds:
         """Collective, in two messages. Owned ids that lead `ids` also lead `wanted` and `owned`."""

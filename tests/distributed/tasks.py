@@ -43,7 +43,7 @@ def cases():
     yield "weighted", (graph, *node, {"sampler": lg.NeighborSampler([3, 2], weighted=True)})
     yield (
         "relations",
-        (many_relations(), lg.LinkTask(["r0", "r5"]), lg.LinkPredictor, {"target": ["r0", "r5"]}),
+        (many_relations(), lg.LinkTask(["r3", "r5"]), lg.LinkPredictor, {"target": ["r3", "r5"]}),
     )
     stages = {"sampler": Coin(2), "after_fetch": doubled}
     yield "own stages", (homogeneous(), *node, stages)

@@ -26,10 +26,9 @@ WRITTEN = {
     "counts",
     "positions",
     "neighbors",
-    "table",
     "marks",
-    "unique",
-    "local",
+    "labels",
+    "extended",
 }
 WRITTEN |= {"turns", "ordered", "places", "out"}
 
@@ -222,13 +221,14 @@ class Deferring(TorchDispatchMode):
         shapes = function(
             *tree_map(_meta, args), **{k: v for k, v in kwargs.items() if k != "device"}
         )
-        out = model.empty(shapes.shape, shapes.dtype)
-        model.enqueue(
-            lambda target, *given: target.copy_(function(*given, **kwargs)),
-            out,
-            *args,
-            written=[out],
-        )
+        out = tree_map(lambda each: model.empty(each.shape, each.dtype), shapes)
+        targets = tree_leaves(out)
+
+        def work(targets, *given):
+            for target, result in zip(targets, tree_leaves(function(*given, **kwargs))):
+                target.copy_(result)
+
+        model.enqueue(work, targets, *args, written=targets)
         return out
 
 

@@ -30,19 +30,19 @@ def label_firsts(
     origins: tl.tensor,
     sums: tl.tensor,
     labels: tl.tensor,
-    frontier: tl.tensor,
+    extended: tl.tensor,
     num_known: tl.int64,
     size: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Put each distinct id into the `frontier`, and its position there into `labels`, by rank."""
+    """Put each distinct id into `extended`, and its position there into `labels`, by rank."""
     i = span(BLOCK)
     total = tl.load(sums + i, i < size, 0)
     is_first = (i < size) & (total != tl.load(sums + i - 1, (i > 0) & (i < size), 0))
     origin = tl.load(origins + i, is_first, 0)
     label = tl.where(origin < num_known, origin, num_known + (total & 0xFFFFFFFF) - 1)
     tl.store(labels + (total >> 32) - 1, label, is_first)
-    tl.store(frontier + label, tl.load(ids + i, is_first, 0), is_first)
+    tl.store(extended + label, tl.load(ids + i, is_first, 0), is_first)
 
 
 @kernel()

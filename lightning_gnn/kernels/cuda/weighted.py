@@ -24,11 +24,13 @@ def _walk_gaps(
     firsts, stops, earlier = chosen * 0 + start, chosen * 0 + stop, targets * 0
     first, total = start, _before(bits, start, start)
     while first < stop:
-        is_left = next_hidden < last_hidden
-        barred = tl.load(hidden + next_hidden, is_left, 0)
+        # In every lane alike, as `select` takes no scalars.
+        at = chosen * 0 + next_hidden
+        is_left = at < last_hidden
+        slot = tl.load(hidden + at, is_left, 0)
         if MASKED:
-            barred = select(kept, barred, start, stop, is_left)
-        barred = tl.where(is_left, barred, stop)
+            slot = select(kept, slot, at * 0 + start, at * 0 + stop, is_left)
+        barred = tl.min(tl.where(is_left, slot, stop))
         end = tl.minimum(barred, tl.min(tl.where(chosen >= first, chosen, stop)))
         is_reached = total <= targets
         firsts, stops = tl.where(is_reached, first, firsts), tl.where(is_reached, end, stops)
