@@ -35,6 +35,9 @@ class Transfer:
         """Start the transfer, in the step's context."""
         return InFlight(lambda: batch)
 
+    def hold_back(self) -> None:
+        """On the training thread, between steps. Wait for a device that has fallen behind."""
+
 
 class DeviceTransfer(Transfer):
     """Gives each step one side stream, so its work needs no events. With none, uses the current."""
@@ -43,6 +46,7 @@ class DeviceTransfer(Transfer):
         self._device = device
         # A fixed set: torch's allocator keeps a separate pool of memory for each stream.
         self._streams = [device.new_stream() for _ in range(num_streams)] or [None]
+        self._queued: list[Any] = []  # the event of the last `hold_back`
 
     def stream(self, step: int) -> AbstractContextManager[Any]:
         return self._device.use(self._streams[step % len(self._streams)])
@@ -68,3 +72,13 @@ class DeviceTransfer(Transfer):
             return moved
 
         return InFlight(receive)
+
+    def hold_back(self) -> None:
+        """Wait until the device has only the last step left to run.
+
+        Nothing else makes the host wait for a slow model, and each step that it has queued keeps
+        its batch's memory.
+        """
+        if self._queued:
+            self._device.block_until(self._queued.pop())
+        self._queued.append(self._device.record())

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_gnn.distributed.world import World
 from lightning_gnn.errors import InputError
+from lightning_gnn.features.transfer import Transfer
 from lightning_gnn.loading.batch import Batch
 from lightning_gnn.loading.cursor import Cursor
 from lightning_gnn.loading.pipeline import Pipeline
@@ -162,6 +163,7 @@ class LoaderIterator(Iterator[Batch]):
         self._loader = loader
         self._batches: Iterator[Batch] | None = None
         self._close_pipeline: Callable[[], object] | None = None
+        self._transfer = Transfer()
         self._closed = False
         self._cursor: Cursor | None = None
         self._world = World()
@@ -176,6 +178,9 @@ class LoaderIterator(Iterator[Batch]):
         try:
             if self._batches is None:
                 self._batches = self._start()
+            else:
+                self._transfer.hold_back()
+                start = time.perf_counter()  # that wait was for the model, and not for the loader
             with stage("wait"):
                 batch = next(self._batches)
         except BaseException:
@@ -214,6 +219,7 @@ class LoaderIterator(Iterator[Batch]):
                 f"{runtime.world.size}. Finish a pass before you start or end a process group."
             )
         pipeline = Pipeline(plan, runtime, self._epoch)
+        self._transfer = runtime.placed().transfer
         # No thread refers to this iterator, so dropping it ends them too.
         self._close_pipeline = weakref.finalize(self, pipeline.close)
         return pipeline.batches(range(self._step, self._num_steps))

@@ -9,6 +9,7 @@ import torch
 
 import lightning_gnn as lg
 from lightning_gnn.features import pinning
+from lightning_gnn.features.transfer import DeviceTransfer
 from lightning_gnn.kernels.device import InterpretedDevice
 from lightning_gnn.kernels.selftest import triton_problem
 from lightning_gnn.placement import placing
@@ -29,17 +30,22 @@ SITES = [
 
 
 def train(model, graph, placement, **options):
-    """Copies all of each batch on the compute stream, which lags until the end of the pass."""
+    """Copies all of each batch on the compute stream, which lags as far as it may."""
     assert triton_problem(InterpretedDevice(torch.device("cpu"))) is None
     options = {"fanouts": [3, -1], "batch_size": 4, "task": lg.NodeTask(train=range(12)), **options}
     expected = list(datamodule(graph, **options).train_dataloader())
     data, copies = datamodule(graph, placement=placement, device="cuda", **options), []
+    step_ends = []  # in the compute stream's queue
     with mock.patch.object(placing, "open_device", lambda _: model), model.use(None):
         try:
             for batch in data.train_dataloader():
+                # The queue keeps the memory of each batch that a step has yet to read.
+                if sum(end > model.compute.done for end in step_ends) > 1:
+                    raise Hazard("the host ran several steps ahead of the device")
                 copies.append([tensor.clone() for tensor in checks.every_tensor(batch)])
                 for tensor in batch.added().values():
                     tensor.clone()
+                step_ends.append(len(model.compute.queue))
             model.run([model.record()])
             # Some loading is left in flight, for the hit rate or the closing to wait for.
             next(iter(data.train_dataloader()))
@@ -86,6 +92,12 @@ def test_each_wait_and_guard_is_needed(site):
     pytest.fail("nothing went wrong without it")
 
 
+def test_without_back_pressure_the_host_runs_ahead(monkeypatch):
+    monkeypatch.setattr(DeviceTransfer, "hold_back", lambda _: None)
+    with pytest.raises(Hazard, match="several steps ahead"):
+        train(StreamModel(), homogeneous(), lg.Placement("device", "device"))
+
+
 def test_all_the_sites_were_found():
     train(model := StreamModel(), homogeneous(), lg.Placement("device", "pinned", 1500))
     assert model.sites == set(SITES) and len(SITES) >= len(ORDERING)
@@ -93,17 +105,17 @@ def test_all_the_sites_were_found():
 
 @pytest.mark.parametrize("graph", [homogeneous, heterogeneous])
 @pytest.mark.parametrize("fanouts", [[2], [-1, 2, -1]])
-def test_the_host_waits_once_for_each_hop_and_not_on_the_training_thread(graph, fanouts):
+def test_the_loader_waits_once_a_hop_and_the_training_thread_once_a_step(graph, fanouts):
     model, placement = StreamModel(), lg.Placement("device", "pinned")
-    data = datamodule(graph(), fanouts, 4, task=lg.NodeTask(val=range(8)), placement=placement)
+    data = datamodule(graph(), fanouts, 4, task=lg.NodeTask(val=range(12)), placement=placement)
     with mock.patch.object(placing, "open_device", lambda _: model), model.use(None):
         assert triton_problem(InterpretedDevice(torch.device("cpu"))) is None
         assert data.placement_summary.startswith("GPU sampling")
         model.host_waits.clear()
         list(itertools.chain(*map(checks.every_tensor, data.val_dataloader())))
         data.teardown()
-    assert len(model.host_waits) == 2 * len(fanouts)
-    assert "MainThread" not in model.host_waits
+    assert model.host_waits.count("MainThread") == 1  # for the first step, before the third
+    assert len(model.host_waits) == 1 + 3 * len(fanouts)
 
 
 @pytest.mark.parametrize(

@@ -187,7 +187,8 @@ def test_memory_is_flat():
     def epochs(count):
         for epoch in range(count):
             for _ in itertools.islice(loader, 3 if epoch % 3 == 0 else None):
-                torch.cuda.synchronize()
+                torch.cuda._sleep(20_000_000)  # a slow model, which the host must not outrun
+        torch.cuda.synchronize()
         return torch.cuda.memory_reserved(), torch.cuda.memory_allocated()
 
     gc.collect()
