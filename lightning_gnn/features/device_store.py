@@ -65,7 +65,12 @@ class DeviceStore:
                 self._adopted += new  # or another array could take an address that is a key here
                 self.ready()
 
-    def pin(self, arrays: Sequence[Tensor], file_of: Callable[[Tensor], Path | None]) -> None:
+    def pin(
+        self,
+        arrays: Sequence[Tensor],
+        file_of: Callable[[Tensor], Path | None],
+        may_copy: bool = True,
+    ) -> None:
         """Pin all of the arrays, or raise OSError and pin none."""
         done: dict[_Key, tuple[Tensor, Tensor]] = {}
         private = 0
@@ -74,7 +79,7 @@ class DeviceStore:
                 if not array.numel():
                     self.load([array])
                 elif _key(array) not in done:
-                    pin = pinning.pin(self.gpu, array, file_of(array))
+                    pin = pinning.pin(self.gpu, array, file_of(array), may_copy)
                     done[_key(array)] = (array, pin.tensor)
                     if not pin.shared:
                         private += array.nbytes

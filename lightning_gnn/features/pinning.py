@@ -29,12 +29,15 @@ _pins: dict[tuple[int, int], Pin] = {}
 _lock = threading.RLock()  # the garbage collector may unpin in the middle of a pin
 
 
-def pin(device: Device, tensor: Tensor, file: Path | None) -> Pin:
-    """Raises OSError if the driver refuses. `file` is where the tensor is mapped from, if it is."""
+def pin(device: Device, tensor: Tensor, file: Path | None, may_copy: bool = True) -> Pin:
+    """Raises OSError if the driver refuses. `file` is where the tensor is mapped from, if it is.
+
+    A file that cannot be pinned as a shared map becomes this process's own, if it `may_copy`.
+    """
     key = (tensor.data_ptr(), tensor.nbytes)
     with _lock:
         if key not in _pins:
-            _pins[key] = _register(device, tensor, file)
+            _pins[key] = _register(device, tensor, file, may_copy)
         _pins[key].users += 1
         return _pins[key]
 
@@ -51,7 +54,7 @@ def unpin(device: Device, tensor: Tensor) -> None:
             device.unregister(pinned.address)
 
 
-def _register(device: Device, tensor: Tensor, file: Path | None) -> Pin:
+def _register(device: Device, tensor: Tensor, file: Path | None, may_copy: bool) -> Pin:
     if file:
         # Pinning the dataset's copy-on-write map would copy each page into this process. A shared,
         # read-only map stays in the page cache, but not every driver accepts one.
@@ -67,6 +70,8 @@ def _register(device: Device, tensor: Tensor, file: Path | None) -> Pin:
                 device.register(whole.data_ptr(), len(whole), read_only=True)
                 rows = stored.view(tensor.dtype).view(tensor.shape)
                 return Pin(rows, whole.data_ptr(), shared=True)
+        if not may_copy:
+            raise OSError("it cannot be shared, and a copy for each rank would not fit")
     elif device.is_pinned(tensor):
         return Pin(tensor, None, shared=False)
     elif tensor.nbytes < _IN_PLACE_BYTES:

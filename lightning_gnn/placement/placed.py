@@ -20,6 +20,7 @@ class PlacedGraph:
     triton: Device | None = None  # where layers may use the Triton kernels
     summary: str = "CPU sampling and fetching"
     tiers: HostTiers = field(default_factory=HostTiers)
+    has_resident_features: bool = False  # in the memory of the model's device
 
     def locate(self, storage: Storage) -> Storage:
         """One of the graph's arrays, as the model's device reads it."""

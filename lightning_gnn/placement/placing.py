@@ -61,6 +61,8 @@ def place(
                 'train on a GPU, or give the DataModule device="cuda" to load without a Trainer.'
             )
         placed = PlacedGraph(tiers=tiers, summary=", ".join([PlacedGraph.summary, *notes]))
+        are_tensors = all(isinstance(array, Tensor) for array in feature_arrays(graph))
+        placed.has_resident_features = are_tensors and not tiers.disks
         if notes:
             log.info("lightning_gnn: %s", placed.summary)
         return placed
@@ -145,33 +147,39 @@ def _fill(
         cacheable = sum(a.nbytes + 4 * len(a) for a in flatten(cached))
         budget = min(budget, cacheable)
     # The model needs the other half of the device, and the system the other half of the host.
-    room = {"device": free // 2 - (budget or 0), "pinned": host_bytes() // 2 // processes}
+    room = {"device": free // 2 - (budget or 0), "pinned": host_bytes() // 2}
     notes: list[str] = []
     refusals: list[str] = []
     for name, where in places.items():
         size = sum(array.nbytes for array in arrays[name])
-        if where == "auto":
-            where = _first_fit(
-                size, room, is_cached=name == "features" and bool(config.cache_bytes)
-            )
+        is_auto = where == "auto"
+        if is_auto:
+            # The machine's ranks share what is pinned from a file, and each pins the rest anew.
+            unshared = sum(array.nbytes for array in arrays[name] if not graph.file_of(array))
+            sizes = {"device": size, "pinned": size + unshared * (processes - 1)}
+            is_cached = name == "features" and bool(config.cache_bytes)
+            where = _first_fit(sizes, room, is_cached)
         if where == "device":
             _check_fits(free, size, f"{name}={where!r}")
             free -= size
             store.load(arrays[name])
+            room["device"] -= size
         elif where == "pinned":
+            private_before = store.private_bytes
+            may_copy = not is_auto or size * processes <= room["pinned"]
             try:
-                store.pin(arrays[name], graph.file_of)
+                store.pin(arrays[name], graph.file_of, may_copy)
+                room["pinned"] -= size + (store.private_bytes - private_before) * (processes - 1)
             except OSError as error:
                 where = "mapped"
                 refusals.append(f"the {name} ({error})")
-        if where in room:
-            room[where] -= size
         places[name] = where
         phrase = "on the device" if where == "device" else where
         notes.append(f"{name} ({size_text(size)}) {phrase}")
     if refusals:
         warnings.warn(f"Could not pin {' or '.join(refusals)}. Using staged copies.", stacklevel=2)
 
+    placed.has_resident_features = places["features"] == "device"
     if places["topology"] != "mapped":
         from lightning_gnn.kernels.cuda.backend import TritonKernels
 
@@ -188,10 +196,10 @@ def _fill(
     placed.summary = ", ".join([f"{'GPU' if placed.kernels else 'CPU'} sampling", *notes])
 
 
-def _first_fit(size: int, room: dict[str, int], is_cached: bool) -> str:
-    if size <= room["device"] and not is_cached:
+def _first_fit(sizes: dict[str, int], room: dict[str, int], is_cached: bool) -> str:
+    if sizes["device"] <= room["device"] and not is_cached:
         return "device"
-    return "pinned" if size <= room["pinned"] else "mapped"
+    return "pinned" if sizes["pinned"] <= room["pinned"] else "mapped"
 
 
 def _fall_back(explicit: bool, config: Placement, problem: str, instead: str) -> None:
