@@ -19,5 +19,8 @@ pairs: null  # predict: a table with the columns src and dst, to score in place 
 embed:
   node_types: null  # null: all
   memory_limit: 1GB  # for one chunk's rows, on each rank
+cooperation:  # for trainer.strategy=ddp_cooperative
+  input_rows: auto  # of other ranks' nodes: read, or exchange
+  row_dtype: null  # bfloat16: rows are rounded to it between ranks
 steps: 20  # bench: how many are timed
 plot: null  # bench, inspect: a .png, .svg or .pdf file to draw

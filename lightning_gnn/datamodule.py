@@ -28,6 +28,7 @@ from lightning_gnn.lightning_glue.aggregates import aggregates_of_run
 from lightning_gnn.lightning_glue.attachment import OLD_IMPORTS, check_trainer
 from lightning_gnn.lightning_glue.binding import ModuleBinder
 from lightning_gnn.lightning_glue.datasets import disconnect, meet
+from lightning_gnn.lightning_glue.input_rows import reads_inputs
 from lightning_gnn.lightning_glue.provenance import check_record, record
 from lightning_gnn.lightning_glue.resuming import ExactResume
 from lightning_gnn.lightning_glue.trainer_view import TrainerView
@@ -86,6 +87,7 @@ class GraphDataModule(L.LightningDataModule):
 
     trainer: L.Trainer | None = None
     _outer_trainer: L.Trainer | None = None  # a running one, while a callback runs another
+    _reading_is_cheap = False  # on all ranks of a cooperative run
 
     def __init__(
         self,
@@ -246,7 +248,9 @@ class GraphDataModule(L.LightningDataModule):
         if not trainer:
             return
         self._aggregates.wanted = frozenset()  # an earlier model's
-        self._place()
+        placed = self._place()
+        if view.group:
+            self._reading_is_cheap = all(view.world.gather(placed.has_resident_features))
         if trainer.precision == "64-true":
             # Lightning widens the model only after loading a checkpoint, which would round it.
             trainer.lightning_module.double()
@@ -345,13 +349,18 @@ class GraphDataModule(L.LightningDataModule):
     ) -> Loader:
         """One position of `seeds` for each rank and step. The sampler is told the step."""
         plan = LoaderPlan(self.graph, seeds, sampler, self.transforms, 1, self.seed, training=True)
-        return Loader(plan, lambda: replace(self._runtime(), group=group), self._iterators)
+
+        def runtime() -> Runtime:
+            # The caller brings input rows of its own, for the distinct nodes that its rank owns.
+            return replace(self._runtime(), group=group, reads_inputs=False, repeated_inputs=False)
+
+        return Loader(plan, runtime, self._iterators)
 
     def _agree_with_ranks(self, view: TrainerView, splits: Sequence[str]) -> None:
         """Collective. Raise on all ranks unless they have the same dataset, settings and seeds."""
         failure, self._failure = self._failure, None
         meet(failure or self.graph, view)
-        view.world.check_agreement(self._settings())
+        view.world.check_agreement({**self._settings(), "input_rows": view.input_rows})
         if self.graph.needs_all_ranks:
             self.num_seeds("test")  # now, as nothing can be read after the run
         if view.world.size > 1:
@@ -409,6 +418,8 @@ class GraphDataModule(L.LightningDataModule):
         view = TrainerView(self.trainer)
         nodes, edges = self._fetchers
         threads = self.num_threads or min(self.prefetch, os.cpu_count() or 1)
+        reads = reads_inputs(view, self.graph, self._reading_is_cheap)
+        is_lazy = reads and self._node_features is None
         return Runtime(
             world=view.world,
             node_fetcher=nodes,
@@ -425,8 +436,9 @@ class GraphDataModule(L.LightningDataModule):
             cycles=view.cycles,
             on_set_epoch=view.end_restart,
             group=view.group,
-            lazy=frozenset(view.lazy_features) if self._node_features is None else frozenset(),
-            repeated_inputs=view.takes_repeated_inputs,
+            reads_inputs=reads,
+            lazy=frozenset(view.lazy_features) if is_lazy else frozenset(),
+            repeated_inputs=reads and view.takes_repeated_inputs,
         )
 
     def _place(self) -> PlacedGraph:
@@ -442,7 +454,7 @@ class GraphDataModule(L.LightningDataModule):
             aggregates=self._aggregates.wanted_arrays(),
             num_streams=self.prefetch,
             processes=view.local_processes,
-            owner=view.world if view.group else None,
+            owner=None if view.input_rows == "read" else view.world,
             host_stages=on_host,
         )
 

@@ -192,7 +192,7 @@ def _drop_shipped_keys(values: dict[str, Any], lines: list[str], sampler_option:
 
 def _check_keys(values: dict[str, Any], known: dict[str, Any]) -> None:
     # The keys of `task` and `sampler` depend on a name, which a checkpoint may give.
-    for group in ("data", "model", "embed"):
+    for group in ("data", "model", "embed", "cooperation"):
         if group == "model" and TARGET in values[group]:
             continue
         check_keys(group, values[group], known[group])

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from lightning_gnn.cli.callbacks import CarryConfig
 from lightning_gnn.cli.parts import make_samplers, make_task
 from lightning_gnn.cli.terminal import has_bar, progress_callbacks
 from lightning_gnn.datamodule import GraphDataModule
+from lightning_gnn.distributed.strategy import START_METHODS, CooperativeDDPStrategy
 from lightning_gnn.errors import InputError, check_choice, check_int, check_keys
 from lightning_gnn.graph.graph import Graph
 from lightning_gnn.lightning_glue.stopping import SaveLast, StopOnSigterm
@@ -70,8 +72,11 @@ def make_datamodule(config: dict[str, Any], **options: Any) -> GraphDataModule:
 
 def make_trainer(config: dict[str, Any], callbacks: list[Callback]) -> L.Trainer:
     _check_trainer(config["trainer"])
+    cooperative = _cooperative_strategy(config)
     try:
         arguments = instantiate(config["trainer"], _convert_="all")
+        if cooperative:
+            arguments["strategy"] = cooperative
         extra = arguments.pop("callbacks", None) or []
         extra = list(extra.values()) if isinstance(extra, dict) else extra
         arguments.setdefault("default_root_dir", config["output_dir"])
@@ -82,6 +87,20 @@ def make_trainer(config: dict[str, Any], callbacks: list[Callback]) -> L.Trainer
         return L.Trainer(**arguments, callbacks=[*callbacks, *extra, *progress])
     except (InstantiationException, TypeError, ValueError) as error:
         raise InputError(f"trainer: {error}") from None
+
+
+def _cooperative_strategy(config: dict[str, Any]) -> CooperativeDDPStrategy | None:
+    name, options = str(config["trainer"].get("strategy")), config["cooperation"]
+    if name in START_METHODS:
+        return CooperativeDDPStrategy(start_method=START_METHODS[name], **options)
+    parameters = inspect.signature(CooperativeDDPStrategy).parameters
+    for key, value in options.items():
+        if value != parameters[key].default:
+            warnings.warn(
+                f"cooperation.{key}={value} has no effect without a cooperative trainer.strategy.",
+                stacklevel=2,
+            )
+    return None
 
 
 def _check_trainer(arguments: dict[str, Any]) -> None:

@@ -15,7 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_gnn.distributed.messages import PaddedAllToAll
 from lightning_gnn.distributed.serial_executor import SerialExecutor
+from lightning_gnn.distributed.trail import STRAYED, Collective, Settled, Trail
 from lightning_gnn.distributed.watchdog import Watchdog
 from lightning_gnn.distributed.world import World
 from lightning_gnn.errors import InputError
@@ -32,15 +34,21 @@ class Traffic:
 class CooperativeGroup:
     """The process groups and threads of a run. Making it and closing it are collective."""
 
-    def __init__(self, timeout: timedelta | None) -> None:
+    def __init__(self, timeout: timedelta | None, row_dtype: torch.dtype | None = None) -> None:
         self.world = World.current()
+        self.row_dtype = row_dtype  # that wider floats travel as
+        self.id_messages = PaddedAllToAll(self.world)
+        self.trail = Trail()
+        self.settled = Settled()
         self._groups: list[Any] = [
             dist.new_group(backend="gloo", timeout=timeout) for _ in range(3)
         ]
         self.routing, self._control, heartbeat = self._groups
         self.executor = SerialExecutor()
         self._trainer_thread = threading.current_thread()
-        self._watchdog = Watchdog(heartbeat, lambda text: self.executor.fail(RuntimeError(text)))
+        self._watchdog = Watchdog(
+            heartbeat, self.trail, lambda text: self.executor.fail(RuntimeError(text))
+        )
         self.traffic = Traffic()
         # The last of the empty tensors that chain this step's exchanges in the autograd graph.
         self.token: Tensor | None = None
@@ -54,16 +62,24 @@ class CooperativeGroup:
             )
         return self.routing if self.executor.is_current else self._control
 
-    def compare(self, values: Sequence[int]) -> list[list[int]]:
+    # Some versions of gloo fill the result on a thread that may not write to inference tensors.
+    @torch.inference_mode(False)
+    def compare(self, values: Sequence[int], tag: int = 0) -> list[list[int]]:
         """Collective. Every rank's few integers, by rank, without touching a device."""
-        mine = torch.tensor(values, dtype=torch.int64, device="cpu")
-        everyone = [torch.empty_like(mine) for _ in range(self.world.size)]
-        dist.all_gather(everyone, mine, group=self._control)
-        return [tensor.tolist() for tensor in everyone]
+        self.trail.add(Collective.AGREEMENT, tag)
+        _, checksum = self.trail.mark
+        mine = torch.tensor([checksum, *values], dtype=torch.int64, device="cpu")
+        tensors = [torch.empty_like(mine) for _ in range(self.world.size)]
+        dist.all_gather(tensors, mine, group=self._control)
+        everyone = [tensor.tolist() for tensor in tensors]
+        if any(theirs[0] != checksum for theirs in everyone):
+            raise InputError(STRAYED)
+        return [theirs[1:] for theirs in everyone]
 
     def close(self) -> None:
         """Finish the jobs of abandoned passes, which all ranks submitted alike, and leave."""
         self.executor.close()
+        self.trail.add(Collective.END)
         failure = self._watchdog.finish()
         if failure:
             raise RuntimeError(failure)

@@ -7,12 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from lightning_gnn.distributed.group import CooperativeGroup
-from lightning_gnn.errors import InputError
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.csc import index_dtype
 from lightning_gnn.kernels.interface import Ids, Kernels
@@ -50,10 +47,12 @@ class ExchangePlan:
     """What the ranks send each other for one hop, by node type."""
 
     group: CooperativeGroup
+    hop: int | None  # None: from the last layer to the outputs
     tag: int  # names this hop of this step, alike on all ranks
     splits: dict[str, SendRecvSplits]
     pool: BufferPool
     id_bytes: int  # that this rank sent to make the plan
+    all_own_rows: bool  # whether all ranks know that each of them owns rows of every type
     usage: Usage = field(default_factory=Usage)
 
     @property
@@ -79,7 +78,7 @@ class RoutedIds:
 class Router:
     """The router of a process on its own, which owns every node."""
 
-    def route(self, ids: dict[str, Ids], tag: int, shift: int = 0) -> RoutedIds:
+    def route(self, ids: dict[str, Ids], hop: int | None, tag: int, shift: int = 0) -> RoutedIds:
         """In a temporal batch the ids are pairs, whose `shift` lowest bits are not the node's."""
         return RoutedIds(ids, {}, ids, None)
 
@@ -109,31 +108,33 @@ class CooperativeRouter(Router):
         self._pool = pool
 
     def gather(self, values: np.ndarray, tag: int) -> np.ndarray:
-        """Collective, in two messages."""
+        """Collective."""
         world = self._group.world
         outgoing = [[values[:0] if rank == world.rank else values] for rank in range(world.size)]
-        received = self._swap(outgoing, tag, values.dtype)
+        received, _ = self._swap(outgoing, tag, values.dtype)
         return np.concatenate([values, *(theirs for (theirs,) in received)])
 
-    def route(self, ids: dict[str, Ids], tag: int, shift: int = 0) -> RoutedIds:
-        """Collective, in two messages. Owned ids that lead `ids` also lead `wanted` and `owned`."""
+    def route(self, ids: dict[str, Ids], hop: int | None, tag: int, shift: int = 0) -> RoutedIds:
+        """Collective. Owned ids that lead `ids` also lead `wanted` and `owned`."""
         kernels = self._kernels
         rank, size = self._group.world.rank, self._group.world.size
         kernels.resolve(ids.values())
         wanted, places, kept, requests = {}, {}, {}, {}
+        wants_from_all = True
         for name, given in ids.items():
             ordered, places[name], counts = kernels.bucket(
                 given.exact, self._bounds[name], rank, size, shift
             )
             wanted[name] = Ids.of(ordered)
             kept[name] = int(counts[rank])
+            wants_from_all = wants_from_all and bool(counts.all())
             counts[rank] = 0  # its own ids do not travel
             remote = kernels.to_host(ordered[kept[name] :])
             requests[name] = np.split(remote, np.cumsum(counts)[:-1])
 
         dtype = index_dtype(max(self._counts.values()) << shift)
         by_rank = [[requests[name][r] for name in ids] for r in range(size)]
-        received = self._swap(by_rank, tag, dtype)
+        received, all_own_rows = self._swap(by_rank, tag, dtype, wants_from_all)
 
         owned, splits = {}, {}
         for i, name in enumerate(ids):
@@ -148,31 +149,30 @@ class CooperativeRouter(Router):
             outgoing = [len(request) for request in theirs]
             splits[name] = SendRecvSplits(len(owned[name]), kept[name], incoming, outgoing, rows)
         id_bytes = dtype.itemsize * sum(sum(split.incoming) for split in splits.values())
-        plan = ExchangePlan(self._group, tag, splits, self._pool, id_bytes)
+        plan = ExchangePlan(self._group, hop, tag, splits, self._pool, id_bytes, all_own_rows)
         return RoutedIds(wanted, places, owned, plan)
 
     def _swap(
-        self, outgoing: Sequence[Sequence[np.ndarray]], tag: int, dtype: np.dtype
-    ) -> list[list[np.ndarray]]:
-        """Collective. Send arrays by rank and type, and get those that each rank has for us."""
-        header = torch.tensor([[tag, *map(len, arrays)] for arrays in outgoing], device="cpu")
-        theirs = torch.empty_like(header)
-        dist.all_to_all_single(theirs, header, group=self._group.routing)
-        if (theirs[:, 0] != tag).any():
-            raise InputError(
-                "The ranks are loading different batches. In cooperative mode, every rank must "
-                "iterate the same loaders, equally far and in the same order."
-            )
-        sizes = theirs[:, 1:]
-        sent = np.concatenate([a for arrays in outgoing for a in arrays], dtype=dtype)
-        received = self._pool.array(int(sizes.sum()), dtype)
-        dist.all_to_all_single(
-            torch.from_numpy(received),
-            torch.from_numpy(sent),
-            sizes.sum(1).tolist(),
-            header[:, 1:].sum(1).tolist(),
-            group=self._group.routing,
-        )
-        parts = np.split(received, np.cumsum(sizes.numpy())[:-1])
-        types = sizes.shape[1]
-        return [parts[start : start + types] for start in range(0, len(parts), types)]
+        self, outgoing: list[list[np.ndarray]], tag: int, dtype: np.dtype, flag: bool = False
+    ) -> tuple[list[list[np.ndarray]], bool]:
+        """Collective. Send arrays by rank and type, and get those that each rank has for us.
+
+        Also returns whether any rank has set its `flag`.
+        """
+        group, rank = self._group, self._group.world.rank
+        others = [*outgoing[:rank], *outgoing[rank + 1 :]]
+        parts = [_pack(arrays, dtype, flag) for arrays in others]
+        header_bytes = 8 * (1 + len(outgoing[rank]))
+        received = []
+        for part in group.id_messages.swap(group.routing, parts, tag):
+            their_flag, *lengths = part[:header_bytes].view(np.int64).tolist()
+            flag = flag or bool(their_flag)
+            received.append(np.split(part[header_bytes:].view(dtype), np.cumsum(lengths)[:-1]))
+        received.insert(rank, [np.empty(0, dtype)] * len(outgoing[rank]))
+        return received, flag
+
+
+def _pack(arrays: Sequence[np.ndarray], dtype: np.dtype, flag: bool) -> np.ndarray:
+    header = np.array([flag, *map(len, arrays)], np.int64)
+    values = np.concatenate(arrays, dtype=dtype)
+    return np.concatenate([header.view(np.uint8), values.view(np.uint8)])

@@ -1,11 +1,13 @@
 """The DDP strategy for cooperative minibatching."""
 
 import logging
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import lightning as L
+import torch
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
@@ -15,14 +17,16 @@ from lightning_gnn.distributed import weights
 from lightning_gnn.distributed.group import CooperativeGroup, Traffic
 from lightning_gnn.distributed.tables import ShardedTable, tables_of
 from lightning_gnn.distributed.tracker import ExchangeTracker, TrackedBatch
-from lightning_gnn.errors import InputError
+from lightning_gnn.distributed.watchdog import deadline
+from lightning_gnn.errors import InputError, check_choice
 
 log = logging.getLogger(__name__)
-_START_METHODS = {
+START_METHODS = {
     "ddp_cooperative": "popen",
     "ddp_cooperative_spawn": "spawn",
     "ddp_cooperative_fork": "fork",
 }
+_ROW_DTYPES = {None: None, "bfloat16": torch.bfloat16}
 
 
 class CooperativeDDPStrategy(DDPStrategy):
@@ -33,6 +37,11 @@ class CooperativeDDPStrategy(DDPStrategy):
 
     Args:
         *args: As for Lightning's `DDPStrategy`.
+        input_rows: How a rank gets the input rows of other ranks' nodes: it may "read" them itself,
+            or "exchange" them with their owners. "auto" reads if the features are in the memory of
+            the model's device, and the model has a `GNN` and no `SparseEmbedding`.
+        row_dtype: With "bfloat16", rows and their gradients are rounded to that on their way. This
+            halves the traffic, but the results then depend on the number of ranks.
         **kwargs: As for `DDPStrategy`, such as `timeout` and `start_method`. Those for DDP's
             gradient buckets and communication hooks are refused.
 
@@ -42,8 +51,14 @@ class CooperativeDDPStrategy(DDPStrategy):
         >>> trainer = L.Trainer(strategy=strategy, accelerator="cpu", devices=2, logger=False)
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, input_rows: str = "auto", row_dtype: str | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
+        check_choice("input_rows", input_rows, ("auto", "read", "exchange"))
+        check_choice("row_dtype", row_dtype, tuple(_ROW_DTYPES))
+        self.input_rows = input_rows
+        self.row_dtype = row_dtype
         given = private_apis.ddp_options_given(self)
         refused = [name for name in given if name != "find_unused_parameters"]
         if refused:
@@ -54,10 +69,11 @@ class CooperativeDDPStrategy(DDPStrategy):
         private_apis.allow_unused_parameters(self)  # for one rank, which runs plain DDP
         self.group: CooperativeGroup | None = None  # while a Trainer runs on several ranks
         self._accumulating = False
+        self._failure: str | None = None  # from an exception to the teardown that follows it
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
-        for name, start_method in _START_METHODS.items():
+        for name, start_method in START_METHODS.items():
             description = f"Cooperative minibatching, with `start_method` {start_method!r}"
             strategy_registry.register(
                 name, cls, description=description, override=True, start_method=start_method
@@ -66,7 +82,8 @@ class CooperativeDDPStrategy(DDPStrategy):
     def setup_distributed(self) -> None:
         super().setup_distributed()
         if self.world_size > 1:
-            self.group = CooperativeGroup(private_apis.collective_timeout(self))
+            timeout = private_apis.collective_timeout(self)
+            self.group = CooperativeGroup(timeout, _ROW_DTYPES[self.row_dtype])
 
     def setup(self, trainer: L.Trainer) -> None:
         if self.group and private_apis.validates_by_time(trainer):
@@ -147,13 +164,21 @@ class CooperativeDDPStrategy(DDPStrategy):
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
         group, self.group = self.group, None
-        if not group:
-            return
-        earlier_failure = group.abort(exception)
-        if earlier_failure and earlier_failure not in str(exception):
-            _append(exception, earlier_failure)
+        if group:
+            with deadline(_as_text(exception), self.global_rank):
+                earlier_failure = group.abort(exception)
+            if earlier_failure and earlier_failure not in str(exception):
+                _append(exception, earlier_failure)
+        if self.world_size > 1:
+            self._failure = _as_text(exception)
 
     def teardown(self) -> None:
+        failure, self._failure = self._failure, None
+        if failure:
+            # Lightning copies the model to the host, behind a collective that may never end.
+            with deadline(failure, self.global_rank):
+                super().teardown()
+            return
         group, self.group = self.group, None
         if group:
             group.close()
@@ -222,6 +247,10 @@ class _TrafficLog(L.Callback):
         for name, value in totals.items():
             # Equal on all ranks already. "max" keeps it exact, and Lightning from warning.
             module.log(f"cooperation/{name}", float(value), sync_dist=True, reduce_fx="max")
+
+
+def _as_text(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error))
 
 
 def _append(error: BaseException, note: str) -> None:

@@ -17,7 +17,7 @@ class ExchangeTracker:
     blocks: list[ExchangePlan]  # outermost hop first
     outputs: ExchangePlan
     rows_fetched: int
-    first_block: int = 0  # 1 after a precomputed block, which has no plan
+    first_block: int = 0  # 1 if the outermost block has no plan
 
     @property
     def plans(self) -> list[ExchangePlan]:

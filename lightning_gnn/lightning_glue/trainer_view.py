@@ -50,6 +50,14 @@ class TrainerView:
         return strategy.group if isinstance(strategy, CooperativeDDPStrategy) else None
 
     @property
+    def input_rows(self) -> str:
+        """The cooperative strategy's option. Without cooperation, every rank reads."""
+        strategy = self._trainer.strategy if self._trainer else None
+        if isinstance(strategy, CooperativeDDPStrategy) and strategy.group:
+            return strategy.input_rows
+        return "read"
+
+    @property
     def steps_done(self) -> int | None:
         """The batches done in this epoch of a fit, even an interrupted one; None outside a fit."""
         if not self._trainer or self._trainer.state.fn != TrainerFn.FITTING:
@@ -71,7 +79,7 @@ class TrainerView:
 
     @property
     def lazy_features(self) -> set[str]:
-        """The features that the model reads straight from the store, as one CPU process can."""
+        """The features that the model reads straight from the store, as it can on the CPU."""
         return {name for module in self._lazy_readers() for name in module.lazy_features}
 
     @property
@@ -81,6 +89,6 @@ class TrainerView:
         return bool(readers) and all(getattr(m, "takes_repeated_inputs", False) for m in readers)
 
     def _lazy_readers(self) -> list[Any]:
-        if not self.running or self.device != torch.device("cpu") or self.group:
+        if not self.running or self.device != torch.device("cpu"):
             return []
         return [m for m in self.running.lightning_module.modules() if hasattr(m, "lazy_features")]

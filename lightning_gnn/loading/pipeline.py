@@ -215,9 +215,16 @@ class Pipeline:
             locate_topology=placed.locate if placed.kernels else in_place,
             triton=placed.triton,
         )
-        sampler, defers = self._plan.sampler, self._defers_inputs(assembler)
         return SamplerRunner(
-            sampler, graph, self._messages, kernels, router, pool, assembler, defers
+            self._plan.sampler,
+            graph,
+            self._messages,
+            kernels,
+            router,
+            pool,
+            assembler,
+            defers_inputs=self._defers_inputs(assembler),
+            reads_inputs=runtime.reads_inputs,
         )
 
     def _locate_feature(self, storage: Storage) -> Storage:

@@ -59,7 +59,6 @@ class Runtime:
     cycles: bool = False  # whether the Trainer starts a loader again that ends before the epoch
     on_set_epoch: Callable[[], None] = lambda: None
     group: CooperativeGroup | None = None  # in cooperative mode
+    reads_inputs: bool = True  # whether a rank reads all of its input rows, and not only its own
     lazy: frozenset[str] = frozenset()  # features that the model reads straight from a tensor
-    repeated_inputs: bool = (
-        False  # whether it reads them by edge, and needs no distinct input nodes
-    )
+    repeated_inputs: bool = False  # whether it reads them by edge, and needs no distinct inputs

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_gnn.distributed.routing import RoutedIds
+from lightning_gnn.distributed.routing import RoutedIds, Router
 from lightning_gnn.errors import InputError
 from lightning_gnn.graph.schema import Relation
 from lightning_gnn.kernels.cpu.compact import compact
@@ -48,7 +48,9 @@ def add_hop(state: BatchState, subgraph: Subgraph, found: dict[Relation, Neighbo
 
 def route_hop(state: BatchState, subgraph: Subgraph, sources: dict[str, Ids]) -> RoutedIds:
     shift = 0 if state.time_index is None else state.time_index.shift
-    return state.router.route(sources, routing_tag(state.position, len(subgraph.hops)), shift)
+    hop = len(subgraph.hops)
+    router = Router() if hop == state.unrouted_hop else state.router
+    return router.route(sources, hop, routing_tag(state.position, hop), shift)
 
 
 def with_hop(

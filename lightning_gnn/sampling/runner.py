@@ -43,6 +43,7 @@ class SamplerRunner:
     pool: BufferPool
     assembler: Assembler
     defers_inputs: bool = False  # see `BatchStructure.deferred`
+    reads_inputs: bool = False  # in cooperative mode, also those of other ranks' nodes
 
     def sample(
         self,
@@ -70,7 +71,7 @@ class SamplerRunner:
             unique, (output_positions[name],) = compact([keys], size, self.pool)
             distinct[name] = Ids.of(self.kernels.from_host(unique), unique)
 
-        routed = self.router.route(distinct, routing_tag(position), shift)
+        routed = self.router.route(distinct, None, routing_tag(position), shift)
         output_rows = {}
         for name, ids in outputs.items():
             if routed.places or len(distinct[name]) < len(ids):
@@ -91,6 +92,7 @@ class SamplerRunner:
             seeds,
             time_index,
             is_cooperative=routed.route is not None,
+            unrouted_hop=self.sampler.num_hops - 1 if self.reads_inputs else None,
             deferred_hop=self.sampler.num_hops - 1 if self.defers_inputs else None,
         )
         subgraph = self._checked(

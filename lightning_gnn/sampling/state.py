@@ -31,6 +31,7 @@ class BatchState:
     seeds: dict[str, NodeSet]  # distinct, with every type; in cooperative mode, the owned ones
     time_index: TemporalIndex | None  # in a temporal batch
     is_cooperative: bool
+    unrouted_hop: int | None = None  # whose sources each rank reads itself
     deferred_hop: int | None = None  # whose sources may repeat until someone asks for them
 
     @property

@@ -7,7 +7,10 @@ import pytest
 import torch
 import yaml
 
+from lightning_gnn.cli.config import compose_config
+from lightning_gnn.cli.factory import make_trainer
 from lightning_gnn.cli.main import main
+from lightning_gnn.errors import InputError
 from tests.helpers import REPO, shop_spec, simple_spec, write_spec
 
 QUIET = ["trainer.enable_progress_bar=false", "trainer.accelerator=cpu"]
@@ -231,3 +234,16 @@ def test_no_second_run_loses_the_first_ones_checkpoints_or_settings(tmp_path, ca
         main(["fit", "ckpt_path=run/checkpoints/last.ckpt"])
     assert "had trainer.max_epochs=1." in capsys.readouterr().err
     assert "monitor: val/auroc" in Path("run/config.yaml").read_text()
+
+
+def test_the_cooperative_strategys_options():
+    def strategy(*overrides):
+        return make_trainer(compose_config([*QUIET, *overrides]).values, []).strategy
+
+    chosen = "trainer.strategy=ddp_cooperative_spawn"
+    found = strategy(chosen, "cooperation.input_rows=read", "cooperation.row_dtype=bfloat16")
+    assert (found.input_rows, found.row_dtype) == ("read", "bfloat16")
+    with pytest.raises(InputError, match="input_rows: 'reed' is unknown. Did you mean 'read'"):
+        strategy(chosen, "cooperation.input_rows=reed")
+    with pytest.warns(UserWarning, match="row_dtype=bfloat16 has no effect"):
+        strategy("cooperation.row_dtype=bfloat16")

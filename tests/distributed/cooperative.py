@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections import defaultdict
+from unittest import mock
 
 import lightning as L
 import torch
@@ -12,11 +13,12 @@ from lightning.pytorch.callbacks import EarlyStopping
 
 import lightning_gnn as lg
 from lightning_gnn.features import store as reading
-from tests.distributed import scenarios, tasks
-from tests.distributed.scenarios import PygModel, make_trainer, train
+from tests.distributed import budgets, scenarios, tasks
+from tests.distributed.scenarios import OwnLayers, PygModel, make_trainer, train
 from tests.helpers import datamodule, heterogeneous, homogeneous, predictor, shop_spec
 
 STRATEGY = "ddp_cooperative"
+EXCHANGE, READ = {"input_rows": "exchange"}, {"input_rows": "read"}
 COLLECTIVES = (
     "all_to_all_single",
     "all_gather",
@@ -76,10 +78,45 @@ class Manual(PygModel):
         self.log("test/loss", batch.mean(self(batch)[0]), sync_dist=True)
 
 
+class Fickle(OwnLayers):
+    """Changes what the ranks have agreed on: a width, and which rows and weights have gradients."""
+
+    def __init__(self):
+        super().__init__()
+        self.shift = torch.nn.Parameter(torch.ones(6))
+
+    def forward(self, batch):
+        h, is_rare = batch.x, batch.input_ids % 40 == 0
+        if self.global_step % 3 != 1 and is_rare.any():
+            h = h + self.shift * is_rare[:, None]
+        copies = 1 + self.global_step // 4
+        for conv, block in zip(self.convs, batch.blocks):
+            src, dst = (rows[:, : h.shape[1]] for rows in block.inputs(h.repeat(1, copies)))
+            h = conv((src, dst), block.adjacency).tanh()
+        return batch.outputs(h), batch.y
+
+    configure_optimizers = Skipping.configure_optimizers
+
+
+class SparseTable(OwnLayers):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(200, 6, sparse=True)
+
+    def forward(self, batch):
+        if len(batch.input_ids):
+            batch.x = self.table(batch.input_ids)
+        return super().forward(batch)
+
+
 def cases(folder):
     plain = {"graph": heterogeneous(), "make": predictor}
     yield "skipped relations", {"graph": heterogeneous(), "make": lambda d: Skipping(d.schema)}
     yield "manual", {"graph": homogeneous(), "make": lambda d: Manual(d.schema)}
+    yield "changing forms", {"graph": homogeneous(), "make": lambda _: Fickle()}
+    yield "sparse gradients", {"graph": homogeneous(train=37), "make": lambda _: SparseTable()}
+    yield "exchanged inputs", {**plain, "cooperation": EXCHANGE}
+    yield "read inputs", {**plain, "make": lambda d: PygModel(d.schema), "cooperation": READ}
     yield "limits", {**plain, "limit_train_batches": 2, "limit_val_batches": 1, "max_epochs": 3}
     yield "max_steps", {**plain, "max_steps": 6}
     yield (
@@ -130,7 +167,7 @@ def rows_read(size, strategy):
         gather(source, index, out)
 
     reading.gather_rows = spy
-    run = make_trainer(size, strategy, limit_val_batches=0)
+    run = make_trainer(size, strategy, EXCHANGE, limit_val_batches=0)
     run.fit(predictor(data), data)
     reading.gather_rows = gather
     return reads, {name: float(value) for name, value in run.callback_metrics.items()}
@@ -204,14 +241,25 @@ def faults(size):
         except Exception as error:
             return str(error)
 
-    def run(**options):
-        return make_trainer(size, STRATEGY, limit_val_batches=0, **options)
+    def run(cooperation=EXCHANGE, **options):
+        return make_trainer(size, STRATEGY, cooperation, limit_val_batches=0, **options)
 
     names = ("to_pyg", "no outputs", "no inputs", "shapes", "second derivative")
     errors = {n: attempt(lambda d, n=n: run().fit(Faulty(d.schema, n), d)) for n in names}
     errors["loader"] = attempt(lambda d: run().fit(predictor(d), d.train_dataloader()))
     errors["clock"] = attempt(lambda d: run(val_check_interval="00:00:00:01").fit(predictor(d), d))
+    bare = datamodule(heterogeneous())
+    errors["table"] = attempt(lambda _: run(READ).fit(predictor(bare, featureless="sparse"), bare))
     return errors
+
+
+def in_inference_mode(data):
+    def check(*_):
+        assert torch.is_inference_mode_enabled() == (model.trainer.state.fn != "fit")
+
+    model = predictor(data)
+    model.gnn.register_forward_pre_hook(check)
+    return model
 
 
 def run_extras(size, strategy, folder):
@@ -220,6 +268,9 @@ def run_extras(size, strategy, folder):
         for name, case in cases(folder)
         if scenarios.is_run(size, name)
     }
+    # Lightning tests and predicts so under NCCL, and under `no_grad` only with gloo.
+    with mock.patch("lightning.pytorch.loops.utilities._distributed_is_initialized", bool):
+        results["inference mode"] = train(size, strategy, heterogeneous(), in_inference_mode)
     return results | {"reads": rows_read(size, strategy)}
 
 
@@ -235,6 +286,7 @@ def cooperative_ddp(size, folder):
         run = scenarios.trainer(devices=size, strategy=STRATEGY, precision=precision)
         run.fit(predictor(data, "gat"), data)
         results[precision] = float(run.callback_metrics["val/loss"])
+    results["budgets"] = budgets.run_all(size, log)
     results["collectives"] = {key: list(calls) for key, calls in log.items()}
     results["threads"] = [thread.name for thread in threading.enumerate()]
     results["groups"] = dist.get_pg_count(), len(dist.distributed_c10d._world.pg_map)

@@ -8,7 +8,12 @@ from tests.helpers import GRAPHS, datamodule, predictor
 from tests.inference.reference import SMALL, Own, gnn, with_hub
 from tests.tasks.graphs import linked
 
-EMBEDDED = [("homogeneous", "gcn"), ("heterogeneous", "sage"), ("heterogeneous", "gat")]
+EMBEDDED = [
+    ("homogeneous", "gcn"),
+    ("homogeneous", "sage"),  # which takes repeated inputs in training
+    ("heterogeneous", "sage"),
+    ("heterogeneous", "gat"),
+]
 PREDICTED = {"nodes": "id", "pairs": "row"}
 
 

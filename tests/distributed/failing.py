@@ -6,6 +6,8 @@ import sys
 import time
 from pathlib import Path
 
+import torch
+
 import lightning_gnn as lg
 from lightning_gnn.distributed import watchdog
 from lightning_gnn.loading.pipeline import Pipeline
@@ -19,21 +21,39 @@ def fail(*_):
     raise ArithmeticError("the first error")
 
 
+def other_width(batch):
+    batch.blocks[1].inputs(torch.zeros(len(batch.blocks[0].dst_ids), 9, requires_grad=True))
+
+
+def skipped_block(batch):
+    batch.outputs(torch.zeros(len(batch.blocks[1].dst_ids), 4, requires_grad=True))
+
+
+STRAYS = {"other width": other_width, "skipped block": skipped_block}
+
+
 class Model(lg.NodePredictor):
     def training_step(self, batch, index):
         fault, mine = sys.argv[1], self.global_rank == int(sys.argv[2])
+        if index == 2 and fault in ("stuck", "teardown", *STRAYS):
+            watchdog.GRACE_SECONDS = 2
+        if index == 2 and fault == "teardown":
+            self.cpu = lambda: time.sleep(600)  # like a copy that is queued behind an NCCL kernel
         if index == 2 and mine and fault in ("sample", "fetch"):
             setattr(Pipeline, fault, fail)
+        elif index == 2 and mine and fault in STRAYS:
+            Path("failed-at").write_text(str(time.time()))
+            STRAYS[fault](batch)
         elif index == 2 and mine and fault != "none":
             fail()
         elif index == 2 and fault == "stuck":
-            watchdog.GRACE_SECONDS = 2
             time.sleep(600)  # deaf to its sockets, like a rank that waits in an NCCL kernel
         return super().training_step(batch, index)
 
 
 if __name__ == "__main__":
-    data = datamodule(homogeneous(), batch_size=2)
+    # Enough seeds that each rank owns some, and so agrees only once.
+    data = datamodule(homogeneous(train=170), batch_size=10)
     run = trainer(devices=int(sys.argv[4]), strategy=sys.argv[3], max_epochs=2)
     run.fit(Model(data.schema, hidden_size=4), data)
     print("finished", sorted(run.callback_metrics))

@@ -29,6 +29,10 @@ TIGHT = {"rtol": 0, "atol": 1e-9}
 LAYERS = ("sage", "gcn", "gat", "gin")
 
 
+def copy_of(grad):
+    return grad.clone().coalesce() if grad.is_sparse else grad.clone()
+
+
 class Trace(Recorder):
     """Also keeps the gradients of each step."""
 
@@ -41,7 +45,7 @@ class Trace(Recorder):
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         weights = module.named_parameters()
-        self.gradients.append({k: None if w.grad is None else w.grad.clone() for k, w in weights})
+        self.gradients.append({k: None if w.grad is None else copy_of(w.grad) for k, w in weights})
 
 
 class PygModel(L.LightningModule):
@@ -110,7 +114,8 @@ class OwnLayers(PygModel):
         self.log("val/loss", self.training_step(batch, _), sync_dist=True)
 
 
-def make_trainer(size, strategy, **options):
+def make_trainer(size, strategy, cooperation=None, **options):
+    strategy = lg.CooperativeDDPStrategy(**cooperation) if cooperation else strategy
     strategy = strategy if size > 1 else "auto"
     nodes = int(os.environ.get("MACHINES", 1))
     options |= {"num_nodes": nodes, "devices": size // nodes, "precision": "64-true"}

@@ -7,11 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lightning_gnn as lg
+from lightning_gnn.distributed.row_messages import _transposing_order
 from lightning_gnn.graph.ownership import owner_bounds
 from lightning_gnn.kernels.buffers import BufferPool
 from lightning_gnn.kernels.cpu.buckets import bucket_by_owner
-from tests.distributed import cooperative, scenarios
+from tests.distributed import budgets, cooperative, scenarios
 from tests.helpers import simple_spec, write_spec
+from tests.processes import thorough
 
 pytestmark = pytest.mark.xdist_group("ranks")  # one worker, which launches them once
 
@@ -26,10 +28,53 @@ def test_ranks_equal_one_process(single, ranks, case):
     scenarios.compare(ranks, single, case)
 
 
+def test_evaluation_under_inference_mode(single, ranks):
+    found = [rank["inference mode"] for rank in ranks]
+    scenarios.assert_equal_to_one_process(found, single["inference mode"])
+
+
+def test_a_step_takes_ten_collectives(ranks):
+    lightnings = 1  # its broadcast of SIGTERM, under any strategy
+    assert all(set(rank["budgets"]["plain"]["collectives"]) == {10 + lightnings} for rank in ranks)
+
+
+@pytest.mark.parametrize("size", [3, 4, pytest.param(8, marks=thorough)])
+def test_more_ranks_make_no_more_calls_of_torch(launch, size):
+    def results(size):
+        if size == 8:
+            return launch(budgets.alone, size)
+        return [rank["budgets"]["plain"] for rank in launch(cooperative.cooperative_ddp, size)]
+
+    few, many = ([n for rank in results(each) for n in rank["calls"]] for each in (2, size))
+    assert 0 < max(many) <= max(few)
+
+
+def test_rows_may_travel_as_bfloat16(ranks):
+    plain, narrow = (ranks[0]["budgets"][name] for name in ("plain", "bfloat16"))
+    assert 0.25 < narrow["bytes"] / plain["bytes"] < 0.3  # from float64, and ids as before
+    assert 0 < (narrow["weights"] - plain["weights"]).abs().mean() < 1e-3
+    assert all(rank["budgets"]["bfloat16"]["weights"].equal(narrow["weights"]) for rank in ranks)
+
+
+def test_parts_of_any_length_arrive_whole(ranks):
+    assert not any(rank["budgets"]["wrong parts"] for rank in ranks)
+
+
+@given(st.integers(1, 4), st.lists(st.integers(0, 3), min_size=12, max_size=12))
+def test_runs_are_transposed(height, lengths):
+    counts = np.reshape(lengths, (height, -1))
+    items = [(j, i, k) for (i, j), count in np.ndenumerate(counts) for k in range(count)]
+    order = _transposing_order(counts, torch.device("cpu"))
+    assert [items[place] for place in order] == sorted(items)
+
+
 def test_the_cases_did_what_they_are_for(single):
     steps = single["skipped relations"]["gradients"]
     assert all(step["never.weight"] is None for step in steps)
     assert {step["inputs.tag.weight"] is None for step in steps} == {True, False}
+    steps = single["changing forms"]["gradients"]
+    assert [step["shift"] is None for step in steps[:3]] == [False, True, False]
+    assert all(step["table.weight"].is_sparse for step in single["sparse gradients"]["gradients"])
     assert [len(single[case]["seeds"]) for case in ("max_steps", "early stopping")] == [6, 3]
 
 
@@ -92,6 +137,7 @@ def test_no_thread_or_group_is_left(ranks):
         ("shapes", ["out of bounds", "did not call `batch.blocks[0].inputs(h)`"]),
         ("loader", ["needs the GraphDataModule itself"]),
         ("second derivative", ["no second derivative"]),
+        ("table", ['input_rows="read" cannot be honoured', "SparseEmbedding"]),
         ("clock", ["as a number of batches"]),
     ],
 )

@@ -19,6 +19,7 @@ SCRIPT = Path(__file__).with_name("failing.py")
         ("fetch", 1, "ddp_cooperative_fork"),
         pytest.param("sample", 0, "ddp_cooperative_spawn", marks=thorough),
         ("stuck", 0, "ddp_cooperative"),
+        ("teardown", 1, "ddp_cooperative_fork"),
         ("kill", 0, "ddp_cooperative"),
         ("kill", 1, "ddp_cooperative"),
     ],
@@ -33,6 +34,14 @@ def test_the_job_ends_within_a_minute_and_shows_the_first_error(fault, rank, str
     else:
         assert "ArithmeticError: the first error" in output
         assert "in fail\n" in output
+
+
+@pytest.mark.parametrize("fault", ["other width", "skipped block"])
+def test_a_rank_that_strays_ends_the_job(fault):
+    command = (sys.executable, SCRIPT, fault, 1, "ddp_cooperative_fork", 2)
+    code, output = run(*command, check=False, timeout=150, fork=True)
+    assert time.time() - float(Path("failed-at").read_text()) < 60
+    assert code != 0 and "The ranks are at different exchanges" in output
 
 
 def test_one_rank_is_the_plain_path():

@@ -1,0 +1,27 @@
+"""Whether cooperating ranks read their input rows themselves, or get them from their owners."""
+
+from lightning_gnn.distributed.tables import ShardedTable
+from lightning_gnn.errors import InputError
+from lightning_gnn.graph.graph import Graph
+from lightning_gnn.lightning_glue.trainer_view import TrainerView
+
+
+def reads_inputs(view: TrainerView, graph: Graph, reading_is_cheap: bool) -> bool:
+    """Alike on all ranks, if `reading_is_cheap` is."""
+    if not view.group:
+        return True
+    if view.input_rows == "exchange" or not view.running:
+        return False
+    modules = list(view.running.lightning_module.modules())
+    obstacle = None
+    if graph.needs_all_ranks:
+        obstacle = "the dataset is spread over machines"
+    elif any(isinstance(module, ShardedTable) for module in modules):
+        obstacle = "each rank holds only its own rows of the model's SparseEmbedding"
+    if view.input_rows == "read":
+        if obstacle:
+            raise InputError(f'input_rows="read" cannot be honoured: {obstacle}. Leave it at auto.')
+        return True
+    # Any other model may count on getting only the input nodes that its rank owns.
+    is_allowed = any(getattr(module, "takes_unowned_inputs", False) for module in modules)
+    return is_allowed and reading_is_cheap and not obstacle
