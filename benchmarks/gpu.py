@@ -1,187 +1,172 @@
-"""The standard workload on one GPU: each placement, two baselines, and the floors.
+"""A GPU's first hour, in ten minutes: the GPU tests, the standard workload, and a profile.
 
-It needs neither Hydra nor pyarrow. From a checkout: PYTHONPATH=. python benchmarks/gpu.py
+From a clone: python benchmarks/gpu.py. It needs pytest, and neither make, Hydra nor pyarrow.
+Everything goes into one folder, whose report.md grows as the results come.
 """
 
 import argparse
 import itertools
-import math
-import os
+import logging
+import platform
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+import traceback
+from collections.abc import Callable
+from functools import partial
+from importlib import metadata, util
+from pathlib import Path
 
-import numpy as np
-import torch
-import torch.nn.functional as F
-from workload import BATCH_SIZE, CLASSES, FANOUTS, FEATURES, HIDDEN, generate
+REPO = Path(__file__).absolute().parents[1]
+sys.path.insert(1, str(REPO))  # so that nothing need be installed
 
-import lightning_gnn as lg
-from lightning_gnn.features.device_store import DeviceStore
-from lightning_gnn.kernels.device import open_device
+import torch  # noqa: E402
+from gpu_bench import Bench, Row  # noqa: E402
+from report import current_commit, describe_machine  # noqa: E402
+from workload import BATCH_SIZE  # noqa: E402
+
+import lightning_gnn as lg  # noqa: E402
+
+# By key: the heading, and the format of a cell.
+COLUMNS = {
+    "sample": ("Sample, ms", ".2f"),
+    "fetch": ("And fetch, ms", ".2f"),
+    "step": ("Step, ms", ".2f"),
+    "epoch": ("Epoch, s", ".2f"),
+    "waiting": ("Waiting", ".1%"),
+    "hits": ("Cache hits", ".1%"),
+}
+TESTS_SHARE = 0.4  # of the time
+LONGEST_PART_SECONDS = 45  # that is begun only if so many are left
 
 
-def make_graph(scale: float) -> lg.Graph:
-    data = generate(scale)
-    ends, order = np.stack([data["a"], data["b"]]).astype(np.int32), np.argsort(data["id"])
-    by_id = {"x": data["x"][order], "y": data["label"][order], "train": data["train"][order]}
-    return lg.Graph.from_tensors(np.concatenate([ends, ends[::-1]], axis=1), **by_id)
+class Report:
+    """A part that fails, or has no time left, is noted, and the others still run."""
 
+    def __init__(self, folder: Path, seconds: float) -> None:
+        self.folder = folder
+        self.has_failures = False
+        self._end = time.monotonic() + seconds
+        self._notes: list[str] = []
 
-def forever(loader: Iterable[Any]) -> Iterator[Any]:
-    while True:
-        yield from loader
+    def write(self, text: str) -> None:
+        print(text, flush=True)
+        with (self.folder / "report.md").open("a") as file:
+            print(text, file=file)
 
-
-class Bench:
-    def __init__(self, args: argparse.Namespace) -> None:
-        self.args, self.device = args, torch.device(args.device)
-        self.graph = make_graph(args.scale)
-        self.store = self.graph.edge_stores[self.graph.schema.relation()]
-        self.x = self.graph.node_features()["x"]
-        options = {"hidden_size": HIDDEN, "num_layers": len(FANOUTS), "out_size": CLASSES}
-        self.train = self.trainer(
-            lg.nn.GNN(self.graph.schema, **options),
-            lambda model, batch: F.cross_entropy(model(batch), batch.y),
-        )
-
-    def trainer(self, model: torch.nn.Module, loss: Callable[..., Any]) -> Callable[[Any], None]:
-        optimizer = torch.optim.Adam(model.to(self.device).parameters())
-
-        def step(batch: Any) -> None:
-            optimizer.zero_grad()
-            loss(model, batch).backward()
-            optimizer.step()
-
-        return step
-
-    def ms(self, items: Iterable[Any], step: Callable[[Any], Any] = id) -> float:
-        """Per item, after a warm-up, with the device idle at both ends."""
-        iterator, marks = iter(items), []
-        for count in (self.args.batches // 4 + 1, self.args.batches):
-            for item in itertools.islice(iterator, count):
-                step(item)
-            open_device(self.device).drain()
-            marks.append(time.perf_counter())
-        return 1e3 * (marks[1] - marks[0]) / self.args.batches
-
-    def data(self, placement: lg.Placement, **options: Any) -> lg.GraphDataModule:
-        options |= {"batch_size": self.args.batch_size, "device": self.device, "drop_last": True}
-        sampler = lg.NeighborSampler(FANOUTS)
-        return lg.GraphDataModule(self.graph, sampler=sampler, placement=placement, **options)
-
-    def model_alone(self) -> float:
-        data = self.data(lg.Placement("device", "device"))
-        batches = list(itertools.islice(forever(data.train_dataloader()), 4))
-        data.teardown()
-        return self.ms(forever(batches), self.train)
-
-    def bandwidths(self) -> tuple[float, float]:
-        """GB/s of one copy from pinned memory, and of gathering as many rows from it at random."""
-        store = DeviceStore(gpu := open_device(self.device))
+    def add(self, name: str, part: Callable[[], str]) -> None:
+        if time.monotonic() + LONGEST_PART_SECONDS > self._end:
+            self._notes.append(f"- {name}: not run, for lack of time. Raise --minutes.")
+            return
         try:
-            store.pin([self.x], self.graph.file_of)
-        except OSError as error:
-            print(f"The driver refused to pin the features: {error}")
-            return math.nan, math.nan
-        index = torch.randperm(len(self.x), device=self.device)[: len(self.x) // 4]
-        rows = gpu.pinned((len(index), FEATURES), self.x.dtype)
-        copy = self.ms(itertools.repeat(rows), gpu.upload)
-        gather = self.ms(itertools.repeat(index), lambda ids: store.start(self.x, ids).result())
-        store.close()
-        return rows.nbytes / copy / 1e6, rows.nbytes / gather / 1e6
+            self.write(part())
+        except Exception as error:
+            self.has_failures = True
+            self._notes.append(f"- {name}: failed with {error!r:.200}. See errors.log.")
+            with (self.folder / "errors.log").open("a") as file:
+                print(name, traceback.format_exc(), file=file)
 
-    def ours(self, placement: lg.Placement, **options: Any) -> list[Any]:
-        row = []
-        for names, step in (([], id), (["x"], id), (["x"], self.train)):
-            data = self.data(placement, node_features=names, **options)
-            row.append(self.ms(forever(data.train_dataloader()), step))
-            data.teardown()
-        if data.placement_summary.count(" pinned") < repr(placement).count("pinned"):
-            return [None] * 4  # staged copies took over, and must not pass for pinned reads
-        return [*row, data.cache_hit_rate]
+    def finish(self) -> None:
+        self.write("\n".join(["", *self._notes]))
 
-    def plain_torch(self) -> list[Any]:
-        """All on the device: draws with replacement, `torch.unique`, and indexing."""
-        arrays = (self.store.indptr, self.store.indices, self.x, self.graph.split("train"))
-        indptr, indices, x, train = (torch.as_tensor(array).to(self.device) for array in arrays)
 
-        def sample(_: Any) -> torch.Tensor:
-            nodes = train[torch.randint(len(train), (self.args.batch_size,), device=self.device)]
-            for fanout in FANOUTS:
-                start, degree = indptr[nodes], indptr[nodes + 1] - indptr[nodes]
-                offsets = torch.rand(len(nodes), fanout, device=self.device) * degree[:, None]
-                found = indices[(start[:, None] + offsets.long())[degree > 0]]
-                nodes, _ = torch.cat([nodes, found.flatten()]).unique(return_inverse=True)
-            return nodes
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path(time.strftime("gpu-%Y%m%d-%H%M%S")))
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--device", default="cuda:0", help="cpu, with TRITON_INTERPRET=1")
+    parser.add_argument("--scale", type=float, default=1, help="of the graph")
+    parser.add_argument("--batch-size", type=int, default=BATCH_SIZE)
+    parser.add_argument("--batches", type=int, default=40, help="that are timed without a Trainer")
+    parser.add_argument("--steps", type=int, help="at most, in an epoch")
+    args = parser.parse_args()
+    if args.device != "cpu" and not torch.cuda.is_available():
+        parser.error("This needs a GPU, and torch finds none.")
+    if args.output.exists() and (not args.output.is_dir() or any(args.output.iterdir())):
+        parser.error(f"--output {args.output} is not an empty folder. Name a new one.")
+    return args
 
-        steps = itertools.count()
-        return [self.ms(steps, sample), self.ms(steps, lambda i: x[sample(i)]), None, None]
 
-    def pyg(self) -> list[Any] | None:
-        """Its usual set-up: worker processes sample and gather, and batches are pinned."""
+def describe(device: str) -> str:
+    card = "Triton's interpreter" if device == "cpu" else torch.cuda.get_device_name(device)
+    machine = describe_machine()
+    versions = [f"{name} {metadata.version(name)}" for name in ("torch", "triton", "lightning")]
+    return (
+        f"# {card}\n\nWith {machine['cores']} cores of {machine['processor']}. Python "
+        f"{platform.python_version()}, {', '.join(versions)}, commit {current_commit()}.\n"
+    )
+
+
+def run_tests(folder: Path, seconds: float) -> str:
+    log = folder / "tests.log"
+    command = [sys.executable, "-u", "-m", "pytest", "-v", "--confcutdir=tests/gpu", "tests/gpu"]
+    with log.open("w") as file:
         try:
-            from run_pyg import Data, GraphSAGE, NeighborLoader, loss_of
-            from torch_geometric.typing import WITH_PYG_LIB, WITH_TORCH_SPARSE
-        except ImportError:
-            return None
-        if not WITH_PYG_LIB and not WITH_TORCH_SPARSE:
-            return None
-        dst = torch.repeat_interleave(torch.from_numpy(self.store.indptr).diff().long())
-        edge_index = torch.stack([torch.from_numpy(self.store.indices).long(), dst])
-        loader = NeighborLoader(
-            Data(x=self.x, y=self.graph.labels(), edge_index=edge_index),
-            FANOUTS,
-            input_nodes=self.graph.split("train"),
-            batch_size=self.args.batch_size,
-            shuffle=True,
-            is_sorted=True,
-            num_workers=min(os.cpu_count() or 1, 8),
-            pin_memory=True,
-        )
-        train = self.trainer(GraphSAGE(FEATURES, HIDDEN, len(FANOUTS), CLASSES), loss_of)
-        batches = (batch.to(self.device, non_blocking=True) for batch in forever(loader))
-        return [None, self.ms(batches), self.ms(batches, train), None]
+            code = subprocess.call(command, stdout=file, stderr=file, cwd=REPO, timeout=seconds)
+        except subprocess.TimeoutExpired:
+            raise RuntimeError(f"unfinished after {seconds:.0f} s: see {log.name}") from None
+    summary = log.read_text().splitlines()[-1].strip("= ")
+    if code:
+        raise RuntimeError(f"{summary}: see {log.name}")
+    return f"The GPU tests: {summary}\n"
+
+
+def model_floor(bench: Bench) -> str:
+    return f"The model alone, on resident batches: {bench.model_alone():.2f} ms a step\n"
+
+
+def bandwidth_floor(bench: Bench) -> str:
+    copy, gather = bench.bandwidths()
+    return f"Pinned copy: {copy:.1f} GB/s; pinned gather: {gather:.1f} GB/s ({gather / copy:.0%})\n"
+
+
+def profile(bench: Bench, folder: Path) -> str:
+    bench.profile(folder)
+    return "A profile of resident data is in profile.txt and trace.json.gz.\n"
+
+
+def contestants(bench: Bench) -> dict[str, Callable[[], Row]]:
+    """The most telling come first, in case time runs out."""
+    resident, quarter = lg.Placement("device", "device"), bench.x.nbytes // 4
+    rows = {"device, device": partial(bench.ours, resident), "plain torch": bench.plain_torch}
+    places = ("device", "pinned", "mapped")
+    for topology, features in itertools.product(places, places):
+        rows[f"{topology}, {features}"] = partial(bench.ours, lg.Placement(topology, features))
+    for features in places[1:]:
+        placement = lg.Placement("device", features, quarter)
+        rows[f"device, {features}, a quarter cached"] = partial(bench.ours, placement)
+    rows["device, device, no overlap"] = partial(bench.ours, resident, overlap=False)
+    if util.find_spec("pyg_lib") or util.find_spec("torch_sparse"):  # PyG's samplers
+        rows["PyG"] = bench.pyg
+    return rows
+
+
+def table_line(name: str, measure: Callable[[], Row]) -> str:
+    row = measure()
+    cells = [format(row[key], form) if key in row else "" for key, (_, form) in COLUMNS.items()]
+    return f"| {' | '.join([name, *cells])} |"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--device", default="cuda:0", help="cpu, to try it under TRITON_INTERPRET=1"
-    )
-    parser.add_argument("--scale", type=float, default=1)
-    parser.add_argument("--batch-size", type=int, default=BATCH_SIZE)
-    parser.add_argument("--batches", type=int, default=100)
-    args = parser.parse_args()
-    if args.device != "cpu" and not torch.cuda.is_available():
-        parser.exit(1, "This benchmark needs a GPU.\n")
+    args = parse_arguments()
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    args.output.mkdir(parents=True, exist_ok=True)
+    seconds = 60 * args.minutes
+    report = Report(args.output, seconds)
+    report.write(describe(args.device))
+    report.add("The GPU tests", partial(run_tests, args.output, TESTS_SHARE * seconds))
+
     bench = Bench(args)
-    print(
-        "Triton's interpreter" if args.device == "cpu" else torch.cuda.get_device_name(args.device)
-    )
-    floor, (copy, gather) = bench.model_alone(), bench.bandwidths()
-    print(f"The model alone, on resident batches: {floor:.2f} ms")
-    print(f"Pinned copy: {copy:.1f} GB/s; pinned gather: {gather:.1f} GB/s ({gather / copy:.0%})\n")
-    print("| Topology, features | Sample, ms | And fetch | Step | Step / model | Cache hits |")
-    print("|---|---|---|---|---|---|")
-
-    def show(name: str, row: list[Any]) -> None:
-        cells = [*row[:3], row[2] and row[2] / floor, row[3]]
-        print(f"| {name} |", *("|" if v is None else f"{v:.2f} |" for v in cells), flush=True)
-
-    places, quarter = ("device", "pinned", "mapped"), bench.x.nbytes // 4
-    for topology, features in itertools.product(places, places):
-        placement = lg.Placement(topology, features)
-        show(f"{topology}, {features}", bench.ours(placement))
-    for features in places[1:]:
-        placement = lg.Placement("device", features, quarter)
-        show(f"device, {features}, a quarter cached", bench.ours(placement))
-    show("device, device, no overlap", bench.ours(lg.Placement("device", "device"), overlap=False))
-    show("plain torch", bench.plain_torch())
-    if row := bench.pyg():
-        show("PyG", row)
-    else:
-        print("\nPyG was skipped: its sampler, pyg-lib or torch-sparse, is not installed.")
+    report.add("The model alone", partial(model_floor, bench))
+    report.add("Pinned bandwidth", partial(bandwidth_floor, bench))
+    report.add("The profile", partial(profile, bench, args.output))
+    report.write(f"| Topology, features | {' | '.join(title for title, _ in COLUMNS.values())} |")
+    report.write("|---" * (1 + len(COLUMNS)) + "|")
+    for name, measure in contestants(bench).items():
+        report.add(name, partial(table_line, name, measure))
+    report.finish()
+    print(f"Everything is in {args.output}")
+    sys.exit(report.has_failures)
 
 
 if __name__ == "__main__":

@@ -109,6 +109,24 @@ def test_a_dataset_is_pinned_once_and_unpinned_on_close(driver, tmp_path, shared
     assert torch.equal(rows, graph.node_features("n")["x"][batch.blocks[1].src_ids["n"]])
 
 
+@pytest.mark.parametrize(
+    ("is_stored", "is_shared", "where"),
+    [(True, True, "pinned"), (True, False, "mapped"), (False, True, "mapped")],
+)
+@pytest.mark.filterwarnings("ignore:Could not pin")
+def test_auto_counts_a_shared_map_once_for_the_machine(
+    driver, monkeypatch, tmp_path, is_stored, is_shared, where
+):
+    graph = lg.build_dataset(shop_spec(tmp_path)) if is_stored else homogeneous()
+    driver.free, driver.accepts = 0, {False, is_shared}
+    size = sum(array.nbytes for array in placing.feature_arrays(graph))
+    monkeypatch.setattr(placing, "host_bytes", lambda: 2 * size)
+    options = {"num_streams": 1, "processes": 8}
+    placed = placing.place(graph, lg.Placement("mapped"), [], torch.device("cuda"), **options)
+    placed.close()
+    assert re.search(rf"features \(.*\) {where}$", placed.summary)
+
+
 def test_an_edited_dataset_is_pinned_with_its_edits(driver, tmp_path):
     graph = lg.build_dataset(shop_spec(tmp_path))
     graph.node_features("n")["x"].add_(100)
@@ -230,12 +248,14 @@ def test_doctor():
 
 @thorough
 def test_the_gpu_benchmark_runs():
-    tiny = ["--device=cpu", "--scale=0.00005", "--batch-size=1", "--batches=1"]
+    tiny = ["--device=cpu", "--scale=0.00005", "--batch-size=1", "--batches=1", "--steps=1"]
     _, output = run(
         sys.executable,
         Path(REPO, "benchmarks/gpu.py"),
         *tiny,
+        "--output=out",
         env=environment(TRITON_INTERPRET="1"),
         timeout=280,
     )
-    assert output.count("\n| ") == 14
+    assert output.count("\n| ") == Path("out/report.md").read_text().count("\n| ") == 14
+    assert {"tests.log", "profile.txt", "trace.json.gz"} < {p.name for p in Path("out").iterdir()}
