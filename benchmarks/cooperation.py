@@ -22,9 +22,9 @@ WARMUP = 3
 # The cooperative strategy's options, or None for plain DDP.
 STRATEGIES: dict[str, dict[str, str] | None] = {
     "ddp": None,
-    "cooperative": {},
+    "read": {"input_rows": "read"},
     "exchange": {"input_rows": "exchange"},
-    "bfloat16": {"row_dtype": "bfloat16"},
+    "bfloat16": {"input_rows": "read", "row_dtype": "bfloat16"},
 }
 
 

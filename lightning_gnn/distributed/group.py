@@ -79,7 +79,7 @@ class CooperativeGroup:
     def close(self) -> None:
         """Finish the jobs of abandoned passes, which all ranks submitted alike, and leave."""
         self.executor.close()
-        self.trail.add(Collective.END)
+        self.trail.add(Collective.END_OF_RUN)
         failure = self._watchdog.finish()
         if failure:
             raise RuntimeError(failure)

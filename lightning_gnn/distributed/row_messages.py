@@ -116,7 +116,7 @@ def _transposing_order(counts: np.ndarray, device: torch.device) -> Tensor:
 
 def _all_to_all(plan: ExchangePlan, part: _Part) -> None:
     """Collective, on the default group: the only message that carries rows."""
-    sent, received = part.sent, part.received
+    sent, received = part.sent.resolve_conj().resolve_neg(), part.received
     narrow = plan.group.row_dtype
     if narrow is not None and sent.is_floating_point() and sent.itemsize > narrow.itemsize:
         sent = _empty_rows(plan, len(sent), sent, narrow).copy_(sent)

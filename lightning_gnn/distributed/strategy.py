@@ -17,6 +17,7 @@ from lightning_gnn.distributed import weights
 from lightning_gnn.distributed.group import CooperativeGroup, Traffic
 from lightning_gnn.distributed.tables import ShardedTable, tables_of
 from lightning_gnn.distributed.tracker import ExchangeTracker, TrackedBatch
+from lightning_gnn.distributed.trail import Collective
 from lightning_gnn.distributed.watchdog import deadline
 from lightning_gnn.errors import InputError, check_choice
 
@@ -39,7 +40,7 @@ class CooperativeDDPStrategy(DDPStrategy):
         *args: As for Lightning's `DDPStrategy`.
         input_rows: How a rank gets the input rows of other ranks' nodes: it may "read" them itself,
             or "exchange" them with their owners. "auto" reads if the features are in the memory of
-            the model's device, and the model has a `GNN` and no `SparseEmbedding`.
+            the model's device, and the model is a ready module with no `SparseEmbedding`.
         row_dtype: With "bfloat16", rows and their gradients are rounded to that on their way. This
             halves the traffic, but the results then depend on the number of ranks.
         **kwargs: As for `DDPStrategy`, such as `timeout` and `start_method`. Those for DDP's
@@ -217,6 +218,9 @@ class CooperativeDDPStrategy(DDPStrategy):
         apply_to_collection(args, TrackedBatch, batches.append)
         trackers: list[ExchangeTracker] = [batch._tracker for batch in batches if batch._tracker]
         group.token = None
+        if trackers:
+            assert self.model is not None
+            group.settled.begin_step(weights.trainable(self.model))
         for tracker in trackers:
             tracker.begin()
             group.traffic.rows_fetched += tracker.rows_fetched
@@ -231,6 +235,7 @@ class CooperativeDDPStrategy(DDPStrategy):
             raise
         for tracker in trackers:
             tracker.check()
+            group.trail.add(Collective.END_OF_STEP)
         return output
 
 

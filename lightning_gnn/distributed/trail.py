@@ -18,7 +18,9 @@ class Collective(IntEnum):
     ROWS = 1
     ROW_GRADIENTS = 2
     WEIGHT_GRADIENTS = 3
-    END = 4
+    # No messages, but with these a rank that has left some out is astray, and not merely behind.
+    END_OF_STEP = 4
+    END_OF_RUN = 5
 
 
 class Trail:
@@ -57,10 +59,20 @@ class Settled:
     def __init__(self) -> None:
         self._forms: dict[Hashable, object] = {}
         self._place: tuple[Hashable, Hashable] = (None, None)
+        self._has_moved = False  # in this step
+        self._trainable: object = None
+
+    def begin_step(self, trainable: object) -> None:
+        """Forget everything after a step without an exchange, or if other weights now learn."""
+        if not self._has_moved or trainable != self._trainable:
+            self._forms.clear()
+        self._has_moved = False
+        self._trainable = trainable
 
     def arrive(self, site: Hashable) -> object:
         """Move on to `site`. Returns what is settled there, or None."""
         self._place = (self._place[1], site)
+        self._has_moved = True
         return self._forms.get(self._place)
 
     def settle(self, form: object) -> None:

@@ -27,17 +27,22 @@ def broadcast(tensors: Iterable[Tensor]) -> None:
     _in_buckets(tensors, lambda flat: dist.broadcast(flat, 0))
 
 
+def trainable(model: nn.Module) -> list[tuple[str, torch.Size]]:
+    """The names and shapes of the weights that learn."""
+    return [(name, each.shape) for name, each in model.named_parameters() if each.requires_grad]
+
+
 def average_gradients(group: CooperativeGroup, model: nn.Module) -> None:
     """Collective. A weight that only some ranks used counts as zero on the others."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    identities = list(map(id, weights))
-    if group.settled.arrive("weights") == identities:
+    names = trainable(model)
+    if group.settled.arrive("weights") == names:
         group.trail.add(Collective.WEIGHT_GRADIENTS)
         _average_all(group.world, weights)
         return
     by_rank = group.compare([_gradient_kind(weight) for weight in weights])
     kinds = [_common_kind(by_weight) for by_weight in zip(*by_rank)]
-    group.settled.settle(identities if set(kinds) == {_DENSE} else None)
+    group.settled.settle(names if set(kinds) == {_DENSE} else None)
     _average_dense(group.world, [w for w, kind in zip(weights, kinds) if kind == _DENSE])
     for weight, kind in zip(weights, kinds):
         if kind not in (_UNUSED, _DENSE):

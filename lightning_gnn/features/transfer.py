@@ -79,6 +79,6 @@ class DeviceTransfer(Transfer):
         Nothing else makes the host wait for a slow model, and each step that it has queued keeps
         its batch's memory.
         """
-        if self._queued:
-            self._device.block_until(self._queued.pop())
-        self._queued.append(self._device.record())
+        earlier, self._queued = self._queued, [self._device.record()]
+        for event in earlier:
+            self._device.block_until(event)

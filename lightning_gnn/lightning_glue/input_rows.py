@@ -12,16 +12,16 @@ def reads_inputs(view: TrainerView, graph: Graph, reading_is_cheap: bool) -> boo
         return True
     if view.input_rows == "exchange" or not view.running:
         return False
-    modules = list(view.running.lightning_module.modules())
+    model = view.running.lightning_module
     obstacle = None
     if graph.needs_all_ranks:
         obstacle = "the dataset is spread over machines"
-    elif any(isinstance(module, ShardedTable) for module in modules):
+    elif any(isinstance(module, ShardedTable) for module in model.modules()):
         obstacle = "each rank holds only its own rows of the model's SparseEmbedding"
     if view.input_rows == "read":
         if obstacle:
             raise InputError(f'input_rows="read" cannot be honoured: {obstacle}. Leave it at auto.')
         return True
     # Any other model may count on getting only the input nodes that its rank owns.
-    is_allowed = any(getattr(module, "takes_unowned_inputs", False) for module in modules)
+    is_allowed = getattr(model, "takes_unowned_inputs", False)
     return is_allowed and reading_is_cheap and not obstacle

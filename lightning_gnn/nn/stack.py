@@ -69,8 +69,6 @@ class GNN(SchemaBound):
         torch.Size([16, 3])
     """
 
-    takes_unowned_inputs = True  # so cooperating ranks may skip the exchange of input rows
-
     def __init__(
         self,
         schema: Schema,

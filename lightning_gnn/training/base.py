@@ -82,6 +82,11 @@ class Predictor(L.LightningModule):
         self.labels: dict[Any, LabelSchema] = {}  # by target, where it predicts them
         self.scores = nn.ModuleList(scores.values())
 
+    @property
+    def takes_unowned_inputs(self) -> bool:
+        """Whether several ranks may read one input row. A user's subclass might count it twice."""
+        return type(self).__module__.startswith(f"{__package__}.")
+
     @cached_property
     def _numbers(self) -> dict[Any, int]:
         return {target: i for i, target in enumerate(self.targets)}

@@ -98,6 +98,23 @@ class Fickle(OwnLayers):
     configure_optimizers = Skipping.configure_optimizers
 
 
+class Reconstructing(lg.NodePredictor):
+    """Adds a loss on its input rows, which must count each once. It later freezes its `GNN`."""
+
+    def __init__(self, schema):
+        torch.manual_seed(0)
+        super().__init__(schema, hidden_size=8)
+        self.scale = torch.nn.Parameter(torch.ones(6))
+
+    def on_train_epoch_start(self):
+        self.gnn.requires_grad_(self.current_epoch == 0)
+
+    def training_step(self, batch, index):
+        assert self.gnn(batch).requires_grad == (self.current_epoch == 0)
+        own = (batch.x * self.scale).square().sum() * self.trainer.world_size
+        return super().training_step(batch, index) + own / 1000
+
+
 class SparseTable(OwnLayers):
     def __init__(self):
         super().__init__()
@@ -114,6 +131,7 @@ def cases(folder):
     yield "skipped relations", {"graph": heterogeneous(), "make": lambda d: Skipping(d.schema)}
     yield "manual", {"graph": homogeneous(), "make": lambda d: Manual(d.schema)}
     yield "changing forms", {"graph": homogeneous(), "make": lambda _: Fickle()}
+    yield "loss on inputs", {"graph": homogeneous(), "make": lambda d: Reconstructing(d.schema)}
     yield "sparse gradients", {"graph": homogeneous(train=37), "make": lambda _: SparseTable()}
     yield "exchanged inputs", {**plain, "cooperation": EXCHANGE}
     yield "read inputs", {**plain, "make": lambda d: PygModel(d.schema), "cooperation": READ}
@@ -196,13 +214,15 @@ class Shapes(L.LightningModule):
             kind = dict(zip(batch.input_ids, kinds[turn:] + kinds[:turn]))
             src, _ = block.inputs({t: rows(ids, *kind[t]) for t, ids in batch.input_ids.items()})
             assert all(src[t].equal(rows(ids, *kind[t])) for t, ids in block.src_ids.items())
+        h = torch.ones(len(batch.input_ids["paper"]), dtype=torch.complex64, requires_grad=True)
+        conjugated = (block.inputs({"paper": h})[0]["paper"].conj() * 2).abs().sum()
         # Only rank 0's rows need a gradient.
         h = torch.ones(len(batch.input_ids["paper"]))
         src, dst = block.inputs({"paper": h * self.weight if self.global_rank == 0 else h})
         wanted = src["paper"].sum()
         self.ids = batch.input_ids["paper"].tolist(), block.src_ids["paper"].tolist()
         batch.outputs(dst)
-        return wanted
+        return wanted + conjugated
 
     def on_after_backward(self):
         self.gradient = float(self.weight.grad)

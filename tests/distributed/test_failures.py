@@ -36,7 +36,7 @@ def test_the_job_ends_within_a_minute_and_shows_the_first_error(fault, rank, str
         assert "in fail\n" in output
 
 
-@pytest.mark.parametrize("fault", ["other width", "skipped block"])
+@pytest.mark.parametrize("fault", ["other width", "skipped block", "skipped step"])
 def test_a_rank_that_strays_ends_the_job(fault):
     command = (sys.executable, SCRIPT, fault, 1, "ddp_cooperative_fork", 2)
     code, output = run(*command, check=False, timeout=150, fork=True)
