@@ -22,9 +22,8 @@ SLOW = (
     "test_training_on_a_build_loads_no_heavy_extra",
     # These take seconds, alone or over their cases.
     "builder/test_fuzz.py",
-    "features/test_streams.py::test_each_wait",
-    "features/test_streams.py::test_no_placement",
-    "features/test_streams.py::test_nor_has_a_heterogeneous",
+    "cli/test_own_parts.py",
+    "features/test_streams.py",
     "kernels/test_triton.py::test_aggregation",
     "kernels/test_triton.py::test_sampling[several",
     "nn/test_compile.py",
